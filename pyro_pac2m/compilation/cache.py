@@ -1,0 +1,2 @@
+class GraphCache:
+    pass

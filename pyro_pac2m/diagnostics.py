@@ -1,0 +1,30 @@
+"""The package's warning, and how it is raised."""
+
+import inspect
+import os
+import warnings
+
+import pyro
+import torch
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (__file__, pyro.__file__, torch.__file__)
+)
+
+
+class PAC2Warning(UserWarning):
+    """The result is right, but probably not what you wanted. The message says what to change."""
+
+
+def warn(message: str, category: type[Warning] = PAC2Warning) -> None:
+    """Warn, pointing at the user's own line."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
+
+
+def first_line(error: BaseException) -> str:
+    """An error in a few words, for use inside a reason."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return (lines[0] if lines else type(error).__name__)[:200].rstrip(".:")

@@ -1,0 +1,139 @@
+"""Finds the Python state that a model can reach: attributes, closures, globals and containers."""
+
+import functools
+import logging
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyro.infer
+import pyro.optim
+import torch
+from pyro.params.param_store import ParamStoreDict
+from pyro.poutine import Trace
+
+_MAX_SLOTS = 50_000
+_MAX_ITEMS = 1_000
+_LIBRARIES = {"torch", "pyro", "pyro_pac2m", "numpy", "pandas", "scipy", "tqdm", "matplotlib"}
+SCALARS = (bool, int, float, complex, str, bytes, np.generic, type(None))
+_OPAQUE = (
+    *SCALARS,
+    *(torch.Tensor, np.ndarray, Trace, ParamStoreDict, logging.Logger),
+    *(pyro.infer.ELBO, pyro.infer.SVI, pyro.optim.PyroOptim, torch.optim.Optimizer),
+)
+
+
+class Slot(NamedTuple):
+    """``container[key]`` held ``value`` when it was found."""
+
+    container: Any
+    key: Any
+    value: Any
+
+    @property
+    def address(self) -> tuple[int, Any]:
+        owner = self.container.owner if isinstance(self.container, _View) else self.container
+        return id(owner), self.key
+
+    def now(self) -> Any:
+        try:
+            return self.container[self.key]
+        except (LookupError, ValueError, AttributeError):
+            return None
+
+
+class _View:
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+
+class _Cell(_View):
+    def __getitem__(self, key: str) -> Any:
+        return self.owner.cell_contents
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.owner.cell_contents = value
+
+
+class _Class(_View):
+    def __getitem__(self, key: str) -> Any:
+        return vars(self.owner)[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setattr(self.owner, key, value)
+
+
+class Reachable:
+    """The slots and the sized containers that ``roots`` lead to, without entering ``skip``."""
+
+    def __init__(self, roots: Iterable[Any], skip: Callable[[Slot], bool] | None = None) -> None:
+        self.slots: list[Slot] = []
+        self.containers: list[tuple[Any, int]] = []
+        seen: dict[int, Any] = {}
+        pending = list(roots)
+        while pending and len(self.slots) < _MAX_SLOTS:
+            item = pending.pop()
+            if isinstance(item, _OPAQUE) or id(item) in seen:
+                continue
+            seen[id(item)] = item
+            if isinstance(item, dict | list | set):
+                self.containers.append((item, len(item)))
+            slots = [slot for slot in _slots(item) if not (skip and skip(slot))]
+            self.slots += slots
+            pending += [slot.value for slot in slots] + _parts(item)
+
+
+def _is_library(module: str | None) -> bool:
+    top = (module or "").partition(".")[0]
+    return top in _LIBRARIES or top in sys.stdlib_module_names
+
+
+def _slots(item: Any) -> Iterator[Slot]:
+    if isinstance(item, dict) and len(item) <= _MAX_ITEMS:
+        yield from (Slot(item, key, value) for key, value in item.items())
+    elif isinstance(item, list) and len(item) <= _MAX_ITEMS:
+        yield from (Slot(item, key, value) for key, value in enumerate(item))
+    elif isinstance(item, type) and not _is_library(item.__module__):
+        names = (name for name in vars(item) if name == "__call__" or not name.startswith("__"))
+        yield from (Slot(_Class(item), name, vars(item)[name]) for name in names)
+    elif isinstance(item, types.FunctionType):
+        for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
+            slot = Slot(_Cell(cell), name, None)
+            yield slot._replace(value=slot.now())
+        if not _is_library(item.__globals__.get("__name__")):
+            yield from _globals(item.__globals__, _names(item.__code__), depth=2)
+
+
+def _globals(namespace: dict[str, Any], names: set[str], depth: int) -> Iterator[Slot]:
+    for name in names & namespace.keys():
+        value = namespace[name]
+        if not isinstance(value, types.ModuleType):
+            yield Slot(namespace, name, value)
+        elif depth and not _is_library(value.__name__):  # as in `config.beta`
+            yield from _globals(vars(value), names, depth - 1)
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _parts(item: Any) -> list[Any]:
+    """What ``item`` holds for good."""
+    if isinstance(item, tuple):
+        return list(item[:_MAX_ITEMS])
+    if isinstance(item, types.FunctionType):
+        return [item.__defaults__, item.__kwdefaults__]
+    if isinstance(item, types.MethodType):
+        return [item.__self__, item.__func__]
+    if isinstance(item, functools.partial):
+        return [item.func, item.args, item.keywords]
+    if isinstance(item, property):
+        return [item.fget]
+    if isinstance(item, type):
+        return [] if _is_library(item.__module__) else list(item.__bases__)
+    if isinstance(item, types.ModuleType) or type(item).__module__.startswith("pandas"):
+        return []
+    return [getattr(item, "__dict__", None), type(item)]
