@@ -71,10 +71,14 @@ class PointwiseLoss(ELBO):
         self.compile = compile
         self.particle_chunk = particle_chunk
         self._settings()
-        #: The parts of the last loss, or None before the first.
-        self.terms: Terms | None = None
+        self._terms: Callable[[], Terms] | None = None
         self._plans, self._graphs = Plans(), GraphCache()
         self._has_advised = False
+
+    @property
+    def terms(self) -> Terms | None:
+        """The parts of the last loss, or None before the first."""
+        return None if self._terms is None else self._terms()
 
     @property
     def kl_weight(self) -> float:
@@ -200,7 +204,7 @@ class PointwiseLoss(ELBO):
                 raise ValueError(self._invalid_message(outcome.points))
         if math.isnan(value):
             warn(advice.nan_message(sites), UserWarning)
-        self.terms = outcome.terms
+        self._terms = outcome.terms
         if backward and loss.requires_grad:
             loss.backward(retain_graph=self.retain_graph)
         return loss, value

@@ -1,6 +1,8 @@
 """From the sites of all particles to a loss with the right gradient."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -42,7 +44,8 @@ class Bound(Protocol):
 @dataclass
 class Outcome:
     loss: Tensor
-    terms: Terms
+    #: Computes the terms, which most steps never look at. It holds no graph.
+    terms: Callable[[], Terms]
     points: Points
 
 
@@ -59,23 +62,32 @@ def evaluate_objective(
     bound: Bound, points: Points, dependencies: Dependencies, weights: Weights, ddof: int
 ) -> Outcome:
     log_lik, weight, kl_weight = points.log_lik, points.weight, weights["kl_weight"]
-    unattached = points.unattached.mean() if isinstance(points.unattached, Tensor) else 0.0
     per_point, kl = bound._bound(log_lik, weights, ddof), points.kl.mean()
-    loss = kl_weight * kl - (weight * per_point).sum() - unattached
+    loss = kl_weight * kl - (weight * per_point).sum()
+    unattached: Tensor | float = 0.0
+    if points.unattached is not None:
+        unattached = points.unattached.mean()
+        loss, unattached = loss - unattached, unattached.detach()
     surrogate = score_surrogate(
         points, dependencies, kl_weight, lambda detached: bound._advantage(detached, weights)
     )
     if surrogate is not None:
         loss = loss - _GradientOnly.apply(surrogate)
-    with torch.no_grad():
-        mean = log_lik.mean(0)
-        terms = Terms(
-            expected_log_likelihood=(weight * mean).sum() + unattached,
-            correction=(weight * (per_point - mean)).sum(),
-            kl=kl.detach(),
-            log_predictive=(weight * log_mean_exp(log_lik)).sum(),
-        )
-    return Outcome(loss, terms, points)
+    parts = (part.detach() for part in (log_lik, weight, per_point, kl))
+    return Outcome(loss, partial(_terms, *parts, unattached), points)
+
+
+@torch.no_grad()
+def _terms(
+    log_lik: Tensor, weight: Tensor, per_point: Tensor, kl: Tensor, unattached: Tensor | float
+) -> Terms:
+    mean = log_lik.mean(0)
+    return Terms(
+        expected_log_likelihood=(weight * mean).sum() + unattached,
+        correction=(weight * (per_point - mean)).sum(),
+        kl=kl,
+        log_predictive=(weight * log_mean_exp(log_lik)).sum(),
+    )
 
 
 class _GradientOnly(torch.autograd.Function):

@@ -7,14 +7,26 @@ from typing import Any, ClassVar
 
 import pyro
 import torch
+from pyro.infer import autoguide
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import _PYRO_STACK
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.distributions import Distribution
 
-from pyro_pac2m.particles import batching
+from pyro_pac2m.particles import batching, normal
 from pyro_pac2m.particles.noise import FreshNoise, Noise
-from pyro_pac2m.particles.program import Call, Program
+from pyro_pac2m.particles.program import Call, Program, inside
 from pyro_pac2m.particles.stacking import stack
 from pyro_pac2m.points.sites import PARTICLE_PLATE, Site
+
+# Their constraints make their distributions valid, and a NaN in them shows in the loss.
+_SOUND_GUIDES = (
+    autoguide.AutoNormal,
+    autoguide.AutoDiagonalNormal,
+    autoguide.AutoMultivariateNormal,
+    autoguide.AutoLowRankMultivariateNormal,
+)
 
 
 class Engine:
@@ -76,15 +88,16 @@ class Vmap(Engine):
         noise = FreshNoise(particles, total, vmapped=True, tape=tape)
         sites: list[Site] = []
 
+        if type(call.guide) in _SOUND_GUIDES:
+            call = call._replace(guide=inside(_without_validation, call.guide))
+
         def run_batch(index: Tensor) -> None:
-            with _NoNewParams(), self.watching(noise):
-                sites.extend(program.run(call, index, lambda tensor, _: batching.unbatch(tensor)))
+            sampler = _Sampler(noise, is_watched=self.watches_all)
+            with noise.owning_dirichlet(), noise if self.watches_all else nullcontext(), sampler:
+                sites.extend(program.run(call, index, _unbatch, shortcut=normal.log_prob))
 
         batching.vmap(run_batch, torch.arange(particles.start, particles.stop))
         return sites
-
-    def watching(self, noise: Noise) -> AbstractContextManager[None]:
-        return everywhere(noise) if self.watches_all else _at_sample_sites(noise)
 
 
 @contextmanager
@@ -93,35 +106,17 @@ def everywhere(noise: Noise) -> Iterator[None]:
         yield
 
 
+def _unbatch(tensor: Tensor, event_dims: int) -> Tensor:
+    return batching.unbatch(tensor)
+
+
 @contextmanager
-def _at_sample_sites(noise: Noise) -> Iterator[None]:
-    switch = _NoiseSwitch(noise)
+def _without_validation() -> Iterator[None]:
+    before, Distribution._validate_args = Distribution._validate_args, False
     try:
-        with noise.owning_dirichlet(), switch:
-            yield
+        yield
     finally:
-        switch.turn_off()
-
-
-class _NoiseSwitch(Messenger):
-    """Keeps a noise mode on only while a sample site draws its value."""
-
-    def __init__(self, noise: Noise) -> None:
-        super().__init__()
-        self._noise, self._is_on = noise, False
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if msg["value"] is None and not self._is_on:
-            self._noise.__enter__()
-            self._is_on = True
-
-    def _pyro_post_sample(self, msg: Any) -> None:
-        self.turn_off()
-
-    def turn_off(self) -> None:
-        if self._is_on:
-            self._is_on = False
-            self._noise.__exit__(None, None, None)
+        Distribution._validate_args = before
 
 
 class _NoNewParams(Messenger):
@@ -131,3 +126,24 @@ class _NoNewParams(Messenger):
         store = pyro.get_param_store()
         if msg["name"] not in store and getattr(msg["fn"], "__self__", None) is store:
             raise RuntimeError(f"the parameter '{msg['name']}' is not initialised yet")
+
+
+class _Sampler(_NoNewParams):
+    """Draws each sample site's value under vmap, with the noise mode on for just that long."""
+
+    def __init__(self, noise: Noise, is_watched: bool) -> None:
+        super().__init__()
+        self._noise, self._is_watched = noise, is_watched
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["value"] is not None or site_is_subsample(msg) or normal.draw(msg, self._noise):
+            return
+        with nullcontext() if self._is_watched else self._noise:
+            msg["value"], msg["done"] = msg["fn"](*msg["args"], **msg["kwargs"]), True
+
+    def __enter__(self) -> "_Sampler":
+        _PYRO_STACK.insert(0, self)  # outermost, so that every other handler has had its say
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _PYRO_STACK.remove(self)

@@ -26,11 +26,11 @@ class Disagreement(Objection):
     """The engine runs without an error, and gives another answer than the loop."""
 
 
-def check_engine(engine: Engine, program: Program, call: Call, count: int) -> None:
+def check_engine(engine: Engine, program: Program, call: Call, count: int, gradients: bool) -> None:
     """Raise :class:`Objection` unless ``engine`` gives what ``count`` plain runs give."""
     tape: list[Tensor] = []
     minibatch = Minibatch()
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients):
         try:
             with sandbox(call), minibatch:
                 before = RandomState()

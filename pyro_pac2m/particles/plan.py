@@ -1,7 +1,7 @@
 """Chooses the engine for a model, and falls back to the loop whenever it is in doubt."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,7 @@ class Settings:
     num_particles: int
     vectorize: bool | None = None
     chunk: int | None = None
+    needs_gradients: bool = True
 
 
 class Plan:
@@ -46,23 +47,28 @@ class Plan:
         self._checked_factors = False
         self._steps = self._failures = 0
         self._plate_shapes: set[Hashable] = set()
+        self._start = RandomState()
 
     @property
     def count(self) -> int:
         return self.program.ensemble_size or self.settings.num_particles
 
-    def run(self, call: Call) -> list[Site]:
-        """The sites of all particles, on one minibatch."""
+    def run(self, call: Call, particles: range | None = None) -> list[Site]:
+        """The sites of ``particles`` (by default all), on one minibatch."""
         self.prepare(call)
-        sites = self._run_or_fall_back(call)
+        sites = self._run_or_fall_back(call, particles)
         self.vet(call, sites)
         return sites
 
-    def run_engine(self, call: Call, engine: Engine | None = None) -> list[Site]:
+    def run_engine(
+        self, call: Call, particles: range | None = None, engine: Engine | None = None
+    ) -> list[Site]:
         engine = engine or self.engine
         assert engine is not None
         chunk = self.settings.chunk
         with Minibatch() as minibatch:
+            if particles is not None:
+                return engine.run(self.program, call, particles, len(particles))
             if chunk is not None and chunk < self.count:
                 return run_in_chunks(engine, self.program, call, self.count, chunk, minibatch)
             if not isinstance(engine, Loop):
@@ -102,7 +108,7 @@ class Plan:
         if any(_needs_study(s) and (s.in_guide, s.name) not in known for s in sites):
             self.study(call, sites)
 
-    def study(self, call: Call, sites: list[Site]) -> None:
+    def study(self, call: Call, sites: list[Site]) -> list[Site]:
         """Learn which sites read which, from one plain run on the minibatch that ``sites`` had."""
         provenance = Provenance()
         with sandbox(call), Minibatch(), provenance.messenger, torch.no_grad():
@@ -112,13 +118,14 @@ class Plan:
             provenance.record(run, (call.args, call.kwargs), into=self.dependencies)
         for site in sites:
             self.dependencies.parents.setdefault((site.in_guide, site.name), frozenset())
+        return run
 
-    def _run_or_fall_back(self, call: Call) -> list[Site]:
+    def _run_or_fall_back(self, call: Call, particles: range | None) -> list[Site]:
         self._start = RandomState()
         if isinstance(self.engine, Loop):
-            return self.run_engine(call)
+            return self.run_engine(call, particles)
         try:
-            sites = self.run_engine(call)
+            sites = self.run_engine(call, particles)
             if not self._start.moved_outside_torch():
                 return sites
             reason = OUTSIDE_RANDOMNESS
@@ -128,7 +135,7 @@ class Plan:
         self._start.restore()
         with preserved_random_state(), Minibatch():
             self.program.run(call)
-        sites = self.run_engine(call, Loop())
+        sites = self.run_engine(call, particles, Loop())
         self._failures += 1
         self.engine = Loop() if self._failures >= _MAX_FAILURES else None
         self.reason = f"the fast engine failed during training ({reason})"
@@ -147,7 +154,8 @@ class Plan:
 
     def _check(self, engine: Engine, call: Call) -> None:
         count = min(self.count, self.settings.chunk or self.count)
-        check_engine(engine, self.program, call, _VMAP_PROBE if isinstance(engine, Vmap) else count)
+        count = _VMAP_PROBE if isinstance(engine, Vmap) else count
+        check_engine(engine, self.program, call, count, self.settings.needs_gradients)
 
     def _choose_fastest(self, call: Call) -> None:
         objections: dict[str, str] = {}
@@ -173,7 +181,7 @@ class Plan:
             self.engine, self.reason = ParticlePlate(), "vectorize_particles=True asks for it"
 
     def _choose_without_plate(self, call: Call, objection: Objection) -> None:
-        self.settings = Settings(self.settings.num_particles, None, self.settings.chunk)
+        self.settings = replace(self.settings, vectorize=None)
         self._choose_fastest(call)
         assert self.engine is not None
         outcome = "gives wrong results" if isinstance(objection, Disagreement) else "fails"

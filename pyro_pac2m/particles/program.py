@@ -13,7 +13,7 @@ from pyro.poutine.util import site_is_subsample
 from pyro.util import check_if_enumerated, check_model_guide_match, check_site_shape
 from torch import Tensor
 
-from pyro_pac2m.points.sites import PARTICLE_PLATE, Kind, Lift, Site, read_site
+from pyro_pac2m.points.sites import PARTICLE_PLATE, Kind, Lift, Shortcut, Site, read_site
 
 #: The ``infer`` key of a guide site that picks one of this many ensemble members.
 ENSEMBLE_SIZE = "ensemble_size"
@@ -48,6 +48,7 @@ class Program:
         index: Tensor | int = 0,
         lift: Lift = add_particle_dim,
         plate: Callable[[], AbstractContextManager[Any]] | None = None,
+        shortcut: Shortcut | None = None,
     ) -> list[Site]:
         """The guide's sites and then the model's, for the particle or particles ``index``."""
         was_enumerating, nesting = self.enumerates is not False, self.nesting
@@ -58,21 +59,21 @@ class Program:
             model_trace, guide_trace = self.trace(call, plate or nullcontext, enumeration)
         guided, modelled = _samples(guide_trace), _samples(model_trace)
         self.enumerates = bool(self.enumerates) or any(
-            _wants_enumeration(message) and message["name"] not in guide_trace
+            self.should_enumerate(message) and message["name"] not in guide_trace
             for message in modelled
         )
         if math.isinf(self.declared_nesting):
             self.nesting = max([nesting, *map(_depth, guided + modelled)])
         if self.enumerates and (not was_enumerating or self.nesting > nesting):
-            return self.run(call, index, lift, plate)
+            return self.run(call, index, lift, plate, shortcut)
 
         is_plain = isinstance(index, int)
         if is_plain and is_validation_enabled():
             self.check_match(model_trace, guide_trace)
-        sites = [read_site(message, True, lift) for message in guided]
-        sites += [self.read_model_site(message, lift) for message in modelled]
+        sites = [read_site(message, True, lift, shortcut) for message in guided]
+        sites += [self.read_model_site(message, lift, shortcut) for message in modelled]
         if is_plain and is_validation_enabled():
-            self._check_shapes(guided + modelled, sites)
+            self.check_shapes(guided + modelled, sites)
         return sites
 
     def trace(
@@ -93,8 +94,11 @@ class Program:
         replayed = poutine.replay(enumeration(model) if enumeration else model, trace=guide_trace)
         return poutine.trace(replayed).get_trace(*args, **kwargs), guide_trace
 
-    def read_model_site(self, message: Any, lift: Lift) -> Site:
-        return read_site(message, False, lift)
+    def read_model_site(self, message: Any, lift: Lift, shortcut: Shortcut | None) -> Site:
+        return read_site(message, False, lift, shortcut)
+
+    def should_enumerate(self, message: Any) -> bool:
+        return not message["is_observed"] and message["infer"].get("enumerate") == "parallel"
 
     def check_match(self, model_trace: Any, guide_trace: Any) -> None:
         check_model_guide_match(model_trace, guide_trace, self._checked_nesting)
@@ -104,7 +108,7 @@ class Program:
     def _checked_nesting(self) -> Any:
         return self.nesting if self.enumerates else self.declared_nesting
 
-    def _check_shapes(self, messages: list[Any], sites: list[Site]) -> None:
+    def check_shapes(self, messages: list[Any], sites: list[Site]) -> None:
         for message, site in zip(messages, sites, strict=True):
             if site.log_prob is None:
                 continue
@@ -147,10 +151,6 @@ class _Draws(Messenger):
 def _samples(trace: Any) -> list[Any]:
     nodes = trace.nodes.values()
     return [node for node in nodes if node["type"] == "sample" and not site_is_subsample(node)]
-
-
-def _wants_enumeration(message: Any) -> bool:
-    return not message["is_observed"] and message["infer"].get("enumerate") == "parallel"
 
 
 def _depth(message: Any) -> int:

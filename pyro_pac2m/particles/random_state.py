@@ -9,10 +9,20 @@ import numpy as np
 import torch
 
 
-class RandomState:
+class TorchState:
     def __init__(self) -> None:
         self._cpu = torch.get_rng_state()
         self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+
+    def restore_torch(self) -> None:
+        torch.set_rng_state(self._cpu)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state_all(self._cuda)
+
+
+class RandomState(TorchState):
+    def __init__(self) -> None:
+        super().__init__()
         self._python = random.getstate()
         self._numpy: Any = np.random.get_state()
 
@@ -20,11 +30,6 @@ class RandomState:
         self.restore_torch()
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-
-    def restore_torch(self) -> None:
-        torch.set_rng_state(self._cpu)
-        if self._cuda is not None:
-            torch.cuda.set_rng_state_all(self._cuda)
 
     def moved_outside_torch(self) -> bool:
         now: Any = np.random.get_state()

@@ -114,5 +114,6 @@ def _collapse(site: Site) -> Site:
         scale=scale,
         present=None,
         value=None,
+        value_shape=None,
         replicate=None,
     )

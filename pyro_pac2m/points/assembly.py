@@ -24,7 +24,7 @@ class Points:
     #: ``[K]``: log q - log p of the parameters, less the regularisers.
     kl: Tensor
     #: ``[K]``: terms of local latents that belong to no point, and count as in the ELBO.
-    unattached: Tensor | float
+    unattached: Tensor | None
     layout: Layout
     #: Where each group lies along N.
     spans: dict[GroupKey, slice]
@@ -32,14 +32,15 @@ class Points:
 
 def assemble(layout: Layout, count: int) -> Points:
     dense = [p for p in layout.placements if p.site.log_prob is not None]
-    like = dense[0].site.scaled().new_zeros(()) if dense else torch.zeros(())
+    example = dense[0].site.log_prob if dense else None
+    like = torch.zeros(()) if example is None else example.new_zeros(())
     guided = {p.site.name for p in layout.placements if p.site.in_guide}
     members: dict[GroupKey, list[Placement]] = {key: [] for key in layout.groups}
-    kl_terms, unattached = [like.expand(count)], []
+    kl, unattached = like.expand(count), []
     for placement in dense:
         site = placement.site
         if placement.group is None:
-            kl_terms.append(_total(site) if site.in_guide else -_total(site))
+            kl = kl + _total(site) if site.in_guide else kl - _total(site)
         elif site.kind is Kind.LATENT and site.name not in guided:
             # Drawn from its prior, so log p - log q is zero. Trace_ELBO counts log p all the same.
             unattached.append(_total(site))
@@ -58,8 +59,8 @@ def assemble(layout: Layout, count: int) -> Points:
     return Points(
         log_lik=_join(log_liks) if log_liks else like.new_zeros(count, 0),
         weight=_join(weights) if weights else like.new_zeros(0),
-        kl=reduce(add, kl_terms),
-        unattached=reduce(add, unattached, 0.0),
+        kl=kl,
+        unattached=reduce(add, unattached) if unattached else None,
         layout=layout,
         spans=spans,
     )

@@ -17,6 +17,8 @@ PARTICLE_PLATE = "num_particles_vectorized"
 
 #: Gives a run's tensor, with this many event dims, a leading particle dim (of size 1 if shared).
 Lift = Callable[[Tensor, int], Tensor]
+#: Given a message, its distribution and whether it is the guide's: a quicker log-prob, or None.
+Shortcut = Callable[[Any, Any, bool], Tensor | None]
 
 
 class Kind(enum.Enum):
@@ -44,6 +46,8 @@ class Site:
     #: The observed value, and whether it or its mask differs between particles.
     value: Tensor | None = None
     varies: bool = False
+    #: The value's shape without the particle dim and the event dims.
+    value_shape: torch.Size | None = None
     is_point_mass: bool = False
     #: Pyro's score parts, for a guide site that is not fully reparameterised.
     score_function: Tensor | None = None
@@ -54,7 +58,7 @@ class Site:
     members: tuple[str, ...] = ()
     #: Why this site cannot serve as data, if its shape is not the one that its plates declare.
     shape_fault: str | None = None
-    #: A draw from the site's distribution, in the shape of ``value``. Only scoring asks for it.
+    #: The observed elements beside draws from the site's distribution. Only scoring asks for it.
     replicate: Tensor | None = None
 
     def scaled(self, tensor: Tensor | None = None) -> Tensor:
@@ -64,7 +68,7 @@ class Site:
         return scale_and_mask(tensor, self.scale)
 
 
-def read_site(message: Any, in_guide: bool, lift: Lift) -> Site:
+def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | None = None) -> Site:
     """Compute a traced site's log-prob, and keep it with the site's plates, scale and mask."""
     fn, value = message["fn"], message["value"]
     frames = [f for f in reversed(message["cond_indep_stack"]) if f.name != PARTICLE_PLATE]
@@ -82,7 +86,10 @@ def read_site(message: Any, in_guide: bool, lift: Lift) -> Site:
     if site.kind is Kind.ENUMERATED:
         mask = True  # a masked variable must still sum to one
 
-    unmasked, score_function, entropy_term = _score_parts(message, fn, in_guide)
+    quick = shortcut(message, fn, in_guide) if shortcut else None
+    unmasked, score_function, entropy_term = (
+        _score_parts(message, fn, in_guide) if quick is None else (quick, None, None)
+    )
     log_prob = scale_and_mask(unmasked, mask=None if mask is True else mask)
     if isinstance(scale, Tensor):
         log_prob, scale = torch.broadcast_tensors(log_prob, scale.to(log_prob))
@@ -109,13 +116,12 @@ def read_site(message: Any, in_guide: bool, lift: Lift) -> Site:
             present = torch.as_tensor(present, device=log_prob.device)
             site.varies = len(lift(present, freed)) > 1
             site.present = lifted(present.expand(log_prob.shape))
-        value_shape = None
         if site.kind is Kind.OBSERVED and isinstance(value, Tensor):
             event_dims = len(getattr(fn, "event_shape", ()))
             site.value = lift(value, freed + event_dims)
             site.varies |= len(site.value) > 1
-            value_shape = site.value.shape[1 : max(1, site.value.dim() - event_dims)]
-        site.shape_fault = _shape_fault(site, value_shape)
+            site.value_shape = site.value.shape[1 : max(1, site.value.dim() - event_dims)]
+        site.shape_fault = _shape_fault(site)
     return site
 
 
@@ -163,9 +169,9 @@ def _plate(frame: Any, log_prob: Tensor) -> Plate:
     return Plate(frame.name, log_prob.shape[frame.dim], dim=frame.dim, ratio=ratio)
 
 
-def _shape_fault(site: Site, value_shape: torch.Size | None) -> str | None:
+def _shape_fault(site: Site) -> str | None:
     assert site.log_prob is not None
-    shape = site.log_prob.shape
+    shape, value_shape = site.log_prob.shape, site.value_shape
     declared = [plate.dim for plate in site.plates if plate.dim is not None]
     large = [dim for dim in range(1 - len(shape), 0) if shape[dim] > 1][len(site.enum_ids) :]
     stray = [dim for dim in large if dim not in declared]

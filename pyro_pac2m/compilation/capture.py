@@ -1,0 +1,81 @@
+"""Traces one step, from the arguments to the loss and its gradients, into a graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.overrides import TorchFunctionMode
+
+from pyro_pac2m.particles import batching
+
+_READS_VALUES = {
+    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
+    *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__),
+}
+
+
+class NotCompilable(Exception):
+    """Why a step must run eagerly."""
+
+
+def capture(
+    step: Callable[[list[Tensor]], tuple[Tensor, list[Tensor], list[Tensor]]],
+    inputs: list[Tensor],
+    num_differentiable: int,
+) -> GraphModule:
+    """Trace ``step``, which returns a loss, scalars to report, and conditions that must hold.
+
+    The graph returns ``[conditions hold, loss, *scalars]`` as one tensor, and then the gradients
+    for the first ``num_differentiable`` inputs.
+    """
+
+    def traced(*tensors: Tensor) -> tuple[Tensor, ...]:
+        with _Assumptions() as assumptions:
+            loss, scalars, conditions = step(list(tensors))
+        gradients = torch.autograd.grad(loss, tensors[:num_differentiable], materialize_grads=True)
+        holds = loss.detach() == loss.detach()  # a NaN is for the eager path to explain
+        for condition in conditions + assumptions.made:
+            holds = holds & condition.to(holds.device)
+        summary = torch.stack([part.detach().to(loss.dtype) for part in (holds, loss, *scalars)])
+        return summary, *(g.contiguous() for g in gradients)
+
+    graph = make_fx(traced)(*inputs)
+    for node in graph.graph.nodes:
+        if _has_dynamic_shape(node):
+            raise NotCompilable(f"the shape of a result of {node.target} depends on the data")
+    return graph
+
+
+def _has_dynamic_shape(node: torch.fx.Node) -> bool:
+    if node.target is torch.ops.aten.index.Tensor:
+        indices: Any = node.args[1]
+        return any(i is not None and i.meta["val"].dtype is torch.bool for i in indices)
+    return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
+
+
+class _Assumptions(TorchFunctionMode):
+    """Lets Python read a tensor's value, and has the graph check that it is the same each step.
+
+    This keeps argument validation, and branches on data, in force inside the graph.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._is_all_true:
+            return batching.unbatch(args[0]).all()
+        if func not in _READS_VALUES:
+            return func(*args, **(kwargs or {}))
+        tensor = args[0].detach()
+        with disable_proxy_modes_tracing():
+            result, seen = func(*args, **(kwargs or {})), tensor.clone()
+        if func is Tensor.__bool__:
+            self.made.append(tensor.any() if result else ~tensor.any())
+        else:
+            self.made.append((tensor == seen).all())
+        return result

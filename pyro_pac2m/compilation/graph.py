@@ -1,0 +1,174 @@
+"""One compiled step, and its checks against the eager one."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from pyro.poutine.runtime import _PYRO_STACK
+from torch import Tensor
+
+from pyro_pac2m.compilation.capture import NotCompilable, capture
+from pyro_pac2m.compilation.watch import Watch
+from pyro_pac2m.objective import Terms
+from pyro_pac2m.particles.guard import leaves_of
+from pyro_pac2m.particles.plan import Plan
+from pyro_pac2m.particles.program import Call
+from pyro_pac2m.particles.sandbox import sandbox
+
+if TYPE_CHECKING:
+    from pyro_pac2m.base import PointwiseLoss
+
+# torch's own generator gives the compiled step the very draws of the eager one.
+_OPTIONS = {"fallback_random": True, "size_asserts": False}
+
+
+@dataclass
+class Step:
+    """A loss whose gradients are already known."""
+
+    value: float
+    summary: Tensor
+    inputs: list[Tensor]
+    gradients: list[Tensor]
+    #: How many of the inputs, from the first, are Pyro parameters.
+    num_params: int
+
+    def terms(self) -> Terms:
+        return Terms(*self.summary[2:])
+
+    def backward(self, retain_graph: bool | None) -> None:
+        torch.autograd.backward(self.inputs, self.gradients, retain_graph=retain_graph)
+
+    def differentiable_loss(self) -> Tensor:
+        return _KnownGradients.apply(self.summary[1], self.gradients, *self.inputs)
+
+
+class _KnownGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(outer * gradient for gradient in ctx.gradients)
+
+
+class Graph:
+    """Its inputs are the parameters, the tensor arguments (trainable ones first), the weights."""
+
+    def __init__(
+        self, loss: "PointwiseLoss", plan: Plan, call: Call, tensors: list[Tensor], watch: Watch
+    ) -> None:
+        self.watch, self.runs, self.misses = watch, 0, 0
+        self._plan, self._weights = plan, loss._weights()
+        self._order = sorted(range(len(tensors)), key=lambda i: not tensors[i].requires_grad)
+
+        def rebuild(arguments: list[Tensor]) -> Call:
+            in_order = (arguments[self._order.index(i)] for i in range(len(arguments)))
+            return Call(call.model, call.guide, *_substitute((call.args, call.kwargs), in_order))
+
+        # Copies, so that an argument is not mistaken for the same tensor in a closure.
+        arguments = [_cut(tensors[i]) for i in self._order]
+        with sandbox(call):
+            example = loss._outcome(plan, plan.run_engine(rebuild(arguments)), {**self._weights})
+        self._params = [p for p in leaves_of([example.loss]) if all(p is not a for a in arguments)]
+        registered = set(watch.params.values())
+        self._params.sort(key=lambda param: param not in registered)
+        self._num_registered = len(registered.intersection(self._params))
+        if not self._params:
+            raise NotCompilable("the loss has no parameter to train")
+        self._num_differentiable = len(self._params) + sum(t.requires_grad for t in tensors)
+        self._weight_tensors = [example.loss.new_tensor(w) for w in self._weights.values()]
+        self._is_cuda = example.loss.is_cuda
+        first, last = len(self._params), len(self._params) + len(arguments)
+
+        def step(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+            weights = dict(zip(self._weights, inputs[last:], strict=True))
+            outcome = loss._outcome(plan, plan.run_engine(rebuild(inputs[first:last])), {**weights})
+            is_valid = loss._is_valid(outcome.points)
+            return outcome.loss, list(outcome.terms()), [] if is_valid is None else [is_valid]
+
+        with sandbox(call):
+            carried = [slot.now() for slot in watch.rewritten]
+            inputs = [*self._params, *arguments, *self._weight_tensors]
+            graph = capture(step, inputs, self._num_differentiable)
+        constants = {id(t) for t in (*graph.buffers(), *graph.parameters(), *vars(graph).values())}
+        for slot, value in zip(watch.rewritten, carried, strict=True):
+            if isinstance(value, Tensor) and id(value) in constants:
+                raise NotCompilable(f"the model carries '{slot.key}' from one run to the next")
+        options: Any = {**_OPTIONS, "triton.cudagraphs": self._is_cuda}
+        self._compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=options)
+        self._param_sites = [_param_site(name, param) for name, param in watch.params.items()]
+
+    def run(self, tensors: list[Tensor], weights: dict[str, float]) -> Step | None:
+        """The step, or None if something that the graph assumes does not hold for it."""
+        if weights != self._weights:
+            self._weights = weights
+            for tensor, weight in zip(self._weight_tensors, weights.values(), strict=True):
+                tensor.fill_(weight)
+        inputs = self._params + [tensors[i] for i in self._order]
+        if self._is_cuda:
+            torch.compiler.cudagraph_mark_step_begin()
+        with torch.no_grad():
+            outputs = self._compiled(*inputs, *self._weight_tensors)
+        if self._is_cuda:  # a CUDA graph writes to the same memory on each run
+            outputs = [output.clone() for output in outputs]
+        summary, *gradients = outputs
+        holds, value, *_ = summary.tolist()
+        if not holds:
+            return None
+        return Step(
+            value, summary, inputs[: self._num_differentiable], gradients, self._num_registered
+        )
+
+    def announce_params(self) -> None:
+        """SVI learns from its trace which parameters to step."""
+        handler: Any
+        for handler in _PYRO_STACK:
+            for site in self._param_sites:
+                handler.trace.add_node(site["name"], **site)
+
+    def verify(self, loss: "PointwiseLoss", call: Call, tensors: list[Tensor]) -> None:
+        """Raise :class:`NotCompilable` unless the eager path gives the same on the same draws."""
+        with sandbox(call):
+            step = self.run(tensors, loss._weights())
+        if step is None:
+            return
+        with sandbox(call):
+            eager = loss._outcome(self._plan, self._plan.run_engine(call), {**loss._weights()})
+            expected = torch.autograd.grad(
+                eager.loss, step.inputs, retain_graph=True, materialize_grads=True
+            )
+        is_coarse = torch.is_autocast_enabled(eager.loss.device.type)
+        rounding = (1e-2 if is_coarse else 1e-4) * (1 + sum(abs(float(t)) for t in eager.terms()))
+        agrees = not abs(step.value - eager.loss.item()) > rounding and all(
+            not (got - want).norm() > (0.1 if is_coarse else 0.01) * want.norm() + rounding / 10
+            for got, want in zip(step.gradients, expected, strict=True)
+        )
+        if not agrees:
+            raise NotCompilable(
+                "the compiled step no longer matches the eager one, so the model reads some state "
+                "that the graph has frozen"
+            )
+
+
+def _substitute(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if type(value) is dict:
+        return {key: _substitute(item, tensors) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_substitute(item, tensors) for item in value)
+    return next(tensors) if isinstance(value, Tensor) else value
+
+
+def _cut(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _param_site(name: str, param: Tensor) -> dict[str, Any]:
+    value: Any = torch.empty(0)
+    value.unconstrained = weakref.ref(param)
+    return {"name": name, "type": "param", "value": value}

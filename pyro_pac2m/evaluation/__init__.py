@@ -1,0 +1,1 @@
+"""Fitting, held-out scoring and comparison. It uses the losses, and they never use it."""

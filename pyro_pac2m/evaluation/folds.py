@@ -1,0 +1,66 @@
+"""Splits the rows of the data for cross-validation."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_pac2m.evaluation.data import Batch, Batches
+from pyro_pac2m.validation import checked_count
+
+
+class Split(NamedTuple):
+    train: Batches
+    test: Batches
+    #: The test rows' positions in the data, under cross-validation.
+    rows: np.ndarray | None = None
+    #: Their groups, if groups are kept together.
+    groups: np.ndarray | None = None
+
+
+def make_splits(train: Any, test: Any, folds: int | None, groups: Any) -> list[Split]:
+    if (test is None) == (folds is None):
+        raise ValueError("Pass either test data or folds=K, to have held-out points to score.")
+    data = Batches(train, "train")
+    if folds is None:
+        if groups is not None:
+            raise ValueError("groups says which rows stay together in a fold, so it needs folds=K.")
+        return [Split(data, Batches(test, "test"))]
+    if data.single is None:
+        raise ValueError("folds needs train as a tuple or dict of arrays, not as batches.")
+
+    arrays = [x for x in (*data.single.args, *data.single.kwargs.values()) if _has_rows(x)]
+    if not arrays:
+        raise ValueError("folds needs arrays in train to split. Pass the data as arguments.")
+    num_rows = max(map(len, arrays))
+    labels = np.arange(num_rows) if groups is None else pd.factorize(np.asarray(groups))[0]
+    if len(labels) != num_rows or (labels < 0).any():
+        raise ValueError(f"groups needs one label, not missing, for each of the {num_rows} rows.")
+    num_units = labels.max() + 1
+    if checked_count("folds", folds, least=2) > num_units:
+        unit = "rows" if groups is None else "groups"
+        raise ValueError(f"folds={folds} is more than the {num_units} {unit}. Use fewer folds.")
+
+    fold_of_row = (np.random.default_rng(0).permutation(num_units) % folds)[labels]
+    splits = []
+    for fold in range(folds):
+        held, kept = np.flatnonzero(fold_of_row == fold), np.flatnonzero(fold_of_row != fold)
+        parts = (Batches(_take(data.single, rows, num_rows)) for rows in (kept, held))
+        splits.append(
+            Split(next(parts), next(parts), held, None if groups is None else labels[held])
+        )
+    return splits
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def _take(batch: Batch, rows: np.ndarray, num_rows: int) -> Batch:
+    def take(value: Any) -> Any:
+        is_split = _has_rows(value) and len(value) == num_rows
+        return value[torch.from_numpy(rows)] if is_split else value
+
+    return Batch(tuple(map(take, batch.args)), {k: take(v) for k, v in batch.kwargs.items()})

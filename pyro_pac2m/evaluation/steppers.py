@@ -1,0 +1,108 @@
+"""One training step: a loss's gradients, and an optimiser's update."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer import ELBO
+from pyro.optim import PyroOptim
+from torch import Tensor
+from torch.optim.adam import adam
+
+from pyro_pac2m.base import PointwiseLoss
+from pyro_pac2m.particles.program import Call
+
+
+class FusedAdam:
+    """Adam for whichever parameters a step used, in one kernel, with a geometric decay."""
+
+    def __init__(self, lr: float, final_lr: float, num_steps: int) -> None:
+        self._lr, self._decay = lr, (final_lr / lr) ** (1 / max(1, num_steps - 1))
+        self._states: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def __call__(self, params: list[Tensor]) -> None:
+        used = [param for param in params if param.grad is not None]
+        self.apply(used, [param.grad for param in used])  # type: ignore[misc]
+
+    def apply(self, params: list[Tensor], gradients: list[Tensor]) -> None:
+        for param in params:
+            if param not in self._states:
+                step = torch.zeros((), dtype=torch.float32, device=param.device)
+                self._states[param] = (torch.zeros_like(param), torch.zeros_like(param), step)
+        means, squares, steps = ([self._states[p][i] for p in params] for i in range(3))
+        with torch.no_grad():
+            adam(
+                params,
+                gradients,
+                means,
+                squares,
+                [],
+                steps,
+                fused=all(param.is_contiguous() for param in params),
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=self._lr,
+                weight_decay=0.0,
+                eps=1e-8,
+                maximize=False,
+            )
+        self._lr *= self._decay
+
+
+class TorchOptimiser:
+    """Builds a torch optimiser once the parameters exist, and adds those that come later."""
+
+    def __init__(self, build: Callable[[list[Tensor]], torch.optim.Optimizer]) -> None:
+        self._build, self._known = build, set[Tensor]()
+        self._optimiser: torch.optim.Optimizer | None = None
+
+    def __call__(self, params: list[Tensor]) -> None:
+        new = [param for param in params if param not in self._known]
+        self._known.update(new)
+        if new and self._optimiser is None:
+            self._optimiser = self._build(new)
+        elif new and self._optimiser is not None:
+            self._optimiser.add_param_group({"params": new})
+        if self._optimiser is not None:
+            self._optimiser.step()
+
+
+Update = FusedAdam | TorchOptimiser | PyroOptim
+
+
+def take_step(loss: Any, update: Update, call: Call) -> float:
+    """As ``SVI.step``, but a NaN loss raises before it reaches the parameters."""
+    if isinstance(loss, PointwiseLoss) and loss.compile and isinstance(update, FusedAdam):
+        step = loss._graphs.step(loss, call)
+        if step is not None:
+            update.apply(step.inputs[: step.num_params], step.gradients[: step.num_params])
+            return step.value
+        with poutine.trace(param_only=True) as captured:
+            value = loss._eager(call, backward=True)[1]
+    else:
+        with poutine.trace(param_only=True) as captured:
+            value = _loss_and_grads(loss, call)
+    nodes: Any = captured.trace.nodes.values()
+    params = list(dict.fromkeys(node["value"].unconstrained() for node in nodes))
+    try:
+        if math.isnan(value):
+            raise FloatingPointError("the loss is NaN. Try a smaller learning rate.")
+        update(params)
+    finally:
+        for param in params:
+            param.grad = None
+    return value
+
+
+def _loss_and_grads(loss: Any, call: Call) -> float:
+    model, guide, args, kwargs = call
+    if isinstance(loss, ELBO):
+        value = loss.loss_and_grads(model, guide, *args, **kwargs)  # type: ignore[attr-defined]
+    else:
+        value = loss(model, guide, *args, **kwargs)
+        value.backward()
+    value = value[0] if isinstance(value, tuple) else value
+    return value.item() if isinstance(value, Tensor) else float(value)

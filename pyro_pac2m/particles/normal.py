@@ -1,0 +1,97 @@
+"""Cheaper arithmetic for Normal sites under vmap, where most of a network's step goes into them.
+
+The loop never comes here, so the guard checks these shortcuts against Pyro's own log-probs.
+"""
+
+import math
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Independent
+
+from pyro_pac2m.particles import batching
+from pyro_pac2m.particles.noise import Noise
+
+_LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def draw(message: Any, noise: Noise) -> bool:
+    """Draw the site's value if it is a reparameterised Normal, and keep its standard noise."""
+    fn = message["fn"]
+    normal = _normal(fn)
+    if normal is None or not fn.has_rsample or message["args"] or message["kwargs"]:
+        return False
+    standard = noise.draw(lambda like: like.new_empty(like.shape).normal_(), normal.loc)
+    plain = message["standard_noise"] = batching.unbatch(standard)
+    loc, scale = batching.unbatch(normal.loc), batching.unbatch(normal.scale)
+    message["value"], message["done"] = batching.batch(torch.addcmul(loc, plain, scale)), True
+    return True
+
+
+def log_prob(message: Any, fn: Any, in_guide: bool) -> Tensor | None:
+    """The site's log-prob, or None if no shortcut applies."""
+    normal, value = _normal(fn), message["value"]
+    if normal is None or not isinstance(value, Tensor) or value.shape != normal.loc.shape:
+        return None
+    event_dims, scale = len(fn.event_shape), batching.unbatch(normal.scale)
+    if in_guide and "standard_noise" in message:
+        # The draw's dependence on loc and scale cancels in its own standardised value.
+        return batching.batch(_density(message["standard_noise"], scale, event_dims))
+    if in_guide or not (batching.is_batched(value) or batching.is_batched(normal.loc)):
+        return None
+    plain = batching.unbatch(value), batching.unbatch(normal.loc), scale
+    if not value.dtype == normal.loc.dtype == scale.dtype:
+        return None
+    if normal._validate_args and message["is_observed"] and plain[0].isnan().any():
+        return None  # Pyro has the message for it
+    with batching.outside_vmap():
+        result = _LogProb.apply(*plain, event_dims)
+    return batching.batch(result)
+
+
+def _normal(fn: Any) -> dist.Normal | None:
+    while type(fn) in (dist.Independent, Independent):
+        fn = fn.base_dist
+    return fn if type(fn) is dist.Normal else None
+
+
+def _density(standard: Tensor, scale: Tensor, event_dims: int) -> Tensor:
+    if not event_dims:
+        return torch.addcmul(-_LOG_ROOT_2PI - scale.log(), standard, standard, value=-0.5)
+    event = list(range(-event_dims, 0))
+    constant = -_LOG_ROOT_2PI * math.prod(standard.shape[-event_dims:]) - scale.log().sum(event)
+    return constant.sub(standard.square().sum(event), alpha=0.5)
+
+
+class _LogProb(torch.autograd.Function):
+    """A third of the passes over memory that autograd makes for ``Normal.log_prob``."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, loc: Tensor, scale: Tensor, event_dims: int) -> Tensor:
+        standard = (value - loc).div_(scale)
+        ctx.save_for_backward(value, loc, scale, standard)
+        ctx.event_dims = event_dims
+        return _density(standard, scale, event_dims)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        value, loc, scale, standard = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for second derivatives
+            standard = (value - loc) / scale
+        needs_value, needs_loc, needs_scale, _ = ctx.needs_input_grad
+        slope = -gradient.reshape(gradient.shape + (1,) * ctx.event_dims) / _unexpanded(scale)
+        by_value = standard * slope
+        return (
+            by_value if needs_value else None,
+            -by_value if needs_loc else None,
+            torch.addcmul(slope, by_value, standard, value=-1) if needs_scale else None,
+            None,
+        )
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    if 0 not in tensor.stride() or tensor.requires_grad:
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
