@@ -7,13 +7,13 @@ import matplotlib.pyplot as plt
 import pyro
 import pyro.distributions as dist
 import torch
-from figures import save
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from pyro.optim import Adam
 from statsmodels.datasets import randhie
 from tqdm.auto import trange
 
+from figures import save
 from pyro_pac2m import PAC2Bayes, PACmBayes, evaluate
 
 
@@ -56,7 +56,8 @@ def main(num_steps=1500):
 
 def plot(observed, predictions, most=20):
     def shares(counts):
-        return counts.flatten().clamp(max=most).long().bincount(minlength=most + 1) / counts.numel()
+        tally = counts.flatten().clamp(max=most).long().bincount(minlength=most + 1)
+        return tally.numpy() / counts.numel()
 
     figure, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
     axes.bar(range(most + 1), shares(observed), color="lightgrey", label="observed (held out)")

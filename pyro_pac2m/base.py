@@ -15,7 +15,7 @@ from pyro_pac2m import advice
 from pyro_pac2m.compilation.cache import GraphCache
 from pyro_pac2m.diagnostics import warn
 from pyro_pac2m.explanation import Explanation, site_table
-from pyro_pac2m.objective import Outcome, Terms, Weights, evaluate_objective, read_points
+from pyro_pac2m.objective import Outcome, Parts, Terms, Weights, evaluate_objective, read_points
 from pyro_pac2m.particles.plan import Plan, Plans, Settings
 from pyro_pac2m.particles.program import Call
 from pyro_pac2m.particles.random_state import preserved_random_state
@@ -71,14 +71,14 @@ class PointwiseLoss(ELBO):
         self.compile = compile
         self.particle_chunk = particle_chunk
         self._settings()
-        self._terms: Callable[[], Terms] | None = None
+        self._parts: Parts | None = None
         self._plans, self._graphs = Plans(), GraphCache()
         self._has_advised = False
 
     @property
     def terms(self) -> Terms | None:
         """The parts of the last loss, or None before the first."""
-        return None if self._terms is None else self._terms()
+        return None if self._parts is None else self._parts.terms()
 
     @property
     def kl_weight(self) -> float:
@@ -204,7 +204,7 @@ class PointwiseLoss(ELBO):
                 raise ValueError(self._invalid_message(outcome.points))
         if math.isnan(value):
             warn(advice.nan_message(sites), UserWarning)
-        self._terms = outcome.terms
+        self._parts = outcome.parts
         if backward and loss.requires_grad:
             loss.backward(retain_graph=self.retain_graph)
         return loss, value

@@ -73,6 +73,12 @@ class AutoEnsemble(AutoGuide):
         plates = self._create_plates(*args, **kwargs)
         sites = dict(self.prototype_trace.iter_stochastic_nodes())
         stacks = {name: attrgetter(name)(self.members) for name in sites}
+        for name, values in stacks.items():
+            if len(values) != self.num_members:
+                raise ValueError(
+                    f"The stored parameter for '{name}' has {len(values)} members, not "
+                    f"{self.num_members}. Match num_members, or call pyro.clear_param_store()."
+                )
         device = next((values.device for values in stacks.values()), None)
         # Masked, because the choice of a member is no part of the KL.
         uniform = dist.Categorical(logits=torch.zeros(self.num_members, device=device)).mask(False)

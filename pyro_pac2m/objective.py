@@ -1,8 +1,6 @@
 """From the sites of all particles to a loss with the right gradient."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -36,6 +34,25 @@ class Terms(NamedTuple):
     log_predictive: Tensor
 
 
+class Parts(NamedTuple):
+    """What the terms are computed from, detached. Most steps never ask for them."""
+
+    log_lik: Tensor
+    weight: Tensor
+    per_point: Tensor
+    kl: Tensor
+    unattached: Tensor
+
+    def terms(self) -> Terms:
+        mean = self.log_lik.mean(0)
+        return Terms(
+            expected_log_likelihood=(self.weight * mean).sum() + self.unattached,
+            correction=(self.weight * (self.per_point - mean)).sum(),
+            kl=self.kl,
+            log_predictive=(self.weight * log_mean_exp(self.log_lik)).sum(),
+        )
+
+
 class Bound(Protocol):
     def _bound(self, log_lik: Tensor, weights: Weights, ddof: int) -> Tensor: ...
     def _advantage(self, log_lik: Tensor, weights: Weights) -> Tensor | None: ...
@@ -44,8 +61,7 @@ class Bound(Protocol):
 @dataclass
 class Outcome:
     loss: Tensor
-    #: Computes the terms, which most steps never look at. It holds no graph.
-    terms: Callable[[], Terms]
+    parts: Parts
     points: Points
 
 
@@ -64,30 +80,17 @@ def evaluate_objective(
     log_lik, weight, kl_weight = points.log_lik, points.weight, weights["kl_weight"]
     per_point, kl = bound._bound(log_lik, weights, ddof), points.kl.mean()
     loss = kl_weight * kl - (weight * per_point).sum()
-    unattached: Tensor | float = 0.0
+    unattached = kl.new_zeros(())
     if points.unattached is not None:
         unattached = points.unattached.mean()
-        loss, unattached = loss - unattached, unattached.detach()
+        loss = loss - unattached
     surrogate = score_surrogate(
         points, dependencies, kl_weight, lambda detached: bound._advantage(detached, weights)
     )
     if surrogate is not None:
         loss = loss - _GradientOnly.apply(surrogate)
-    parts = (part.detach() for part in (log_lik, weight, per_point, kl))
-    return Outcome(loss, partial(_terms, *parts, unattached), points)
-
-
-@torch.no_grad()
-def _terms(
-    log_lik: Tensor, weight: Tensor, per_point: Tensor, kl: Tensor, unattached: Tensor | float
-) -> Terms:
-    mean = log_lik.mean(0)
-    return Terms(
-        expected_log_likelihood=(weight * mean).sum() + unattached,
-        correction=(weight * (per_point - mean)).sum(),
-        kl=kl,
-        log_predictive=(weight * log_mean_exp(log_lik)).sum(),
-    )
+    parts = (part.detach() for part in (log_lik, weight, per_point, kl, unattached))
+    return Outcome(loss, Parts(*parts), points)
 
 
 class _GradientOnly(torch.autograd.Function):
@@ -98,5 +101,5 @@ class _GradientOnly(torch.autograd.Function):
         return torch.zeros_like(value)
 
     @staticmethod
-    def backward(ctx: object, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: object, gradient: Tensor) -> Tensor:
         return gradient

@@ -82,7 +82,7 @@ class GraphCache:
                 self._warn("the model reads a tensor's value in Python, and that value changes")
             return None
         graph.announce_params()
-        loss._terms, self._misses = step.terms, 0
+        loss._parts, self._misses = step.parts, 0
         self.compiled_steps += 1
         return step
 

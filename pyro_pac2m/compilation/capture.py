@@ -26,27 +26,50 @@ def capture(
     inputs: list[Tensor],
     num_differentiable: int,
 ) -> GraphModule:
-    """Trace ``step``, which returns a loss, scalars to report, and conditions that must hold.
+    """Trace ``step``, which returns a loss, tensors to report, and conditions that must hold.
 
-    The graph returns ``[conditions hold, loss, *scalars]`` as one tensor, and then the gradients
-    for the first ``num_differentiable`` inputs.
+    The graph returns ``[conditions hold, loss]`` as one tensor, the gradients for the first
+    ``num_differentiable`` inputs, and the reported tensors.
     """
 
     def traced(*tensors: Tensor) -> tuple[Tensor, ...]:
         with _Assumptions() as assumptions:
-            loss, scalars, conditions = step(list(tensors))
+            loss, reported, conditions = step(list(tensors))
         gradients = torch.autograd.grad(loss, tensors[:num_differentiable], materialize_grads=True)
         holds = loss.detach() == loss.detach()  # a NaN is for the eager path to explain
         for condition in conditions + assumptions.made:
             holds = holds & condition.to(holds.device)
-        summary = torch.stack([part.detach().to(loss.dtype) for part in (holds, loss, *scalars)])
-        return summary, *(g.contiguous() for g in gradients)
+        summary = torch.stack([holds.to(loss.dtype), loss.detach()])
+        return summary, *(g.contiguous() for g in gradients), *reported
 
-    graph = make_fx(traced)(*inputs)
+    graph = make_fx(traced, _REWRITES)(*inputs)
     for node in graph.graph.nodes:
         if _has_dynamic_shape(node):
             raise NotCompilable(f"the shape of a result of {node.target} depends on the data")
     return graph
+
+
+def _bmm_with_shared_operand(left: Tensor, right: Tensor) -> Any:
+    """vmap multiplies shared data by each particle's weights in turn. One product is faster."""
+    if left.stride(0) == 0:
+        product = right.mT.reshape(-1, right.shape[1]) @ left[0].T
+        return product.view(len(right), right.shape[2], left.shape[1]).mT.contiguous()
+    if right.stride(0) == 0:
+        return (left.reshape(-1, left.shape[2]) @ right[0]).view(*left.shape[:2], right.shape[2])
+    return NotImplemented
+
+
+def _tall_mm(left: Tensor, right: Tensor) -> Any:
+    """vmap's ``x @ w`` puts the particles last, and all that follows wants them first."""
+    if len(left) > 4 * right.shape[1] and right.stride(0) == 1 and right.stride(1) != 1:
+        return (right.T @ left.T).T.contiguous()
+    return NotImplemented
+
+
+_REWRITES: Any = {
+    torch.ops.aten.bmm.default: _bmm_with_shared_operand,
+    torch.ops.aten.mm.default: _tall_mm,
+}
 
 
 def _has_dynamic_shape(node: torch.fx.Node) -> bool:

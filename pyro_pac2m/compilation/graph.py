@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_pac2m.compilation.capture import NotCompilable, capture
 from pyro_pac2m.compilation.watch import Watch
-from pyro_pac2m.objective import Terms
+from pyro_pac2m.objective import Parts
 from pyro_pac2m.particles.guard import leaves_of
 from pyro_pac2m.particles.plan import Plan
 from pyro_pac2m.particles.program import Call
@@ -30,13 +30,11 @@ class Step:
 
     value: float
     summary: Tensor
+    parts: Parts
     inputs: list[Tensor]
     gradients: list[Tensor]
     #: How many of the inputs, from the first, are Pyro parameters.
     num_params: int
-
-    def terms(self) -> Terms:
-        return Terms(*self.summary[2:])
 
     def backward(self, retain_graph: bool | None) -> None:
         torch.autograd.backward(self.inputs, self.gradients, retain_graph=retain_graph)
@@ -90,7 +88,7 @@ class Graph:
             weights = dict(zip(self._weights, inputs[last:], strict=True))
             outcome = loss._outcome(plan, plan.run_engine(rebuild(inputs[first:last])), {**weights})
             is_valid = loss._is_valid(outcome.points)
-            return outcome.loss, list(outcome.terms()), [] if is_valid is None else [is_valid]
+            return outcome.loss, list(outcome.parts), [] if is_valid is None else [is_valid]
 
         with sandbox(call):
             carried = [slot.now() for slot in watch.rewritten]
@@ -101,7 +99,7 @@ class Graph:
             if isinstance(value, Tensor) and id(value) in constants:
                 raise NotCompilable(f"the model carries '{slot.key}' from one run to the next")
         options: Any = {**_OPTIONS, "triton.cudagraphs": self._is_cuda}
-        self._compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=options)
+        self._compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
         self._param_sites = [_param_site(name, param) for name, param in watch.params.items()]
 
     def run(self, tensors: list[Tensor], weights: dict[str, float]) -> Step | None:
@@ -117,13 +115,13 @@ class Graph:
             outputs = self._compiled(*inputs, *self._weight_tensors)
         if self._is_cuda:  # a CUDA graph writes to the same memory on each run
             outputs = [output.clone() for output in outputs]
-        summary, *gradients = outputs
-        holds, value, *_ = summary.tolist()
+        summary, *rest = outputs
+        count = self._num_differentiable
+        holds, value = summary.tolist()
         if not holds:
             return None
-        return Step(
-            value, summary, inputs[: self._num_differentiable], gradients, self._num_registered
-        )
+        parts = Parts(*rest[count:])
+        return Step(value, summary, parts, inputs[:count], rest[:count], self._num_registered)
 
     def announce_params(self) -> None:
         """SVI learns from its trace which parameters to step."""
@@ -144,7 +142,9 @@ class Graph:
                 eager.loss, step.inputs, retain_graph=True, materialize_grads=True
             )
         is_coarse = torch.is_autocast_enabled(eager.loss.device.type)
-        rounding = (1e-2 if is_coarse else 1e-4) * (1 + sum(abs(float(t)) for t in eager.terms()))
+        rounding = (1e-2 if is_coarse else 1e-4) * (
+            1 + sum(abs(float(t)) for t in eager.parts.terms())
+        )
         agrees = not abs(step.value - eager.loss.item()) > rounding and all(
             not (got - want).norm() > (0.1 if is_coarse else 0.01) * want.norm() + rounding / 10
             for got, want in zip(step.gradients, expected, strict=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_pac2m.compilation.capture import NotCompilable
 from pyro_pac2m.particles.plan import Plan
-from pyro_pac2m.particles.program import Call
+from pyro_pac2m.particles.program import Call, params_in
 from pyro_pac2m.particles.reachable import SCALARS, Reachable, Slot
 from pyro_pac2m.particles.sandbox import sandbox
 
@@ -29,10 +29,7 @@ class Watch:
             rewritten = [slot for slot in before.slots if not _holds(slot)]
             _refuse_python_effects(before, rewritten)
         #: The unconstrained parameters that a run uses, by name.
-        self.params: dict[str, Tensor] = {
-            name: node["value"].unconstrained()  # type: ignore[union-attr]
-            for name, node in params.trace.nodes.items()
-        }
+        self.params = params_in(params.trace)
         addresses = {slot.address for slot in rewritten}
         self.rewritten = [slot._replace(value=slot.now()) for slot in rewritten]
         reachable = Reachable(roots, skip=lambda slot: slot.address in addresses)

@@ -77,7 +77,8 @@ class Calibration:
         )
 
     def metrics(self) -> dict[str, float]:
-        sums, metrics = self._sums, {}
+        sums = self._sums
+        metrics: dict[str, float] = {}
         if "numbers" in sums and sums["numbers"] > 0:
             totals = {"coverage_50": sums["covered"][10], "coverage_90": sums["covered"][18]}
             totals |= {name: sums[name] for name in ("width_50", "width_90", "crps")}

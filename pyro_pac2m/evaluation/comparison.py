@@ -24,7 +24,7 @@ from pyro_pac2m.evaluation.scoring import Function, score, seeded
 from pyro_pac2m.evaluation.stores import InStore
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
 from pyro_pac2m.particles import batching
-from pyro_pac2m.particles.program import Call, Program
+from pyro_pac2m.particles.program import Call, Program, params_in
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.validation import checked_count
 
@@ -166,8 +166,7 @@ def _run_once(model: Function, guide: Function, batch: Batch) -> dict[torch.Tens
     """Initialise the parameters, and return their names."""
     with poutine.trace(param_only=True) as params:
         Program().run(Call(model, guide, *batch))
-    nodes: Any = params.trace.nodes
-    return {node["value"].unconstrained(): name for name, node in nodes.items()}
+    return {param: name for name, param in params_in(params.trace).items()}
 
 
 def _rehearse(make: Make, split: Split, seed: int, local: str, selection: Selection) -> None:

@@ -188,4 +188,4 @@ class _Monitor:
                 outcome = self._probe._outcome(plan, sites, {"kl_weight": 1.0})
             except (ValueError, RuntimeError):
                 return math.nan  # another loss may train a model that has no points
-            return float(outcome.terms().log_predictive / outcome.points.weight.sum())
+            return float(outcome.parts.terms().log_predictive / outcome.points.weight.sum())

@@ -150,7 +150,7 @@ class Comparison:
             return "There is nothing to compare"
 
         def with_margins(names: list[str]) -> str:
-            per_point = self.table[["elpd_diff", "dse"]].abs() / len(self.pointwise)
+            per_point: Any = self.table[["elpd_diff", "dse"]].abs() / len(self.pointwise)
             margins = (per_point.loc[name].tolist() for name in names)
             return _listed([f"{gain:.3f} ± {error:.3f}" for gain, error in margins])
 
@@ -177,7 +177,7 @@ class Comparison:
 
     def _rounded(self) -> pd.DataFrame:
         shown = self.table.dropna(axis=1, how="all")
-        return shown.round({column: _DECIMALS.get(column, 3) for column in shown})
+        return shown.round({column: _DECIMALS.get(column, 3) for column in shown.columns})
 
     def __repr__(self) -> str:
         shown = self._rounded().drop(columns=["mcse", "coverage_50", "crps"], errors="ignore")

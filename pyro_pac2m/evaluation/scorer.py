@@ -11,7 +11,6 @@ import torch
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
-from pyro_pac2m.diagnostics import first_line
 from pyro_pac2m.evaluation.data import Batch
 from pyro_pac2m.evaluation.held_out import HeldOutProgram
 from pyro_pac2m.evaluation.whole_data import PlateDoesNotFit, RunMonitor
@@ -116,7 +115,7 @@ class Scorer:
             raise PlateDoesNotFit(name, size, f"its indices pick from {length} rows")
         if error is not None:
             shapes = [tuple(tensor.shape) for tensor in tensors_in([call.args, call.kwargs])]
-            is_about_shapes = re.search("size|mismatch|broadcastable", first_line(error))
+            is_about_shapes = re.search("size of tensor|mismatch|broadcastable", str(error))
             for _, name, size in reversed(monitor.plates.values()):
                 if is_about_shapes and shapes and not any(size in shape for shape in shapes):
                     raise PlateDoesNotFit(name, size, f"of shapes {shapes}") from error
@@ -141,7 +140,7 @@ class Scorer:
         program = self._program
         survey = Plan(program, Settings(1))
         sites = survey.study(call, [])
-        self._dependencies = dependencies = survey.dependencies
+        self._dependencies = survey.dependencies
         guided = {site.name for site in sites if site.in_guide}
         if any(s.kind is Kind.LATENT and s.enum_ids for s in sites) and local == "prior":
             # A latent that is drawn given an enumerated one needs a value of it.
@@ -210,8 +209,7 @@ class Scorer:
 
 def _check_fit(site: Site) -> None:
     """One test row against a plate of the training size broadcasts without an error."""
-    shape = site.value_shape
+    shape = site.value_shape or ()
     for plate in site.plates:
-        if shape and plate.dim and plate.size > 1 and -plate.dim <= len(shape):
-            if shape[plate.dim] == 1:
-                raise PlateDoesNotFit(plate.name, plate.size, f"'{site.name}' has one value")
+        if plate.dim and -plate.dim <= len(shape) and shape[plate.dim] < plate.size:
+            raise PlateDoesNotFit(plate.name, plate.size, f"'{site.name}' has one value")

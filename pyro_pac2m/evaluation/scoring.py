@@ -69,8 +69,8 @@ class Evaluation:
 
     @property
     def needs_more_samples(self) -> bool:
-        """Whether more draws would move the score by a tenth of ``se`` and 0.01 a point."""
-        tolerance = max(0.01 * len(self.pointwise), 0.1 * self.se)
+        """Whether more draws would move the score by a quarter of ``se`` and 0.01 a point."""
+        tolerance = max(0.01 * len(self.pointwise), 0.25 * self.se)
         return abs(self.mc_bias) + self.mcse > tolerance
 
     def __repr__(self) -> str:

@@ -12,7 +12,12 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from pyro_pac2m.base import PointwiseLoss
-from pyro_pac2m.particles.program import Call
+from pyro_pac2m.particles.program import Call, params_in
+
+_ADAM: Any = {
+    **{"beta1": 0.9, "beta2": 0.999, "eps": 1e-8},
+    **{"weight_decay": 0.0, "amsgrad": False, "maximize": False},
+}
 
 
 class FusedAdam:
@@ -32,23 +37,9 @@ class FusedAdam:
                 step = torch.zeros((), dtype=torch.float32, device=param.device)
                 self._states[param] = (torch.zeros_like(param), torch.zeros_like(param), step)
         means, squares, steps = ([self._states[p][i] for p in params] for i in range(3))
+        fused = all(param.is_contiguous() for param in params)
         with torch.no_grad():
-            adam(
-                params,
-                gradients,
-                means,
-                squares,
-                [],
-                steps,
-                fused=all(param.is_contiguous() for param in params),
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=self._lr,
-                weight_decay=0.0,
-                eps=1e-8,
-                maximize=False,
-            )
+            adam(params, gradients, means, squares, [], steps, fused=fused, lr=self._lr, **_ADAM)
         self._lr *= self._decay
 
 
@@ -85,8 +76,7 @@ def take_step(loss: Any, update: Update, call: Call) -> float:
     else:
         with poutine.trace(param_only=True) as captured:
             value = _loss_and_grads(loss, call)
-    nodes: Any = captured.trace.nodes.values()
-    params = list(dict.fromkeys(node["value"].unconstrained() for node in nodes))
+    params = list(dict.fromkeys(params_in(captured.trace).values()))
     try:
         if math.isnan(value):
             raise FloatingPointError("the loss is NaN. Try a smaller learning rate.")

@@ -70,7 +70,7 @@ class RunMonitor(TorchFunctionMode):
                     self.indexing_plates.add(plate)
                     length = _indexed_length(name, args, tensor)
                     if length not in (None, size):
-                        self.misfits[plate] = (size, length)  # type: ignore[assignment]
+                        self.misfits[plate] = (size, length)
         result = func(*args, **(kwargs or {}))
         for output in tensors_in(result):
             if output._base is None and output.layout is torch.strided:

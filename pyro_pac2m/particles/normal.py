@@ -76,7 +76,7 @@ class _LogProb(torch.autograd.Function):
         return _density(standard, scale, event_dims)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         value, loc, scale, standard = ctx.saved_tensors
         if torch.is_grad_enabled():  # for second derivatives
             standard = (value - loc) / scale

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from pyro import poutine
+from pyro.poutine.scale_messenger import ScaleMessenger
 from torch import Tensor
 
 from pyro_pac2m.diagnostics import first_line, warn
@@ -90,9 +90,10 @@ class Plan:
         elif isinstance(self.engine, ParticlePlate):
             # Particles that a model mixes may agree at the start, or mix at some sizes only.
             is_due = self._steps & (self._steps - 1) == 0
-            if is_due or (
-                self.settings.vectorize is None and _shapes(call) not in self._plate_shapes
-            ):
+            is_new = self.settings.vectorize is None and _shapes(call) not in self._plate_shapes
+            if is_due or is_new:
+                with sandbox(call), Minibatch():
+                    self.program.run(call)  # a bad batch is no fault of the engine
                 self._choose(call)
 
     def vet(self, call: Call, sites: list[Site]) -> None:
@@ -228,11 +229,9 @@ class Plans:
 
 def identity(fn: Any) -> Any:
     """What stays the same when a training loop wraps its model anew for each step."""
-    inner = poutine.unwrap(fn)
-    if isinstance(fn, partial) and inner is not fn and not fn.args:
-        handler, wrapped = fn.func.args[:2]  # type: ignore[attr-defined]
-        if isinstance(handler, poutine.scale_messenger.ScaleMessenger):
-            return identity(wrapped)
+    wrapping: Any = getattr(fn.func, "args", ()) if isinstance(fn, partial) else ()
+    if len(wrapping) == 2 and isinstance(wrapping[0], ScaleMessenger):
+        return identity(wrapping[1])
     owner = getattr(fn, "__self__", fn)
     return fn, getattr(owner, "training", None)
 

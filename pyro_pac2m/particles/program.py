@@ -115,7 +115,14 @@ class Program:
             log_prob = site.log_prob[0]
             if site.kind is Kind.OBSERVED and not site.plates:  # its elements were set apart
                 log_prob = log_prob.new_empty(getattr(message["fn"], "batch_shape", ()))
-            check_site_shape({**message, "log_prob": log_prob}, self._checked_nesting)  # type: ignore[typeddict-item]
+            check_site_shape({**message, "log_prob": log_prob}, self._checked_nesting)
+
+
+def params_in(trace: Any) -> dict[str, Tensor]:
+    """The tensors that an optimiser must step, from a trace of parameter sites."""
+    values = {name: node["value"] for name, node in trace.nodes.items()}
+    # A module's own parameter has no such link under module_local_params.
+    return {n: v.unconstrained() if hasattr(v, "unconstrained") else v for n, v in values.items()}
 
 
 def inside(context: Callable[[], AbstractContextManager[Any]], fn: Any) -> Callable[..., Any]:

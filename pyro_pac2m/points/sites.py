@@ -71,7 +71,7 @@ class Site:
 def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | None = None) -> Site:
     """Compute a traced site's log-prob, and keep it with the site's plates, scale and mask."""
     fn, value = message["fn"], message["value"]
-    frames = [f for f in reversed(message["cond_indep_stack"]) if f.name != PARTICLE_PLATE]
+    frames = [f for f in message["cond_indep_stack"] if f.name != PARTICLE_PLATE]
     site = Site(message["name"], in_guide, _kind(message, in_guide), ())
     site.is_point_mass = isinstance(core(fn), dist.Delta)
     if site.kind is Kind.DENSITY and own_mask(fn, value) is False:

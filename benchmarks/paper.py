@@ -1,0 +1,79 @@
+"""The toy problems of Masegosa (2020): at the paper's settings, and at this package's defaults."""
+
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+from pyro.infer.autoguide import AutoMultivariateNormal, init_to_sample
+from results import resume, summarise
+
+from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, compare
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+import toys
+
+#: The model, its usual guide, and the data.
+TOYS = {
+    "line": (toys.line, AutoMultivariateNormal, partial(toys.line_data, 5.0)),
+    "sinusoid": (toys.network, toys.narrow_guide, partial(toys.sinusoid_data, 10.0)),
+    "two modes": (toys.network, toys.narrow_guide, toys.two_modes_data),
+}
+PAPERS = {
+    "Trace_ELBO": PAC2Bayes(2, variance_weight=0),
+    "PAC²": PAC2Bayes(2, tight=False),
+    "PAC²_T": PAC2Bayes(2),
+}
+DEFAULTS = {
+    "Trace_ELBO": PAC2Bayes(variance_weight=0),
+    "PAC2Bayes": PAC2Bayes(),
+    "PACmBayes": PACmBayes(),
+}
+#: Ensemble members, losses, the networks' batch size, and predictive draws.
+SETTINGS = {
+    "2 particles": (None, PAPERS, None, 100),
+    "ensemble of 3": (3, PAPERS | {"PAC²_T × 3": PAC2Bayes(variance_weight=3)}, None, 3),
+    "16 particles": (None, DEFAULTS, 1000, 1000),
+    "ensemble of 16": (16, {"PACmBayes": PACmBayes()}, 1000, 16),
+}
+
+
+def run(toy, setting, seed):
+    model, guide, simulate = TOYS[toy]
+    members, losses, batch, draws = SETTINGS[setting]
+    if members:
+        guide = partial(AutoEnsemble, num_members=members, init_loc_fn=init_to_sample)
+    torch.manual_seed(seed)
+    train, test = simulate(), simulate(size=10_000)
+    result = compare(
+        lambda: (model, guide(model)),
+        train if toy == "line" else (*train, batch),
+        test,
+        losses=losses,
+        num_steps=5000,
+        seeds=[seed],
+        num_samples=draws,
+        compile=True,
+        progress=False,
+    )
+    return summarise(result)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    jobs = [
+        {"toy": toy, "setting": setting, "seed": seed}
+        for seed in range(args.seeds)
+        for toy in TOYS
+        for setting in SETTINGS
+        if toy != "line" or "ensemble" not in setting
+    ]
+    print(resume("paper", jobs, run).groupby(["toy", "setting", "loss"])["mlpd"].mean())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Runs a loss and an independent reference on the same draws and minibatch."""
+
+import warnings
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO
+from pyro.infer.enum import get_importance_trace
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+
+from pyro_pac2m import PAC2Bayes, PACmBayes
+from pyro_pac2m.particles.engines import ParticlePlate, Vmap, everywhere
+from pyro_pac2m.particles.noise import ReplayedNoise
+from pyro_pac2m.particles.program import params_in
+
+K = 4
+ENGINES = {"vmap": None, "plate": True, "loop": False}
+LOSSES = [PAC2Bayes, PACmBayes]
+
+
+def paper_formula(log_lik, tight=True, log_max=None):
+    """One point's f, from the paper's two-particle estimator averaged over all pairs."""
+    count = len(log_lik)
+    top = log_lik.max().detach() + 0.1 if log_max is None else log_max
+    r = (log_lik - top).exp()
+    pairs = [r[a] ** 2 - r[a] * r[b] for a in range(count) for b in range(count) if a != b]
+    alpha = r.mean().log().detach()
+    h = alpha / (1 - alpha.exp()) ** 2 + 1 / (alpha.exp() * (1 - alpha.exp())) if tight else 0.5
+    return log_lik.mean() + h * sum(pairs) / len(pairs)
+
+
+FORMULAS = {PAC2Bayes: paper_formula, PACmBayes: lambda log_lik: log_lik.exp().mean().log()}
+
+
+class Pin(Messenger):
+    def __init__(self):
+        super().__init__()
+        self.indices = {}
+
+    def _pyro_sample(self, msg):
+        if site_is_subsample(msg) and msg["name"] in self.indices:
+            msg["value"], msg["done"] = self.indices[msg["name"]], True
+
+    def _pyro_post_sample(self, msg):
+        if site_is_subsample(msg):
+            self.indices.setdefault(msg["name"], msg["value"])
+
+
+class Draws:
+    """Runs ``loss`` once, and then lets plain code see each of its particles."""
+
+    def __init__(self, loss, model, guide, *args, **kwargs):
+        self.call = model, guide, args, kwargs
+        self.explanation = loss.explain(model, guide, *args, **kwargs)
+        self.count, self._tape = self.explanation.num_particles, []
+        loss.loss(model, guide, *args, **kwargs)
+        with Pin() as self._pin, poutine.trace(param_only=True) as params:
+            self._state = torch.get_rng_state()
+            with self._recording():
+                self.loss = loss.differentiable_loss(model, guide, *args, **kwargs)
+        self.params = list(params_in(params.trace).values())
+
+    @contextmanager
+    def _recording(self):
+        engine = {"vmap": Vmap, "plate": ParticlePlate}.get(self.explanation.engine)
+        if engine is None:
+            yield
+            return
+        run = engine.run
+
+        def recorded(engine, program, call, particles, total, tape=None):
+            return run(
+                engine, program, call, particles, total, self._tape if tape is None else tape
+            )
+
+        with patch.object(engine, "run", recorded):
+            yield
+
+    def each(self, function):
+        """``function(model, guide, args, kwargs)`` for each particle."""
+        is_loop = self.explanation.engine == "loop"
+        torch.set_rng_state(self._state)
+        results = []
+        with Pin() if is_loop else self._pin, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for k in range(self.count):
+                noise = ReplayedNoise(self._tape, k, self.count)
+                with nullcontext() if is_loop else everywhere(noise):
+                    results.append(function(*self.call))
+        return results
+
+    def elbo(self, elbo=None):
+        elbo = elbo or Trace_ELBO()
+        losses = self.each(lambda m, g, args, kw: elbo.differentiable_loss(m, g, *args, **kw))
+        return sum(losses) / self.count
+
+    def traces(self):
+        return self.each(lambda *call: get_importance_trace("flat", float("inf"), *call))
+
+    def assert_matches(self, expected, tolerance=1e-8):
+        torch.testing.assert_close(self.loss, expected, rtol=tolerance, atol=tolerance)
+        got, want = (gradients(loss, self.params) for loss in (self.loss, expected))
+        assert want.abs().max() > 0
+        torch.testing.assert_close(got, want, rtol=100 * tolerance, atol=100 * tolerance)
+
+
+def gradients(loss, params=None):
+    params = params or [p for _, p in sorted(pyro.get_param_store().named_parameters())]
+    grads = torch.autograd.grad(loss, params, retain_graph=True, materialize_grads=True)
+    return torch.cat([g.reshape(-1) for g in grads])
+
+
+def expected_loss(formula, log_lik, weights, kl):
+    """From ``[K, N]`` log-likelihoods and the K particles' KL terms."""
+    weights = torch.as_tensor(weights).expand(log_lik.shape[1])
+    bounds = [w * formula(column) for w, column in zip(weights, log_lik.T, strict=True)]
+    return sum(kl) / len(kl) - sum(bounds)
+
+
+def snapshot():
+    return {name: p.detach().clone() for name, p in pyro.get_param_store().named_parameters()}
+
+
+def assert_unchanged(before):
+    torch.testing.assert_close(snapshot(), before, rtol=0, atol=0)
+    for _, param in pyro.get_param_store().named_parameters():
+        assert param.grad is None or not param.grad.any()

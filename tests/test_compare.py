@@ -1,0 +1,234 @@
+import math
+import random
+import sys
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from harness import assert_unchanged, snapshot
+from pyro.infer import Predictive, Trace_ELBO
+from pyro.infer.autoguide import AutoNormal, init_to_sample
+from pyro.optim import Adam
+from torch.utils.data import DataLoader, TensorDataset
+from zoo import N, Network, data, location, location_guide, regression, standard
+
+from pyro_pac2m import PAC2Bayes, PACmBayes, compare, evaluate
+
+
+def make():
+    return location, AutoNormal(location)
+
+
+def quick(make, *args, **options):
+    return compare(make, *args, **{"num_steps": 4, "num_samples": 20, "progress": False} | options)
+
+
+def settled(noise):
+    train, test = ((noise * torch.randn(200),) for _ in range(2))
+    return compare(make, train, test, num_steps=250, lr=0.2, final_lr=0.002, progress=False), test
+
+
+def test_it_finds_the_gain_and_reports_it_in_loos_terms():
+    result, test = settled(noise=3.0)
+    table, pointwise = result.table, result.pointwise
+    assert list(table.index) == ["PACmBayes", "PAC2Bayes", "Trace_ELBO"]
+    assert result.winners == ["PACmBayes", "PAC2Bayes"]
+    assert "predict held-out data better than Trace_ELBO" in " ".join(repr(result).split())
+    assert "<table" in result._repr_html_()
+    differences = pointwise.sub(pointwise["Trace_ELBO"], axis=0)
+    for column, want in {
+        "elpd": pointwise.sum(),
+        "mlpd": pointwise.mean(),
+        "se": pointwise.std() * math.sqrt(200),
+        "elpd_diff": differences.sum(),
+        "dse": differences.std() * math.sqrt(200),
+    }.items():
+        np.testing.assert_allclose(table[column], want[table.index], atol=1e-9)
+    assert table["p_better"].iloc[0] > 0.99 and table["coverage_90"].is_monotonic_decreasing
+
+    # Each fit keeps its own parameters, however they are used and in whichever order.
+    for name in [*table.index, *table.index]:
+        fit = result.fits[name]
+        assert evaluate(fit.model, fit.guide, test, seed=0).elpd == pytest.approx(
+            table.loc[name, "elpd"], rel=0.02
+        )
+    spreads = [
+        Predictive(f.model, guide=f.guide, num_samples=50)(*test)["mu"].std()
+        for f in result.fits.values()
+    ]
+    assert spreads[2] > 10 * spreads[0] and not pyro.get_param_store()
+    assert abs(result.fits["Trace_ELBO"].guide.median()["mu"]) < 1
+
+    import matplotlib.pyplot as plt
+
+    figure = result.plot()
+    assert [len(axes.lines) >= 3 for axes in figure.axes] == [True] * 3
+    plt.close(figure)
+
+
+def test_a_right_model_shows_no_clear_difference():
+    result, _ = settled(noise=1.0)
+    assert result.verdict.startswith("There is no clear difference") and result.winners == []
+    assert "converged" not in result.verdict
+
+
+def test_a_short_run_is_called_unconverged():
+    result = quick(make, (data() + 9,), (data() + 9,), num_steps=30)
+    assert "had not converged" in result.verdict and set(result.table["status"]) == {
+        "not converged"
+    }
+
+
+@pytest.mark.parametrize("loader", [False, True])
+def test_all_losses_get_the_same_start_and_batches(loader):
+    seen = []
+
+    def model(y):
+        mu = standard("mu")
+        with pyro.plate("data", len(y), subsample_size=3) as rows:
+            model.rows = y[rows].tolist()
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y[rows])
+
+    def spying(loss):
+        def spy(model, guide, y):
+            start = guide.locs.mu.item()
+            value = loss.differentiable_loss(model, guide, y)
+            seen.append((start, model.rows))
+            return value
+
+        return spy
+
+    train = DataLoader(TensorDataset(data(40)), 20, shuffle=True) if loader else (data(40),)
+    losses = {"a": spying(Trace_ELBO(3)), "b": spying(PAC2Bayes()), "c": spying(Trace_ELBO())}
+    quick(
+        lambda: (model, AutoNormal(model, init_loc_fn=init_to_sample)),
+        train,
+        (data(),),
+        losses=losses,
+    )
+    starts, batches = zip(*seen, strict=True)
+    assert starts[0] == starts[4] == starts[8] != 0
+    assert batches[:4] == batches[4:8] == batches[8:] and len(set(map(tuple, batches))) == 4
+
+
+def test_the_same_seeds_give_the_same_table():
+    def table(seeds):
+        result = quick(make, (data(),), (data(9),), seeds=seeds, optim=Adam({"lr": 0.1}))
+        return result.table.drop(columns="seconds")
+
+    first = table(2)
+    pd.testing.assert_frame_equal(first, table([0, 1]))
+    assert (first["seed_sd"] > 0).all() and not first.equals(table([2, 3]))
+
+
+@pytest.mark.parametrize("failure", [None, KeyboardInterrupt, RuntimeError])
+def test_the_users_store_and_random_state_are_left_alone(failure):
+    def loss(model, guide, y):
+        if failure:
+            raise failure("stop")
+        return (
+            Trace_ELBO().differentiable_loss(model, guide, y) + np.random.rand() + random.random()
+        )
+
+    def draws():
+        return torch.rand(()), np.random.rand(), random.random()
+
+    location_guide()
+    before = snapshot()
+    pyro.set_rng_seed(5)
+    want = draws()
+    pyro.set_rng_seed(5)
+    loader = DataLoader(TensorDataset(data()), 3, shuffle=True)
+    arguments = lambda: (location, location_guide), loader, loader
+    if failure:
+        with pytest.raises(failure):
+            quick(*arguments, losses={"only": loss})
+    else:
+        quick(*arguments, losses={"only": loss})
+    assert draws() == want
+    assert_unchanged(before)
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_a_loss_that_diverges_is_marked_and_the_rest_kept(position):
+    def diverging(model, guide, y):
+        return Trace_ELBO().differentiable_loss(model, guide, y) * math.nan
+
+    losses = [("ELBO", Trace_ELBO()), ("PACm", PACmBayes())]
+    losses.insert(position, ("bad", diverging))
+    with pyro.validation_enabled(False):
+        result = quick(make, (data(),), (data(),), losses=dict(losses))
+    assert result.reference == "ELBO" and result.table.index[-1] == "bad"
+    assert result.table.loc["bad", "status"] == "diverged" and "bad diverged" in result.verdict
+    assert set(result.fits) == set(result.pointwise) == {"ELBO", "PACm"}
+    assert result.table["elpd"].notna().sum() == 2
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_folds_score_each_row_once_and_keep_groups_together(grouped):
+    trained_on = []
+
+    def guide(y):
+        pyro.sample("mu", dist.Delta(pyro.param("loc", torch.tensor(0.0)) * 0))
+
+    def loss(model, guide, y):
+        trained_on.append(set(y.tolist()))
+        return Trace_ELBO().differentiable_loss(model, guide, y)
+
+    y, labels = np.arange(12.0), list("abcdef") * 2
+    result = quick(
+        lambda: (location, guide),
+        (y,),
+        folds=3,
+        groups=labels if grouped else None,
+        losses={"a": loss},
+        num_steps=1,
+    )
+    np.testing.assert_allclose(
+        result.pointwise["a"], dist.Normal(0.0, 1.0).log_prob(torch.tensor(y))
+    )
+    assert sorted(row for rows in trained_on for row in set(y) - rows) == list(y)
+    assert all((row + 6) % 12 in rows for rows in trained_on for row in rows) == grouped
+
+
+def test_frames_go_in_and_predictions_come_out():
+    x, y = pd.DataFrame(data(N, 2).numpy()), pd.Series(data().numpy())
+    result = quick(lambda: (regression, AutoNormal(regression)), (x, y), {"x": x, "y": y})
+    assert result.fits["PAC2Bayes"].predict((x[:2],), num_samples=5)["y"].shape == (5, 2)
+    assert set(result.history) == {"name", "seed", "fold", "step", "loss", "log_predictive"}
+
+
+def test_shared_objects_are_refused():
+    guide, network = AutoNormal(location), Network()
+    with pytest.raises(ValueError, match="same parameter 'AutoNormal.locs.mu'"):
+        quick(lambda: (location, guide), (data(),), (data(),))
+    with pytest.raises(ValueError, match="same parameter"):
+        quick(lambda: (network, AutoNormal(network)), (data(N, 2), data()), folds=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "either test data or folds"),
+        ({"test": (), "folds": 2}, "either test data or folds"),
+        ({"folds": 7}, "more than the 6 rows"),
+        ({"folds": 2, "groups": [1, 2]}, "each of the 6 rows"),
+        ({"folds": 2, "reference": "x"}, "reference='x'"),
+        ({"folds": 2, "losses": [Trace_ELBO()]}, "losses must be a dict"),
+        ({"folds": 2, "seeds": [1, 1]}, "seeds"),
+        ({"folds": 2, "local": "posterior"}, "local must be"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        quick(make, (data(),), **options)
+
+
+def test_plotting_without_matplotlib_says_what_to_install(monkeypatch):
+    result = quick(make, (data(),), (data(),))
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match="pip install matplotlib"):
+        result.plot()

@@ -1,0 +1,80 @@
+"""Autocast, host reads, and the GPU where there is one."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from harness import ENGINES, LOSSES, Draws
+from pyro.infer.autoguide import AutoNormal
+from torch.utils._python_dispatch import TorchDispatchMode
+from zoo import ZOO, N, data, standard
+
+from pyro_pac2m import AutoEnsemble, PAC2Bayes, evaluate, fit
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class HostReads(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        self.count += (
+            bool(waits.intersection(func.tags)) and func is not torch.ops.aten.index.Tensor
+        )
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("make", LOSSES)
+@pytest.mark.parametrize(
+    "name", ["minibatch", "vae", "continuous_obs_mask", "subsampled_bernoulli"]
+)
+def test_a_step_reads_one_number_back(make, name):
+    with pyro.validation_enabled(False):
+        case, loss = ZOO[name](), make()
+        loss.loss_and_grads(case.model, case.guide, *case.args)
+        with HostReads() as reads:
+            loss.loss_and_grads(case.model, case.guide, *case.args)
+    assert reads.count == 1
+
+
+@pytest.mark.parametrize("make", LOSSES)
+def test_under_autocast_the_bound_is_float32(make, float32):
+    def model(x):
+        scores = (x @ standard("w", 3, 1)).squeeze(-1)
+        assert scores.dtype is torch.bfloat16
+        with pyro.plate("data", N):
+            pyro.factor("fit", -scores.square())
+
+    loss, guide = make(), AutoNormal(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        value = loss.differentiable_loss(model, guide, data(N, 3))
+        assert loss.explain(model, guide, data(N, 3)).engine == "vmap"
+    assert value.dtype is loss._parts.per_point.dtype is torch.float32
+
+
+def on_its_datas_device(y):
+    mu = pyro.sample("mu", dist.Normal(y.new_zeros(()), 1.0))
+    with pyro.plate("data", len(y), subsample_size=4, device=y.device) as rows:
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=y[rows])
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def y(request):
+    return data().to(request.param)
+
+
+@pytest.mark.parametrize("vectorize", [ENGINES["vmap"], ENGINES["plate"]])
+def test_it_is_the_elbo_on_the_datas_device(y, vectorize):
+    loss = PAC2Bayes(4, vectorize_particles=vectorize, variance_weight=0)
+    draws = Draws(loss, on_its_datas_device, AutoNormal(on_its_datas_device), y)
+    draws.assert_matches(draws.elbo())
+    assert draws.loss.device == y.device
+
+
+@pytest.mark.parametrize("kind", [AutoNormal, AutoEnsemble])
+def test_fit_and_evaluate_stay_on_the_datas_device(y, kind):
+    guide = kind(on_its_datas_device)
+    result = fit(on_its_datas_device, guide, (y,), num_steps=6, progress=False, compile=y.is_cuda)
+    assert result.loss._graphs.compiled_steps == 5 * y.is_cuda
+    assert evaluate(on_its_datas_device, guide, (y,)).pointwise.device == y.device
