@@ -99,7 +99,9 @@ class Graph:
             if isinstance(value, Tensor) and id(value) in constants:
                 raise NotCompilable(f"the model carries '{slot.key}' from one run to the next")
         options: Any = {**_OPTIONS, "triton.cudagraphs": self._is_cuda}
-        self._compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
+        self._compiled = torch.compile(
+            graph.forward, fullgraph=True, dynamic=False, options=options
+        )
         self._param_sites = [_param_site(name, param) for name, param in watch.params.items()]
 
     def run(self, tensors: list[Tensor], weights: dict[str, float]) -> Step | None:

@@ -1,0 +1,163 @@
+"""Rewrites the manual's tables from the CSV files in results/."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+from results import read
+
+DOCS = Path(__file__).parents[1] / "docs"
+PLACE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+# Masegosa (2020), for the line, the sinusoid and the two modes.
+PAPER_TOYS = {
+    ("2 particles", "Trace_ELBO"): (-12.99, -50.20, -18.82),
+    ("2 particles", "PAC²"): (-9.71, -36.03, -12.72),
+    ("2 particles", "PAC²_T"): (-6.93, -24.55, -8.55),
+    ("ensemble of 3", "PAC²"): (None, -39.16, -13.30),
+    ("ensemble of 3", "PAC²_T"): (None, -15.88, -4.00),
+}
+# Masegosa (2020), for MAP or the ELBO, PAC² and PAC²_T.
+PAPER_FASHION = {
+    ("classification", "MAP"): (-0.412, None, None),
+    ("classification", "mean field"): (-0.360, -0.356, -0.361),
+    ("classification", "ensemble of 3"): (None, -0.348, -0.407),
+    ("binary pixels", "MAP"): (-104.7, None, None),
+    ("binary pixels", "mean field"): (-103.2, -99.9, -100.7),
+    ("normal pixels", "MAP"): (-420_285, None, None),
+    ("normal pixels", "mean field"): (-414_233, -396_682, -409_604),
+}
+MC_DROPOUT = {"concrete": -2.93, "energy": -1.21, "power": -2.80, "wine-red": -0.93, "yacht": -1.25}
+BASELINE = "Trace_ELBO, 1 particle"
+
+
+def gain(row, digits):
+    return f"{row['gain']:+,.{digits}f} ± {row['gain_se']:,.{digits}f}"
+
+
+def speed():
+    ms = read("speed").pivot_table("ms", "step", "model", sort=False)
+    table = ms.map("{:.2f}".format) + (ms / ms.loc[BASELINE]).map(" ({:.2f}×)".format)
+    return table.rename_axis("Step").reset_index()
+
+
+def compilation():
+    rows = []
+    for model, part in read("speed").groupby("model", sort=False):
+        ms, start_up = (part.set_index("step")[column] for column in ("ms", "start_up_s"))
+        seconds = start_up["PAC2Bayes, compiled"]
+        steps = 1000 * seconds / (ms["PAC2Bayes"] - ms["PAC2Bayes, compiled"])
+        ratio = ms["fit, compiled"] / ms["NumPyro, jitted"]
+        rows.append((model, f"{seconds:.0f}", f"{round(steps, -2):,.0f}", f"{ratio:.2f}×"))
+    columns = ["Model", "Seconds to compile", "Pays after steps", "Compiled `fit` against NumPyro"]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def reach():
+    counts = read("reach")["engine"].value_counts()
+    shares = (counts / counts.sum()).map("{:.0%}".format)
+    return pd.DataFrame({"Cases": counts, "Share": shares}).rename_axis("Engine").reset_index()
+
+
+def memory():
+    table = read("memory")
+    for column in ("points", "chunk", "MB", "ms"):
+        table[column] = table[column].map("{:,.0f}".format, na_action="ignore")
+    names = {"case": "Case", "points": "Points", "particles": "Particles", "chunk": "Chunk"}
+    return table.rename(columns=names)
+
+
+def verdicts():
+    claims = read("verdicts").groupby("counts", sort=False)["claims_gain"]
+    table = pd.DataFrame({"Data sets": claims.size(), "Gain claimed": claims.sum()})
+    return table.rename_axis("Counts").reset_index()
+
+
+def paper():
+    rows, results = [], read("paper")
+    order = ["Trace_ELBO", "PAC²", "PAC²_T", "PAC²_T × 3", "PAC2Bayes", "PACmBayes"]
+    for setting in ("2 particles", "ensemble of 3", "16 particles", "ensemble of 16"):
+        for loss in order:
+            part = results[(results["setting"] == setting) & (results["loss"] == loss)]
+            row, published = {"Guide": setting, "Loss": loss}, PAPER_TOYS.get((setting, loss))
+            for i, toy in enumerate(["line", "sinusoid", "two modes"]):
+                scores = part.loc[part["toy"] == toy, "mlpd"]
+                text = f"{scores.mean():.2f} ± {scores.std():.2f}" if len(scores) else ""
+                beside = f" (paper {published[i]:.2f})" if published and published[i] else ""
+                row[toy.capitalize()] = text + beside
+            rows += [row] if len(part) else []
+    return pd.DataFrame(rows)
+
+
+def textbook():
+    rows = []
+    for name, part in read("textbook").groupby("name", sort=False):
+        part = part.set_index("loss")
+        elbo = part.loc["Trace_ELBO"]
+        row = {"Data": name, "Likelihood": elbo["family"], "Rows": elbo["rows"]}
+        row["ELBO"] = f"{elbo['mlpd']:.3f}"
+        row["Tempered (weight)"] = f"{gain(part.loc['tempered ELBO'], 3)} ({elbo['kl_weight']:g})"
+        rows.append(row | {loss: gain(part.loc[loss], 3) for loss in ("PAC2Bayes", "PACmBayes")})
+    return pd.DataFrame(rows)
+
+
+def uci():
+    columns = {}
+    for name, part in read("uci").groupby("name"):
+        scores = part.pivot(index="split", columns="loss", values=["mlpd", "tuned"])
+        elbo = scores["mlpd", "ELBO"]
+        column = {"ELBO": f"{elbo.mean():.3f} ± {elbo.sem():.3f}"}
+        for label, key in {
+            "Gain: tempered ELBO, tuned": ("tuned", "ELBO"),
+            "Gain: PAC2Bayes": ("mlpd", "PAC2Bayes"),
+            "Gain: PAC2Bayes, tuned": ("tuned", "PAC2Bayes"),
+            "Gain: PACmBayes": ("mlpd", "PACmBayes"),
+            "Gain: PACmBayes, tuned": ("tuned", "PACmBayes"),
+        }.items():
+            gains = scores[key] - elbo
+            column[label] = gain({"gain": gains.mean(), "gain_se": gains.sem()}, 3)
+        best = scores["tuned", "PACmBayes"]
+        column["PACmBayes, tuned"] = f"{best.mean():.3f} ± {best.sem():.3f}"
+        column["MC dropout (published, 20 splits)"] = f"{MC_DROPOUT[name]:.2f}"
+        columns[name] = column
+    return pd.DataFrame(columns).rename_axis("").reset_index()
+
+
+def fashion():
+    rows, results = [], read("fashion").set_index(["task", "guide", "loss"]).sort_index()
+    for (task, guide), published in PAPER_FASHION.items():
+        part = results.loc[task, guide]
+        digits = {"classification": 3, "binary pixels": 1, "normal pixels": 0}[task]
+        beside = dict(zip(["Trace_ELBO", "PAC²", "PAC2Bayes"], published, strict=True))
+        row = {"Task": task, "Guide": guide}
+        for loss in ("Trace_ELBO", "tempered ELBO", "PAC²", "PAC2Bayes", "PACmBayes"):
+            if loss in part.index:
+                cell = [f"{part.loc[loss, 'mlpd']:,.{digits}f}"]
+                cell += [] if loss == "Trace_ELBO" else [f"gain {gain(part.loc[loss], digits)}"]
+                cell += [f"paper {beside[loss]:,.{digits}f}"] if beside.get(loss) else []
+                row[loss] = "<br>".join(cell)
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+TABLES = {
+    f.__name__: f
+    for f in (speed, compilation, reach, memory, verdicts, paper, textbook, uci, fashion)
+}
+
+
+def markdown(table):
+    rows = [table.columns, ["---"] * table.shape[1], *table.fillna("").to_numpy()]
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
+
+
+def main():
+    for page in DOCS.glob("*.md"):
+        text = PLACE.sub(
+            lambda m: f"{m[1]}\n{markdown(TABLES[m[2]]())}\n{m[3]}", page.read_text("utf-8")
+        )
+        page.write_text(text, "utf-8")
+
+
+if __name__ == "__main__":
+    main()
