@@ -17,6 +17,7 @@ import toys
 #: The model, its usual guide, and the data.
 TOYS = {
     "line": (toys.line, AutoMultivariateNormal, partial(toys.line_data, 5.0)),
+    "line, right noise": (toys.line, AutoMultivariateNormal, partial(toys.line_data, 1.0)),
     "sinusoid": (toys.network, toys.narrow_guide, partial(toys.sinusoid_data, 10.0)),
     "two modes": (toys.network, toys.narrow_guide, toys.two_modes_data),
 }
@@ -37,6 +38,7 @@ SETTINGS = {
     "16 particles": (None, DEFAULTS, 1000, 1000),
     "ensemble of 16": (16, {"PACmBayes": PACmBayes()}, 1000, 16),
 }
+LINE_SETTINGS = {"line": ["2 particles", "16 particles"], "line, right noise": ["16 particles"]}
 
 
 def run(toy, setting, seed):
@@ -48,7 +50,7 @@ def run(toy, setting, seed):
     train, test = simulate(), simulate(size=10_000)
     result = compare(
         lambda: (model, guide(model)),
-        train if toy == "line" else (*train, batch),
+        train if model is toys.line else (*train, batch),
         test,
         losses=losses,
         num_steps=5000,
@@ -70,7 +72,7 @@ def main():
         for seed in range(args.seeds)
         for toy in TOYS
         for setting in SETTINGS
-        if toy != "line" or "ensemble" not in setting
+        if setting in LINE_SETTINGS.get(toy, SETTINGS)
     ]
     print(resume("paper", jobs, run).groupby(["toy", "setting", "loss"])["mlpd"].mean())
 

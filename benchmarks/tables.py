@@ -1,6 +1,7 @@
 """Rewrites the manual's tables from the CSV files in results/."""
 
 import re
+from itertools import zip_longest
 from pathlib import Path
 
 import pandas as pd
@@ -9,6 +10,7 @@ from results import read
 DOCS = Path(__file__).parents[1] / "docs"
 PLACE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
+TOYS = ["line", "sinusoid", "two modes", "line, right noise"]
 # Masegosa (2020), for the line, the sinusoid and the two modes.
 PAPER_TOYS = {
     ("2 particles", "Trace_ELBO"): (-12.99, -50.20, -18.82),
@@ -79,11 +81,11 @@ def paper():
     for setting in ("2 particles", "ensemble of 3", "16 particles", "ensemble of 16"):
         for loss in order:
             part = results[(results["setting"] == setting) & (results["loss"] == loss)]
-            row, published = {"Guide": setting, "Loss": loss}, PAPER_TOYS.get((setting, loss))
-            for i, toy in enumerate(["line", "sinusoid", "two modes"]):
+            row, published = {"Guide": setting, "Loss": loss}, PAPER_TOYS.get((setting, loss), ())
+            for toy, figure in zip_longest(TOYS, published):
                 scores = part.loc[part["toy"] == toy, "mlpd"]
                 text = f"{scores.mean():.2f} ± {scores.std():.2f}" if len(scores) else ""
-                beside = f" (paper {published[i]:.2f})" if published and published[i] else ""
+                beside = f" (paper {figure:.2f})" if figure else ""
                 row[toy.capitalize()] = text + beside
             rows += [row] if len(part) else []
     return pd.DataFrame(rows)

@@ -7,14 +7,14 @@ import matplotlib.pyplot as plt
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.infer import SVI, Predictive, Trace_ELBO
+from pyro.infer import SVI
 from pyro.infer.autoguide import AutoNormal
 from pyro.optim import Adam
 from statsmodels.datasets import randhie
 from tqdm.auto import trange
 
 from figures import save
-from pyro_pac2m import PAC2Bayes, PACmBayes, evaluate
+from pyro_pac2m import PAC2Bayes, compare, evaluate
 
 
 def model(x, y=None):
@@ -34,24 +34,19 @@ def load(rows=1000):
 
 def main(num_steps=1500):
     train, test = load()
-    losses = {"Trace_ELBO": Trace_ELBO(), "PAC2Bayes": PAC2Bayes(), "PACmBayes": PACmBayes()}
-    scores, predictions = {}, {}
-    for name, loss in losses.items():
-        pyro.clear_param_store()
-        pyro.set_rng_seed(0)
-        guide = AutoNormal(model)
-        svi = SVI(model, guide, Adam({"lr": 0.01}), loss=loss)  # the only line that differs
-        for _ in trange(num_steps, desc=name):
-            svi.step(*train)
-        scores[name] = evaluate(model, guide, test, num_samples=4000)
-        predictions[name] = Predictive(model, guide=guide, num_samples=200)(test[0])["visits"]
 
-    print("\nHeld-out log density a point (higher is better), gain, and coverage of 90% intervals")
-    for name, score in scores.items():
-        gain = score.mlpd - scores["Trace_ELBO"].mlpd
-        print(f"{name:<11}{score.mlpd:8.3f}{gain:+8.3f}{score.coverage_90:6.0%}")
-    plot(test[1], predictions)
-    return scores
+    # An ordinary SVI loop, in which only the loss has changed.
+    pyro.set_rng_seed(0)
+    guide = AutoNormal(model)
+    svi = SVI(model, guide, Adam({"lr": 0.01}), loss=PAC2Bayes())  # was Trace_ELBO()
+    for _ in trange(num_steps):
+        svi.step(*train)
+    print(evaluate(model, guide, test), end="\n\n")
+
+    # Did the swap help? This trains under each loss, on equal terms.
+    result = compare(lambda: (model, AutoNormal(model)), train, test, num_steps=num_steps)
+    print(result)
+    plot(test[1], {name: fit.predict(test[:1])["visits"] for name, fit in result.fits.items()})
 
 
 def plot(observed, predictions, most=20):

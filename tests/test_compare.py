@@ -31,6 +31,7 @@ def settled(noise):
     return compare(make, train, test, num_steps=250, lr=0.2, final_lr=0.002, progress=False), test
 
 
+@pytest.mark.filterwarnings("ignore:More draws")
 def test_it_finds_the_gain_and_reports_it_in_loos_terms():
     result, test = settled(noise=3.0)
     table, pointwise = result.table, result.pointwise
@@ -232,3 +233,16 @@ def test_plotting_without_matplotlib_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         result.plot()
+
+
+def test_folds_refuse_observations_that_they_cannot_split():
+    def model(parts, extra):
+        location(parts["y"])
+        pyro.sample("extra", dist.Normal(0.0, 1.0).expand([2]).to_event(1), obs=extra)
+
+    arguments = lambda: (model, location_guide), ({"y": data()}, data(2))
+    with pytest.raises(ValueError, match="some would be both"):
+        quick(*arguments, folds=2)
+    result = quick(*arguments, folds=2, data_sites=["y"])
+    assert len(result.pointwise) == N
+    assert len(result.fits["PAC2Bayes"].evaluate(arguments[1], seed=0).pointwise) == N

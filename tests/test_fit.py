@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import snapshot
 from pyro.infer import SVI, RenyiELBO, Trace_ELBO, TraceMeanField_ELBO
-from pyro.optim import Adam
+from pyro.optim import Adam, ExponentialLR
 from torch.utils.data import DataLoader, TensorDataset
 from zoo import N, data, location, location_guide, regression
 
@@ -112,3 +112,9 @@ def test_bad_input_is_named(given, options, message):
 def test_the_progress_bar_can_be_turned_off(progress, capsys):
     fit(location, location_guide, (data(),), num_steps=3, progress=progress)
     assert ("3/3" in capsys.readouterr().err) == progress
+
+
+def test_a_scheduler_steps():
+    optim = ExponentialLR({"optimizer": torch.optim.SGD, "optim_args": {"lr": 0.08}, "gamma": 0.5})
+    quiet_fit(location, location_guide, (data(),), optim=optim, num_steps=3)
+    assert [scheduler.get_last_lr() for scheduler in optim.optim_objs.values()] == [[0.01]] * 2

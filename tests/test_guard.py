@@ -11,7 +11,7 @@ import torch
 from harness import Draws, K
 from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
-from pyro.infer.autoguide import AutoDelta, AutoNormal
+from pyro.infer.autoguide import AutoDelta, AutoNormal, init_to_sample
 from pyro.optim import Adam
 from torch import nn
 from zoo import GUIDES, ZOO, N, data, location, location_guide, regression, schools, standard
@@ -226,19 +226,20 @@ def test_a_requested_plate_that_mixes_particles_is_refused():
     draws.assert_matches(draws.elbo())
 
 
-def test_mixing_that_equal_particles_hide_is_found_later():
-    def guide(y):
-        pyro.sample("mu", dist.Normal(pyro.param("loc", torch.tensor(0.0)), box.spread))
-
-    box, loss = (
-        SimpleNamespace(spread=1e-14),
-        PAC2Bayes(vectorize_particles=True, variance_weight=0),
-    )
-    model = through(lambda mu: mu + (mu.mean() - mu).detach())
-    loss.loss(model, guide, data())
-    box.spread = 1.0
+def test_mixing_that_starts_later_is_found():
+    box, loss = SimpleNamespace(share=0.0), PAC2Bayes(vectorize_particles=True)
+    model = through(lambda mu: mu + box.share * mu.mean())
+    loss.loss(model, location_guide, data())
+    box.share = 1.0
     with pytest.warns(PAC2Warning, match="wrong results"):
-        loss.loss(model, guide, data())
+        loss.loss(model, location_guide, data())
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e-4, 1e-5, 1e-6])
+def test_rounding_under_a_narrow_guide_keeps_the_fast_engine(scale, float32):
+    guide = AutoNormal(regression, init_loc_fn=init_to_sample, init_scale=scale)
+    explanation = PAC2Bayes().explain(regression, guide, data(N, 3), data())
+    assert explanation.engine == "vmap", explanation.reason
 
 
 @pytest.mark.parametrize("name", ["plain", "vae", "Gamma_guide", "residuals", "factors_everywhere"])
@@ -256,6 +257,14 @@ def test_vmap_draws_what_pyros_particle_plate_draws():
     for loss in (PAC2Bayes(variance_weight=0), Trace_ELBO(16, 1, vectorize_particles=True)):
         pyro.set_rng_seed(0)
         values.append(loss.loss(location, location_guide, data()))
+    assert values[0] == pytest.approx(values[1])
+
+
+def test_a_model_that_runs_only_under_the_particle_plate():
+    model, values = through(lambda mu: mu[:, 0, None]), []
+    for loss in (PAC2Bayes(4, 1, None, True, variance_weight=0), Trace_ELBO(4, 1, None, True)):
+        pyro.set_rng_seed(0)
+        values.append(loss.loss(model, location_guide, data()))
     assert values[0] == pytest.approx(values[1])
 
 

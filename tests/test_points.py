@@ -9,7 +9,12 @@ import torch
 from harness import ENGINES, FORMULAS, LOSSES, Draws, K, expected_loss, gradients
 from pyro import poutine
 from pyro.infer import Trace_ELBO, config_enumerate
-from pyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
+from pyro.infer.autoguide import (
+    AutoDiagonalNormal,
+    AutoHierarchicalNormalMessenger,
+    AutoNormal,
+    AutoNormalMessenger,
+)
 from pyro.infer.reparam import LocScaleReparam
 from zoo import ZOO, N, data, groups, location, location_guide, normal_guide, schools, standard
 
@@ -352,7 +357,9 @@ def test_reading_only_the_datas_shape_is_not_amortisation():
     def guide(y):
         location_guide()
         with pyro.plate("groups", 3, dim=-2):
-            pyro.sample("effect", normal(y.new_zeros(3, 1) + torch.zeros_like(y[:, :1])))
+            pyro.sample(
+                "effect", normal(y.new_zeros(3, 1) + torch.zeros_like(y[:, :1]) + y.new_tensor(0.1))
+            )
 
     assert roles(groups, guide, data(3, 2))["effect"] == "parameter"
 
@@ -496,3 +503,27 @@ def test_an_undeclared_dim_is_an_error(vectorize, nesting, validate, dim):
     loss = PAC2Bayes(max_plate_nesting=nesting, vectorize_particles=vectorize)
     with pyro.validation_enabled(validate), pytest.raises(ValueError, match="site ['\"]y['\"]"):
         loss.loss(model, location_guide, data())
+
+
+@pytest.mark.parametrize("kind", [AutoNormal, AutoNormalMessenger])
+@pytest.mark.parametrize(
+    "mix", [lambda z: z.cumsum(-1), lambda z: z.roll(2, -1), lambda z: z - z.mean()]
+)
+def test_a_latent_that_is_read_across_its_own_plate_is_a_parameter(kind, mix):
+    def model(y):
+        with pyro.plate("time", N):
+            pyro.sample("y", normal(mix(standard("step")) + standard("noise")), obs=y)
+
+    found = roles(model, kind(model), data())
+    assert (found["step"], found["noise"]) == ("parameter", "local")
+
+
+def test_a_guide_that_reads_only_covariates_keeps_the_points():
+    def model(u, y):
+        with pyro.plate("groups", 3, dim=-2):
+            effect = pyro.sample("effect", normal(u))
+            with pyro.plate("items", 2, dim=-1):
+                pyro.sample("y", normal(effect), obs=y)
+
+    guide = AutoHierarchicalNormalMessenger(model)
+    assert PAC2Bayes().explain(model, guide, data(3, 1), data(3, 2)).num_points == 6

@@ -273,3 +273,52 @@ def test_every_idiom_can_be_scored(name):
     PAC2Bayes(2, vectorize_particles=False).loss(case.model, case.guide, *case.args)
     result = evaluate(case.model, case.guide, case.args, num_samples=4, **case.options)
     assert len(result.pointwise) == WHOLE.get(name, case.points) and math.isfinite(result.elpd)
+
+
+def test_a_latent_for_each_row_in_another_plate_gets_a_warning():
+    def model(y):
+        with pyro.plate("rows", N):
+            z = standard("z")
+        with pyro.plate("data", N):
+            pyro.sample("y", dist.Normal(z, 1.0), obs=y)
+
+    with pytest.warns(PAC2Warning, match="'z' has one value for each point of 'y'"):
+        log_likelihood(model, AutoNormal(model), (data(),), num_samples=2)
+
+
+def test_scoring_leaves_running_statistics_alone():
+    norm = torch.nn.BatchNorm1d(1)
+    evaluate(lambda y: location(norm(y[:, None])[:, 0].detach()), fixed, (data() + 100,))
+    assert norm.running_mean == 0 and norm.num_batches_tracked == 0
+
+
+def test_a_longer_batch_may_bring_new_local_latents():
+    def model(y):
+        for i in pyro.plate("data", len(y)):
+            pyro.sample(f"y_{i}", dist.Normal(0 * standard(f"z_{i}") + 0.2, 1.0), obs=y[i])
+
+    def guide(y):
+        for i in pyro.plate("data", len(y)):
+            pyro.sample(f"z_{i}", dist.Normal(y[i], 0.1))
+
+    got = log_likelihood(model, guide, [(part,) for part in data(5).split([2, 3])], num_samples=2)
+    torch.testing.assert_close(got[0], predictive(1.0).log_prob(data(5)))
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "y"),
+    [
+        (lambda mu: dist.Bernoulli(logits=mu), [0.25, 1.0]),
+        (lambda mu: dist.Multinomial(9, logits=mu * torch.arange(2)), [[1.0, 2.0], [4.0, 4.0]]),
+    ],
+)
+def test_there_is_no_calibration_for_values_that_the_likelihood_cannot_draw(likelihood, y):
+    def model(y):
+        mu = standard("mu")
+        pyro.sample("none", dist.Normal(mu, 1.0).expand([0]).to_event(1), obs=torch.zeros(0))
+        with pyro.plate("data", 2):
+            pyro.sample("y", likelihood(mu), obs=y)
+
+    with pyro.validation_enabled(False):
+        result = evaluate(model, fixed, (torch.tensor(y),))
+    assert len(result.pointwise) == 2 and result.accuracy is result.crps is None

@@ -429,6 +429,17 @@ def recurrent_network():
     return auto_case(model, data(), engine="loop", plate=False)
 
 
+@case
+def derivative_in_the_model():
+    def model(y):
+        x = torch.linspace(0, 1, N).requires_grad_()
+        slope = torch.autograd.grad((standard("mu") * x).sin().sum(), x, create_graph=True)[0]
+        with pyro.plate("data", N):
+            pyro.sample("y", dist.Normal(slope + standard("z"), 1.0), obs=y)
+
+    return auto_case(model, data(), engine="loop", plate=False)
+
+
 # Local latents
 
 

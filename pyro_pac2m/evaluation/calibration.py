@@ -24,10 +24,11 @@ class Calibration:
 
     def add(self, replicates: dict[str, Tensor]) -> None:
         for name, joined in replicates.items():
-            self._observed[name], parts = joined[0, :, 0].clone(), self._parts[name]
+            observed = self._observed[name] = joined[0, :, 0].clone()
+            parts = self._parts[name]
             if name in self._labels:
                 parts[:] = [sum(parts, joined[..., 1:].sum(0))]
-            elif sum(map(len, parts)) < max(_MIN_DRAWS, _MAX_STORED // joined.shape[1]):
+            elif sum(map(len, parts)) < max(_MIN_DRAWS, _MAX_STORED // len(observed)):
                 parts.append(joined[..., 1].clone())
 
     def end_batch(self) -> None:

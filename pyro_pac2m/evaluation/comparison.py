@@ -181,7 +181,19 @@ def _rehearse(make: Make, split: Split, seed: int, local: str, selection: Select
                     "`lambda: (model, AutoNormal(model))`."
                 )
             params.append(_run_once(pair[0], pair[1], _first(split.train, seed)))
-            score(pair[0], pair[1], _first(split.test, seed), 2, local, selection, seed)
+            parts = [split.test] if split.whole is None else [split.test, split.train, split.whole]
+            held, *others = (
+                len(
+                    score(pair[0], pair[1], _first(part, seed), 2, local, selection, seed).pointwise
+                )
+                for part in parts
+            )
+    if others and held + others[0] != others[1]:
+        raise ValueError(
+            f"folds splits the longest arrays by row, which leaves {others[0]} points to train "
+            f"and {held} to test out of {others[1]}, so some would be both. Pass test data "
+            "instead, or leave the observations that are not split out of data_sites=[...]."
+        )
     for param, name in params[0].items():
         if param in params[1]:
             raise ValueError(

@@ -43,6 +43,7 @@ class Fit:
     history: pd.DataFrame
     #: The time spent in training steps.
     seconds: float
+    _selection: Selection = Selection()
 
     @property
     def converged(self) -> bool:
@@ -63,7 +64,9 @@ class Fit:
         return predictive(*batch.args, **batch.kwargs)
 
     def evaluate(self, data: Any, **options: Any) -> Evaluation:
-        """:func:`evaluate` for this fit."""
+        """:func:`evaluate` for this fit, by default with its ``data_plates`` and ``data_sites``."""
+        plates, sites = self._selection
+        options = {"data_plates": plates, "data_sites": sites} | options
         return evaluate(self.model, self.guide, data, **options)
 
     def __repr__(self) -> str:
@@ -91,7 +94,7 @@ def fit(
         DataLoader. NumPy arrays and pandas objects in them become tensors.
     :param loss: Any Pyro loss. By default ``PAC2Bayes()``.
     :param optim: A ``pyro.optim`` optimiser, or a function from a list of parameters to a torch
-        optimiser. By default a fused Adam.
+        optimiser. By default a fused Adam. A ``pyro.optim`` scheduler steps once a step.
     :param lr: The default optimiser's learning rate, 0.01 unless given.
     :param final_lr: If given, the rate falls geometrically to this.
     :param seed: If given, the fit is repeatable and the global random state is left alone.
@@ -170,7 +173,7 @@ def run_training(
                 curve[step] = monitor.log_predictive()
                 bar.set_postfix(log_predictive=f"{curve[step]:.3f}", refresh=False)
     history = pd.DataFrame({"loss": losses, "log_predictive": curve}).rename_axis("step")
-    return Fit(model, guide, loss, history, seconds)
+    return Fit(model, guide, loss, history, seconds, selection)
 
 
 class _Monitor:

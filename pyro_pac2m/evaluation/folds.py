@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from pyro_pac2m.evaluation.data import Batch, Batches
+from pyro_pac2m.points.dependencies import tensors_in
 from pyro_pac2m.validation import checked_count
 
 
@@ -18,6 +20,8 @@ class Split(NamedTuple):
     rows: np.ndarray | None = None
     #: Their groups, if groups are kept together.
     groups: np.ndarray | None = None
+    #: The data before they were split.
+    whole: Batches | None = None
 
 
 def make_splits(train: Any, test: Any, folds: int | None, groups: Any) -> list[Split]:
@@ -31,7 +35,7 @@ def make_splits(train: Any, test: Any, folds: int | None, groups: Any) -> list[S
     if data.single is None:
         raise ValueError("folds needs train as a tuple or dict of arrays, not as batches.")
 
-    arrays = [x for x in (*data.single.args, *data.single.kwargs.values()) if _has_rows(x)]
+    arrays = [tensor for tensor in tensors_in(data.single) if tensor.dim()]
     if not arrays:
         raise ValueError("folds needs arrays in train to split. Pass the data as arguments.")
     num_rows = max(map(len, arrays))
@@ -49,18 +53,13 @@ def make_splits(train: Any, test: Any, folds: int | None, groups: Any) -> list[S
         held, kept = np.flatnonzero(fold_of_row == fold), np.flatnonzero(fold_of_row != fold)
         parts = (Batches(_take(data.single, rows, num_rows)) for rows in (kept, held))
         splits.append(
-            Split(next(parts), next(parts), held, None if groups is None else labels[held])
+            Split(next(parts), next(parts), held, None if groups is None else labels[held], data)
         )
     return splits
 
 
-def _has_rows(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
-
-
 def _take(batch: Batch, rows: np.ndarray, num_rows: int) -> Batch:
-    def take(value: Any) -> Any:
-        is_split = _has_rows(value) and len(value) == num_rows
-        return value[torch.from_numpy(rows)] if is_split else value
+    def take(tensor: Tensor) -> Tensor:
+        return tensor[torch.from_numpy(rows)] if tensor.shape[:1] == (num_rows,) else tensor
 
-    return Batch(tuple(map(take, batch.args)), {k: take(v) for k, v in batch.kwargs.items()})
+    return tree_map_only(Tensor, take, batch)

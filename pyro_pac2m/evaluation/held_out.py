@@ -24,21 +24,25 @@ class HeldOutProgram(Program):
 
     def __init__(self) -> None:
         super().__init__()
+        self.monitor: RunMonitor | None = None
+        self.may_enumerate = True
+        #: The observed sites that are class labels.
+        self.labels: set[str] = set()
+        self.start_survey()
+
+    def start_survey(self) -> None:
         self.is_survey = True
         self.guide_error: Exception | None = None
         #: The plates that lose their ``subsample_size``. None means all.
         self.widened: set[str] | None = None
-        self.monitor: RunMonitor | None = None
         #: Latents whose values in the guide are not used.
         self.from_prior: set[str] = set()
         #: Whether the guide's auxiliary sites count, as they do in an importance weight.
         self.keeps_auxiliary = True
         #: If set, the guide is stopped once it has drawn these.
         self.stop_after: set[str] | None = None
-        self.may_enumerate = True
-        #: Observed sites for which to draw replicates, and those that are class labels.
+        #: The observed sites for which to draw replicates.
         self.replicated: set[str] = set()
-        self.labels: set[str] = set()
 
     def trace(
         self,

@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 import torch
+from pyro.distributions import DirichletMultinomial
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, OneHotCategorical
+from torch.distributions import Bernoulli, Categorical, Multinomial, OneHotCategorical
 
 from pyro_pac2m.points.distributions import both, core, factorise, own_mask, widen
 from pyro_pac2m.points.sites import Lift
@@ -16,11 +17,16 @@ def is_label(fn: Any) -> bool:
 
 
 def is_possible(message: Any) -> bool:
+    """Whether the site can draw values like those observed."""
+    inner, value = core(message["fn"]), message["value"]
     try:
-        draw(message, lambda tensor, _: tensor.unsqueeze(0))
+        observed = draw(message, lambda tensor, _: tensor.unsqueeze(0))[0, :, 0]
     except (NotImplementedError, RuntimeError, AttributeError):
         return False
-    return True
+    if isinstance(inner, Multinomial | DirichletMultinomial):  # log_prob ignores total_count
+        return bool((value.sum(-1) == inner.total_count).all())
+    is_grey = isinstance(inner, Bernoulli) and bool((observed.nan_to_num().frac() != 0).any())
+    return len(observed) > 0 and not is_grey
 
 
 def draw(message: Any, lift: Lift) -> Tensor:

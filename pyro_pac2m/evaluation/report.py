@@ -16,8 +16,8 @@ from pyro_pac2m.evaluation.folds import Split
 from pyro_pac2m.evaluation.plots import plot_comparison
 from pyro_pac2m.evaluation.scoring import Evaluation
 
-# A difference is clear beyond this many errors. Below 4 nats the error itself is unreliable
-# (Sivula, Magnusson, Matamoros and Vehtari, arXiv:2008.10296).
+# A difference is clear beyond this many errors. Below 4 nats the error itself is unreliable, by
+# the rule of thumb used with R's loo.
 _CLEAR_ERRORS, _CLEAR_NATS = 2.0, 4.0
 _COLUMNS = ["elpd", "se", "elpd_diff", "dse", "p_better", "mlpd", "seed_sd", "mcse"]
 _METRICS = ["coverage_50", "coverage_90", "crps", "accuracy", "calibration_error"]

@@ -5,16 +5,18 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
+from pyro_pac2m.diagnostics import warn
 from pyro_pac2m.evaluation.data import Batch
 from pyro_pac2m.evaluation.held_out import HeldOutProgram
 from pyro_pac2m.evaluation.whole_data import PlateDoesNotFit, RunMonitor
-from pyro_pac2m.particles.plan import Plan, Settings
+from pyro_pac2m.particles.plan import Plan, Settings, shapes_of
 from pyro_pac2m.particles.program import Call
 from pyro_pac2m.particles.random_state import preserved_random_state
 from pyro_pac2m.particles.sandbox import sandbox
@@ -58,35 +60,36 @@ class Scorer:
         if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
             with preserved_random_state(), suppress(Exception):  # the survey reports errors
                 guide(*first.args, **first.kwargs)
-        allocated = self._survey_plates(call)
-        self._survey_latents(call, local)
-        if not replicate:
-            program.replicated.clear()
+        self._local, self._replicate, self._needs_autograd = local, replicate, False
+        self._shapes: object = None
         self.labels = program.labels
+        allocated = self._survey(call)
 
         #: An ensemble's members take turns, so each round of this many draws is exact.
         self.round = program.ensemble_size or 1
         self.num_samples = math.ceil(num_samples / self.round) * self.round
         largest = max(1, min(_MAX_CHUNK, _CHUNK_BYTES // max(1, allocated)))
         self._chunk = math.ceil(self.num_samples / math.ceil(self.num_samples / largest))
-        self._plan = Plan(program, Settings(self._chunk, needs_gradients=False))
+        self._plan = Plan(program, Settings(self._chunk, is_training=False))
         # Each batch gets the same draws of the parameters.
         self._seeds = torch.randint(2**62, (self.num_samples,), device="cpu").tolist()
 
     def chunks(self, batch: Batch) -> Iterator[Chunk]:
         call = Call(self._model, self._guide, *batch)
+        if shapes_of(call) != self._shapes:  # a batch of another size may have other sites
+            self._survey(call)
         for start in range(0, self.num_samples, self._chunk):
-            with preserved_random_state(), torch.no_grad():
+            with sandbox(call), torch.set_grad_enabled(self._needs_autograd):
                 torch.manual_seed(self._seeds[start])
                 sites = self._plan.run(call, range(start, start + self._chunk))
                 points = assemble(self._layout(sites, self._chunk), self._chunk)
             draws = range(start, min(start + self._chunk, self.num_samples))
             replicates = {
-                site.name: site.replicate.expand(self._chunk, -1, -1)[: len(draws)]
+                site.name: site.replicate.detach().expand(self._chunk, -1, -1)[: len(draws)]
                 for site in sites
-                if site.replicate is not None and not site.varies
+                if site.replicate is not None and site.replicate.numel() and not site.varies
             }
-            yield Chunk(draws, points.log_lik[: len(draws)], points.weight > 0, replicates)
+            yield Chunk(draws, points.log_lik.detach()[: len(draws)], points.weight > 0, replicates)
 
     def _layout(self, sites: list[Site], count: int) -> Layout:
         for site in sites:
@@ -101,9 +104,22 @@ class Scorer:
                 placement.group = None  # a regulariser is no part of a score
         return layout
 
+    def _survey(self, call: Call) -> int:
+        """Set the program up for this batch. Returns the bytes that one draw allocates."""
+        self._shapes = shapes_of(call)
+        self._program.start_survey()
+        allocated = self._survey_plates(call)
+        with torch.set_grad_enabled(self._needs_autograd):
+            self._survey_latents(call, self._local)
+        if not self._replicate:
+            self._program.replicated.clear()
+        return allocated
+
     def _survey_plates(self, call: Call) -> int:
-        """Find the plates to widen. Returns the bytes that one draw allocates."""
         monitor, error = self._monitored_run(call)
+        if error is not None and "require grad" in str(error):  # the model calls autograd itself
+            self._needs_autograd = True
+            monitor, error = self._monitored_run(call)
         if error is not None:
             # A plate that only scales a DataLoader's batch must keep its subsample_size.
             self._program.widened = set()
@@ -127,7 +143,7 @@ class Scorer:
         monitor = program.monitor = RunMonitor()
         program.guide_error = None
         try:
-            with sandbox(call), torch.no_grad():
+            with sandbox(call), torch.set_grad_enabled(self._needs_autograd):
                 sites = program.run(call)
             monitor.allocated += 8 * sum(s.log_prob.nbytes for s in sites if s.log_prob is not None)
         except Exception as error:
@@ -156,6 +172,8 @@ class Scorer:
         local_names = {p.site.name for p in latents if p.role is Role.LOCAL}
         parameters = {p.site.name for p in latents} - local_names
         self._check_parameters(parameters, guided, data, sites)
+
+        _warn_of_latents_by_row([p.site for p in latents if p.role is not Role.LOCAL], sites, data)
 
         program.is_survey = False
         program.replicated &= data
@@ -213,3 +231,16 @@ def _check_fit(site: Site) -> None:
     for plate in site.plates:
         if plate.dim and -plate.dim <= len(shape) and shape[plate.dim] < plate.size:
             raise PlateDoesNotFit(plate.name, plate.size, f"'{site.name}' has one value")
+
+
+def _warn_of_latents_by_row(parameters: list[Site], sites: list[Site], data: set[str]) -> None:
+    for latent, site in product(parameters, (site for site in sites if site.name in data)):
+        ours, theirs = ([(p.dim, p.size) for p in s.plates if p.dim] for s in (latent, site))
+        if ours == theirs and any(size > 1 for _, size in ours) and latent.plates != site.plates:
+            warn(
+                f"'{latent.name}' has one value for each point of '{site.name}', but in another "
+                "plate, so test point i is scored with the value of training point i. If each "
+                "point has a value of its own, put both sites in one plate object, which can be "
+                "entered twice."
+            )
+            return

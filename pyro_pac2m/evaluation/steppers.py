@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from pyro import poutine
 from pyro.infer import ELBO
-from pyro.optim import PyroOptim
+from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Tensor
 from torch.optim.adam import adam
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pyro_pac2m.base import PointwiseLoss
 from pyro_pac2m.particles.program import Call, params_in
@@ -81,6 +82,9 @@ def take_step(loss: Any, update: Update, call: Call) -> float:
         if math.isnan(value):
             raise FloatingPointError("the loss is NaN. Try a smaller learning rate.")
         update(params)
+        if isinstance(update, PyroLRScheduler):
+            watches_loss = update.pt_scheduler_constructor is ReduceLROnPlateau
+            update.step(*[value] if watches_loss else [])
     finally:
         for param in params:
             param.grad = None

@@ -1,7 +1,7 @@
 """Three ways to run a program for several particles. All return sites with the particles first."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,9 +16,9 @@ from torch.distributions import Distribution
 
 from pyro_pac2m.particles import batching, normal
 from pyro_pac2m.particles.noise import FreshNoise, Noise
-from pyro_pac2m.particles.program import Call, Program, inside
+from pyro_pac2m.particles.program import Call, Program, inside, particle_plate
 from pyro_pac2m.particles.stacking import stack
-from pyro_pac2m.points.sites import PARTICLE_PLATE, Site
+from pyro_pac2m.points.sites import Site
 
 # Their constraints make their distributions valid, and a NaN in them shows in the loss.
 _SOUND_GUIDES = (
@@ -59,14 +59,7 @@ class ParticlePlate(Engine):
         self, program: Program, call: Call, particles: range, total: int, tape: list | None = None
     ) -> list[Site]:
         nesting = program.nesting
-
-        def plate() -> AbstractContextManager[Any]:
-            return pyro.plate(PARTICLE_PLATE, len(particles), dim=-1 - nesting)
-
-        def lift(tensor: Tensor, event_dims: int) -> Tensor:
-            dim = -1 - nesting - event_dims
-            return tensor.movedim(dim, 0) if tensor.dim() >= -dim else tensor.unsqueeze(0)
-
+        lift, plate = particle_plate(len(particles), nesting)
         index = torch.arange(particles.start, particles.stop).reshape(-1, *[1] * nesting)
         noise = FreshNoise(particles, total, vmapped=False, tape=tape)
         needs_noise = tape is not None or len(particles) < total
@@ -81,6 +74,8 @@ class Vmap(Engine):
     name = "vmap"
     #: Whether to look for random operations outside ``pyro.sample`` too, which costs time.
     watches_all: bool = False
+    #: Whether Normal sites take the shortcuts, which round otherwise than a very narrow Normal.
+    has_shortcuts: bool = True
 
     def run(
         self, program: Program, call: Call, particles: range, total: int, tape: list | None = None
@@ -92,9 +87,10 @@ class Vmap(Engine):
             call = call._replace(guide=inside(_without_validation, call.guide))
 
         def run_batch(index: Tensor) -> None:
-            sampler = _Sampler(noise, is_watched=self.watches_all)
+            sampler = _Sampler(noise, self)
+            shortcut = normal.log_prob if self.has_shortcuts else None
             with noise.owning_dirichlet(), noise if self.watches_all else nullcontext(), sampler:
-                sites.extend(program.run(call, index, _unbatch, shortcut=normal.log_prob))
+                sites.extend(program.run(call, index, _unbatch, shortcut=shortcut))
 
         batching.vmap(run_batch, torch.arange(particles.start, particles.stop))
         return sites
@@ -131,14 +127,16 @@ class _NoNewParams(Messenger):
 class _Sampler(_NoNewParams):
     """Draws each sample site's value under vmap, with the noise mode on for just that long."""
 
-    def __init__(self, noise: Noise, is_watched: bool) -> None:
+    def __init__(self, noise: Noise, engine: Vmap) -> None:
         super().__init__()
-        self._noise, self._is_watched = noise, is_watched
+        self._noise, self._engine = noise, engine
 
     def _pyro_sample(self, msg: Any) -> None:
-        if msg["value"] is not None or site_is_subsample(msg) or normal.draw(msg, self._noise):
+        if msg["value"] is not None or site_is_subsample(msg):
             return
-        with nullcontext() if self._is_watched else self._noise:
+        if self._engine.has_shortcuts and normal.draw(msg, self._noise):
+            return
+        with nullcontext() if self._engine.watches_all else self._noise:
             msg["value"], msg["done"] = msg["fn"](*msg["args"], **msg["kwargs"]), True
 
     def __enter__(self) -> "_Sampler":

@@ -1,5 +1,6 @@
 """Chooses the engine for a model, and falls back to the loop whenever it is in doubt."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ from pyro_pac2m.particles.chunks import run_in_chunks
 from pyro_pac2m.particles.engines import Engine, Loop, ParticlePlate, Vmap
 from pyro_pac2m.particles.guard import OUTSIDE_RANDOMNESS, Disagreement, Objection, check_engine
 from pyro_pac2m.particles.minibatch import Minibatch
+from pyro_pac2m.particles.mixing import mixed_latents
 from pyro_pac2m.particles.program import Call, Program
 from pyro_pac2m.particles.random_state import RandomState, preserved_random_state
 from pyro_pac2m.particles.sandbox import sandbox
@@ -24,6 +26,7 @@ from pyro_pac2m.points.sites import Kind, Site
 
 # vmap keeps particles apart by construction, so a few show all that many would.
 _VMAP_PROBE = 3
+_VMAPS = (Vmap(), Vmap(watches_all=True), Vmap(watches_all=True, has_shortcuts=False))
 _MAX_FAILURES = 3
 
 
@@ -32,7 +35,7 @@ class Settings:
     num_particles: int
     vectorize: bool | None = None
     chunk: int | None = None
-    needs_gradients: bool = True
+    is_training: bool = True
 
 
 class Plan:
@@ -84,17 +87,33 @@ class Plan:
         if self.settings.vectorize is False and self.settings.chunk is None:
             self.engine, self.reason = Loop(), "vectorize_particles=False asks for it"
         elif self.engine is None:
-            with preserved_random_state(), Minibatch():
-                self.program.run(call)  # initialises parameters, and shows the user's own errors
+            self._warm_up(call)
             self._choose(call)
         elif isinstance(self.engine, ParticlePlate):
             # Particles that a model mixes may agree at the start, or mix at some sizes only.
             is_due = self._steps & (self._steps - 1) == 0
-            is_new = self.settings.vectorize is None and _shapes(call) not in self._plate_shapes
+            is_new = self.settings.vectorize is None and shapes_of(call) not in self._plate_shapes
             if is_due or is_new:
                 with sandbox(call), Minibatch():
                     self.program.run(call)  # a bad batch is no fault of the engine
                 self._choose(call)
+
+    def _warm_up(self, call: Call) -> None:
+        """One plain run, which initialises parameters and shows the user's own errors."""
+        try:
+            with preserved_random_state(), Minibatch():
+                self.program.run(call)
+        except Exception as error:
+            # Told the nesting, a vectorised Trace_ELBO never runs a model without its plate.
+            has_nesting = math.isfinite(self.program.declared_nesting)
+            if not (self.settings.vectorize and has_nesting) or self.program.needs_plate:
+                raise
+            self.program.needs_plate = True
+            try:
+                self._warm_up(call)
+            except Exception:
+                self.program.needs_plate = False
+                raise error from None
 
     def vet(self, call: Call, sites: list[Site]) -> None:
         """Study, once, each site that needs more than its trace to be read rightly."""
@@ -108,11 +127,15 @@ class Plan:
         known = self.dependencies.parents
         if any(_needs_study(s) and (s.in_guide, s.name) not in known for s in sites):
             self.study(call, sites)
+            if self.settings.is_training:
+                self.dependencies.mixed |= mixed_latents(
+                    self.program, call, sites, self.dependencies
+                )
 
     def study(self, call: Call, sites: list[Site]) -> list[Site]:
         """Learn which sites read which, from one plain run on the minibatch that ``sites`` had."""
         provenance = Provenance()
-        with sandbox(call), Minibatch(), provenance.messenger, torch.no_grad():
+        with sandbox(call), Minibatch(), provenance.messenger:
             self._start.restore()
             with provenance:
                 run = self.program.run(call)
@@ -156,18 +179,20 @@ class Plan:
     def _check(self, engine: Engine, call: Call) -> None:
         count = min(self.count, self.settings.chunk or self.count)
         count = _VMAP_PROBE if isinstance(engine, Vmap) else count
-        check_engine(engine, self.program, call, count, self.settings.needs_gradients)
+        gradients = self.settings.is_training or torch.is_grad_enabled()
+        check_engine(engine, self.program, call, count, gradients)
 
     def _choose_fastest(self, call: Call) -> None:
         objections: dict[str, str] = {}
-        for engine in (Vmap(), Vmap(watches_all=True), ParticlePlate()):
+        vmaps = () if self.program.needs_plate else _VMAPS
+        for engine in (*vmaps, ParticlePlate()):
             try:
                 self._check(engine, call)
             except Objection as objection:
                 objections[engine.name] = f"not {engine.name}: {objection}"
                 continue
             objections.pop(engine.name, None)
-            self._plate_shapes.add(_shapes(call))
+            self._plate_shapes.add(shapes_of(call))
             self.engine = engine
             self.reason = "; ".join(["it matches the loop on the same draws", *objections.values()])
             return
@@ -197,7 +222,7 @@ def _needs_study(site: Site) -> bool:
     return site.kind is Kind.LATENT and (bool(site.plates) or site.score_function is not None)
 
 
-def _shapes(call: Call) -> Hashable:
+def shapes_of(call: Call) -> Hashable:
     return tuple(tensor.shape for tensor in tensors_in([call.args, call.kwargs]))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+import pyro
 from pyro import poutine
 from pyro.infer.util import is_validation_enabled
 from pyro.poutine.enum_messenger import EnumMessenger
@@ -32,6 +33,16 @@ def add_particle_dim(tensor: Tensor, event_dims: int) -> Tensor:
     return tensor.unsqueeze(0)
 
 
+def particle_plate(size: int, nesting: int) -> tuple[Lift, Callable[[], Any]]:
+    """How to bring the particles to the front, and the plate that puts them left of the model's."""
+
+    def lift(tensor: Tensor, event_dims: int) -> Tensor:
+        dim = -1 - nesting - event_dims
+        return tensor.movedim(dim, 0) if tensor.dim() >= -dim else tensor.unsqueeze(0)
+
+    return lift, lambda: pyro.plate(PARTICLE_PLATE, size, dim=-1 - nesting)
+
+
 class Program:
     """Runs calls to one model and guide, and remembers what those runs show of them."""
 
@@ -41,6 +52,8 @@ class Program:
         # None until a run has told. A model written for enumeration may need it from the start.
         self.enumerates: bool | None = False if math.isinf(max_plate_nesting) else None
         self.ensemble_size: int | None = None
+        #: For a model that runs only under a particle plate: a plain run then has one of size 1.
+        self.needs_plate = False
 
     def run(
         self,
@@ -51,6 +64,8 @@ class Program:
         shortcut: Shortcut | None = None,
     ) -> list[Site]:
         """The guide's sites and then the model's, for the particle or particles ``index``."""
+        if plate is None and self.needs_plate:
+            lift, plate = particle_plate(1, self.nesting)
         was_enumerating, nesting = self.enumerates is not False, self.nesting
         enumeration = None
         if was_enumerating:
@@ -67,7 +82,7 @@ class Program:
         if self.enumerates and (not was_enumerating or self.nesting > nesting):
             return self.run(call, index, lift, plate, shortcut)
 
-        is_plain = isinstance(index, int)
+        is_plain = isinstance(index, int) and plate is None
         if is_plain and is_validation_enabled():
             self.check_match(model_trace, guide_trace)
         sites = [read_site(message, True, lift, shortcut) for message in guided]

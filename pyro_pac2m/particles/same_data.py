@@ -25,7 +25,7 @@ _RERUNS = 12
 
 def check_observations(program: Program, call: Call) -> None:
     """Raise :class:`DifferentData` if observed values or masks change on the same latents."""
-    with sandbox(call), torch.no_grad(), Minibatch(), _SameLatents():
+    with sandbox(call), Minibatch(), _SameLatents():
         first, *others = (program.run(call) for _ in range(_RERUNS))
     for other in others:
         _compare(
@@ -38,7 +38,7 @@ def check_observations(program: Program, call: Call) -> None:
 def check_factors(program: Program, call: Call) -> None:
     """A factor shows no data, so look for a change in it when only index draws are fresh."""
     runs = []
-    with sandbox(call), torch.no_grad(), Minibatch(), _SameLatents(), _FreshIndices():
+    with sandbox(call), Minibatch(), _SameLatents(), _FreshIndices():
         program.run(call)
         state = RandomState()
         for _ in range(3):

@@ -10,6 +10,7 @@ from torch import Tensor
 from pyro_pac2m.particles.program import Call
 from pyro_pac2m.particles.random_state import preserved_random_state
 from pyro_pac2m.particles.reachable import Reachable
+from pyro_pac2m.particles.stacking import same_values
 
 # Running statistics are small; a tensor above this size is taken to be data, and not copied.
 _MAX_COPIED = 100_000
@@ -31,7 +32,7 @@ def sandbox(call: Call) -> Iterator[None]:
             yield
     finally:
         for tensor, copy in copies:
-            if tensor.shape == copy.shape and not torch.equal(tensor, copy):
+            if tensor.shape == copy.shape and not same_values(tensor, copy):
                 tensor.data.copy_(copy)
         for slot in slots:
             now = slot.now()

@@ -23,14 +23,20 @@ Tags = frozenset[str | int]
 _READS_ONLY_SHAPES = {"new", "new_zeros", "new_ones", "new_empty", "new_full"} | {
     f"{stem}_like" for stem in ("zeros", "ones", "empty", "full", "rand", "randn")
 }
-_READS_ONLY_FIRST = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
+# Of these, the other tensor lends only its shape, dtype or device.
+_READ_ARGUMENTS = {
+    **dict.fromkeys(["expand_as", "view_as", "reshape_as", "type_as", "to"], slice(1)),
+    "new_tensor": slice(1, None),
+}
 
 
 @dataclass
 class Dependencies:
     #: For each site, keyed by (in_guide, name): the other latents that its density reads.
     parents: dict[tuple[bool, str], frozenset[str]] = field(default_factory=dict)
-    #: The guide's latents that are computed from the data.
+    #: The latents that are read across the cells of their own plate.
+    mixed: set[str] = field(default_factory=set)
+    #: The guide's latents that are computed from the model's inputs or observations.
     amortised: set[str] = field(default_factory=set)
     #: For each of those, the observed sites whose values it reads.
     reads: dict[str, set[str]] = field(default_factory=dict)
@@ -81,7 +87,7 @@ class Provenance(TorchFunctionMode):
             for output, source in zip(outputs, tensors_in(args), strict=True):
                 self._tags[output] = self.tags(source)
         elif outputs:
-            read = args[:1] if name in _READS_ONLY_FIRST else [args, kwargs]
+            read = args[_READ_ARGUMENTS[name]] if name in _READ_ARGUMENTS else [args, kwargs]
             tags = frozenset() if name in _READS_ONLY_SHAPES else self.tags(read)
             for output in outputs:
                 self._tags[output] = tags

@@ -55,7 +55,7 @@ class Layout:
 def assign_roles(sites: Sequence[Site], dependencies: Dependencies, selection: Selection) -> Layout:
     data = _select_data(sites, selection)
     latents = [site for site in sites if site.kind is Kind.LATENT and site.plates]
-    encoded = [s for s in latents if not s.in_guide and s.name in dependencies.amortised]
+    encoded = [s for s in latents if not s.in_guide and dependencies.reads.get(s.name)]
     layout = Layout([Placement(site, _default_role(site), site.plates) for site in sites])
     for placement in layout.placements:
         site = placement.site
@@ -144,7 +144,7 @@ def _element_plates(site: Site, encoders: list[Site]) -> Plates:
     """Plates that make each element of a plate-free site a point."""
     assert site.log_prob is not None
     shape = site.log_prob.shape
-    dims = [dim for dim in range(1 - len(shape), 0) if shape[dim] > 1]
+    dims = [dim for dim in range(1 - len(shape), 0) if shape[dim] != 1]
     plates = [Plate(f"{site.name}[{dim}]", shape[dim], dim=dim) for dim in dims]
     for latent in encoders:
         rows = compact(latent.plates)
@@ -185,6 +185,8 @@ def _place_locals(layout: Layout, dependencies: Dependencies) -> None:
         notes[name] = why
 
     # A latent counts with one point only if nothing outside that point reads it.
+    for name in dependencies.mixed & homes.keys():
+        demote(name, "other cells of its plate read it")
     readers = [p for p in layout.placements if p.group is not None or p.site.kind is Kind.LATENT]
     remaining = -1
     while remaining != len(homes):
