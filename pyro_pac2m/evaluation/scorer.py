@@ -1,30 +1,22 @@
 """Per-point log-likelihoods of held-out data, a chunk of draws at a time."""
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
-from pyro_pac2m.diagnostics import warn
 from pyro_pac2m.evaluation.data import Batch
-from pyro_pac2m.evaluation.held_out import HeldOutProgram
-from pyro_pac2m.evaluation.whole_data import PlateDoesNotFit, RunMonitor
-from pyro_pac2m.particles.plan import Plan, Settings, shapes_of
+from pyro_pac2m.evaluation.survey import Survey
+from pyro_pac2m.particles.plan import Plan, Settings
 from pyro_pac2m.particles.program import Call
 from pyro_pac2m.particles.random_state import preserved_random_state
 from pyro_pac2m.particles.sandbox import sandbox
 from pyro_pac2m.points.assembly import assemble
-from pyro_pac2m.points.dependencies import tensors_in
-from pyro_pac2m.points.enumeration import sum_out
-from pyro_pac2m.points.roles import Layout, Role, Selection, assign_roles
-from pyro_pac2m.points.sites import Kind, Site
+from pyro_pac2m.points.roles import Selection
 
 # What one chunk may allocate in all. Little of it is alive at one time.
 _CHUNK_BYTES = 200_000_000
@@ -52,23 +44,20 @@ class Scorer:
         selection: Selection,
         replicate: bool,
     ) -> None:
-        if local not in ("prior", "guide"):
-            raise ValueError(f"local must be 'prior' or 'guide', not {local!r}.")
-        self._model, self._guide, self._selection = model, guide, selection
-        self._program = program = HeldOutProgram()
+        self._model, self._guide = model, guide
+        self._survey = survey = Survey(local, selection, replicate)
+        program = survey.program
         call = Call(model, guide, *first)
         if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
             with preserved_random_state(), suppress(Exception):  # the survey reports errors
                 guide(*first.args, **first.kwargs)
-        self._local, self._replicate, self._needs_autograd = local, replicate, False
-        self._shapes: object = None
+        survey.update(call)
         self.labels = program.labels
-        allocated = self._survey(call)
 
         #: An ensemble's members take turns, so each round of this many draws is exact.
         self.round = program.ensemble_size or 1
         self.num_samples = math.ceil(num_samples / self.round) * self.round
-        largest = max(1, min(_MAX_CHUNK, _CHUNK_BYTES // max(1, allocated)))
+        largest = max(1, min(_MAX_CHUNK, _CHUNK_BYTES // max(1, survey.allocated)))
         self._chunk = math.ceil(self.num_samples / math.ceil(self.num_samples / largest))
         self._plan = Plan(program, Settings(self._chunk, is_training=False))
         # Each batch gets the same draws of the parameters.
@@ -76,13 +65,12 @@ class Scorer:
 
     def chunks(self, batch: Batch) -> Iterator[Chunk]:
         call = Call(self._model, self._guide, *batch)
-        if shapes_of(call) != self._shapes:  # a batch of another size may have other sites
-            self._survey(call)
+        self._survey.update(call)
         for start in range(0, self.num_samples, self._chunk):
-            with sandbox(call), torch.set_grad_enabled(self._needs_autograd):
+            with sandbox(call), torch.set_grad_enabled(self._survey.needs_autograd):
                 torch.manual_seed(self._seeds[start])
                 sites = self._plan.run(call, range(start, start + self._chunk))
-                points = assemble(self._layout(sites, self._chunk), self._chunk)
+                points = assemble(self._survey.layout(sites, self._chunk), self._chunk)
             draws = range(start, min(start + self._chunk, self.num_samples))
             replicates = {
                 site.name: site.replicate.detach().expand(self._chunk, -1, -1)[: len(draws)]
@@ -90,157 +78,3 @@ class Scorer:
                 if site.replicate is not None and site.replicate.numel() and not site.varies
             }
             yield Chunk(draws, points.log_lik.detach()[: len(draws)], points.weight > 0, replicates)
-
-    def _layout(self, sites: list[Site], count: int) -> Layout:
-        for site in sites:
-            site.scale = 1.0
-            site.plates = tuple(replace(plate, ratio=1.0) for plate in site.plates)
-        layout = assign_roles(sum_out(sites, count), self._dependencies, self._selection)
-        for placement in layout.placements:
-            site = placement.site
-            if placement.role is Role.DATA:
-                _check_fit(site)
-            elif not (site.kind is Kind.LATENT or site.in_guide or site.members):
-                placement.group = None  # a regulariser is no part of a score
-        return layout
-
-    def _survey(self, call: Call) -> int:
-        """Set the program up for this batch. Returns the bytes that one draw allocates."""
-        self._shapes = shapes_of(call)
-        self._program.start_survey()
-        allocated = self._survey_plates(call)
-        with torch.set_grad_enabled(self._needs_autograd):
-            self._survey_latents(call, self._local)
-        if not self._replicate:
-            self._program.replicated.clear()
-        return allocated
-
-    def _survey_plates(self, call: Call) -> int:
-        monitor, error = self._monitored_run(call)
-        if error is not None and "require grad" in str(error):  # the model calls autograd itself
-            self._needs_autograd = True
-            monitor, error = self._monitored_run(call)
-        if error is not None:
-            # A plate that only scales a DataLoader's batch must keep its subsample_size.
-            self._program.widened = set()
-            as_written, failure = self._monitored_run(call)
-            self._program.widened = as_written.indexing_plates
-            if failure is None:
-                monitor, error = self._monitored_run(call)
-        for name, (size, length) in monitor.misfits.items():
-            raise PlateDoesNotFit(name, size, f"its indices pick from {length} rows")
-        if error is not None:
-            shapes = [tuple(tensor.shape) for tensor in tensors_in([call.args, call.kwargs])]
-            is_about_shapes = re.search("size of tensor|mismatch|broadcastable", str(error))
-            for _, name, size in reversed(monitor.plates.values()):
-                if is_about_shapes and shapes and not any(size in shape for shape in shapes):
-                    raise PlateDoesNotFit(name, size, f"of shapes {shapes}") from error
-            raise error
-        return monitor.allocated
-
-    def _monitored_run(self, call: Call) -> tuple[RunMonitor, Exception | None]:
-        program = self._program
-        monitor = program.monitor = RunMonitor()
-        program.guide_error = None
-        try:
-            with sandbox(call), torch.set_grad_enabled(self._needs_autograd):
-                sites = program.run(call)
-            monitor.allocated += 8 * sum(s.log_prob.nbytes for s in sites if s.log_prob is not None)
-        except Exception as error:
-            return monitor, error
-        finally:
-            program.monitor = None
-        return monitor, None
-
-    def _survey_latents(self, call: Call, local: str) -> None:
-        program = self._program
-        survey = Plan(program, Settings(1))
-        sites = survey.study(call, [])
-        self._dependencies = survey.dependencies
-        guided = {site.name for site in sites if site.in_guide}
-        if any(s.kind is Kind.LATENT and s.enum_ids for s in sites) and local == "prior":
-            # A latent that is drawn given an enumerated one needs a value of it.
-            program.may_enumerate = program.enumerates = False
-            sites = survey.study(call, [])
-
-        # Whether a latent belongs to one point is for the model to say, whatever the guide.
-        placements = self._layout([site for site in sites if not site.in_guide], 1).placements
-        data = {p.site.name for p in placements if p.role is Role.DATA}
-        if not data:
-            raise ValueError("The model observes nothing in these data, so there is no score.")
-        latents = [p for p in placements if p.site.kind is Kind.LATENT]
-        local_names = {p.site.name for p in latents if p.role is Role.LOCAL}
-        parameters = {p.site.name for p in latents} - local_names
-        self._check_parameters(parameters, guided, data, sites)
-
-        _warn_of_latents_by_row([p.site for p in latents if p.role is not Role.LOCAL], sites, data)
-
-        program.is_survey = False
-        program.replicated &= data
-        if local == "guide" and local_names:
-            self._check_proposals(local_names, guided, sites)
-            program.replicated.clear()  # the proposal has seen the answer
-            return
-        program.from_prior, program.keeps_auxiliary = local_names, False
-        if program.guide_error is not None:
-            program.stop_after = parameters
-
-    def _check_parameters(
-        self, parameters: set[str], guided: set[str], data: set[str], sites: list[Site]
-    ) -> None:
-        error = self._program.guide_error
-        if error is not None and not parameters <= guided:
-            raise error
-        for name in sorted(parameters):
-            if read := self._dependencies.reads.get(name, set()) & data:
-                raise ValueError(
-                    f"The guide computes '{name}' from the values observed at '{min(read)}', "
-                    "which are the very values being scored, so the score would not be held-out. "
-                    "Let the guide keep what it learned in parameters, or name the plates in "
-                    f"which '{name}' is local in data_plates=[...]."
-                )
-        shapes = {(s.name, s.in_guide): {p.name: p.size for p in s.plates} for s in sites}
-        for name in sorted(parameters & guided):
-            trained, needed = shapes[name, True], shapes[name, False]
-            for plate in trained.keys() & needed.keys():
-                if trained[plate] != needed[plate]:
-                    raise ValueError(
-                        f"The guide has {trained[plate]} values of '{name}' in plate '{plate}', "
-                        f"and these data need {needed[plate]}. To score new groups, pass "
-                        f"data_plates=['{plate}']; to score known ones, keep the plate's size."
-                    )
-
-    def _check_proposals(self, local_names: set[str], guided: set[str], sites: list[Site]) -> None:
-        placements = self._layout(sites, 1).placements
-        joined = {p.site.name for p in placements if p.role is Role.LOCAL}
-        error = self._program.guide_error
-        for name in sorted(local_names if error else local_names & guided):
-            parents = self._dependencies.parents.get((True, name), frozenset())
-            is_encoded = self._dependencies.amortised & ({name} | (parents & local_names))
-            if error or not is_encoded or name not in joined:
-                raise ValueError(
-                    f"local='guide' needs a guide that draws '{name}' from a density computed "
-                    "from each point's data, as an encoder does. This one's values belong to the "
-                    "training points, or have no density. Use local='prior'."
-                ) from error
-
-
-def _check_fit(site: Site) -> None:
-    """One test row against a plate of the training size broadcasts without an error."""
-    shape = site.value_shape or ()
-    for plate in site.plates:
-        if plate.dim and -plate.dim <= len(shape) and shape[plate.dim] < plate.size:
-            raise PlateDoesNotFit(plate.name, plate.size, f"'{site.name}' has one value")
-
-
-def _warn_of_latents_by_row(parameters: list[Site], sites: list[Site], data: set[str]) -> None:
-    for latent, site in product(parameters, (site for site in sites if site.name in data)):
-        ours, theirs = ([(p.dim, p.size) for p in s.plates if p.dim] for s in (latent, site))
-        if ours == theirs and any(size > 1 for _, size in ours) and latent.plates != site.plates:
-            warn(
-                f"'{latent.name}' has one value for each point of '{site.name}', but in another "
-                "plate, so test point i is scored with the value of training point i. If each "
-                "point has a value of its own, put both sites in one plate object, which can be "
-                "entered twice."
-            )
-            return
