@@ -55,7 +55,8 @@ def measure(case, points, particles, chunk):
         start = time.perf_counter()
         evaluate(model, guide, data, num_samples=particles) if is_scoring else svi.step(*data)
         times.append(time.perf_counter() - start)
-    return megabytes("VmRSS" if is_leak_test else "VmHWM") - before, 1000 * min(times)
+    milliseconds = None if is_leak_test or is_scoring else 1000 * min(times)
+    return megabytes("VmRSS" if is_leak_test else "VmHWM") - before, milliseconds
 
 
 def main():

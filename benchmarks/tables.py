@@ -78,7 +78,13 @@ def verdicts():
 def paper():
     rows, results = [], read("paper")
     order = ["Trace_ELBO", "PAC²", "PAC²_T", "PAC²_T × 3", "PAC2Bayes", "PACmBayes"]
-    for setting in ("2 particles", "ensemble of 3", "16 particles", "64 particles", "ensemble of 16"):
+    for setting in (
+        "2 particles",
+        "ensemble of 3",
+        "16 particles",
+        "64 particles",
+        "ensemble of 16",
+    ):
         for loss in order:
             part = results[(results["setting"] == setting) & (results["loss"] == loss)]
             row, published = {"Guide": setting, "Loss": loss}, PAPER_TOYS.get((setting, loss), ())
