@@ -13,9 +13,9 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoDelta, AutoNormal
-from results import resume, summarise
 
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, compare
+from results import resume, summarise
 
 BATCH, HIDDEN, TRAIN_SIZE = 100, 20, 60_000
 LIKELIHOODS = {

@@ -6,10 +6,10 @@ import pyro
 import torch
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
-from speed import repeating
-from workloads import Network, make_data
 
 from pyro_pac2m import PAC2Bayes
+from speed import repeating
+from workloads import Network, make_data
 
 
 def main():

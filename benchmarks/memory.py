@@ -14,11 +14,11 @@ import pyro
 import torch
 from pyro.infer import SVI
 from pyro.infer.autoguide import AutoNormal
-from results import write
 from tqdm.auto import tqdm
-from workloads import Network, linear, make_data
 
 from pyro_pac2m import PAC2Bayes, evaluate
+from results import write
+from workloads import Network, linear, make_data
 
 #: What is measured, points, particles or draws, and particle_chunk.
 CASES = [

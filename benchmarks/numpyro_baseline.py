@@ -5,6 +5,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
+
 from workloads import BATCH, SHAPES
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 from pyro.infer.autoguide import AutoMultivariateNormal, init_to_sample
-from results import resume, summarise
 
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, compare
+from results import resume, summarise
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import toys

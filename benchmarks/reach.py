@@ -8,9 +8,9 @@ import pandas as pd
 import pyro
 import torch
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
-from results import write
 
 from pyro_pac2m import PAC2Bayes
+from results import write
 
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "examples")]

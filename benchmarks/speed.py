@@ -15,11 +15,11 @@ import pyro
 import torch
 from pyro.infer import SVI, JitTrace_ELBO, RenyiELBO, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
-from results import write
 from tqdm.auto import tqdm
-from workloads import SHAPES, make_data, make_model
 
 from pyro_pac2m import PAC2Bayes, PACmBayes, fit
+from results import write
+from workloads import SHAPES, make_data, make_model
 
 K = 16
 #: By name: the loss, and whether it needs the model rewritten to broadcast over particles.

@@ -5,6 +5,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 import pandas as pd
+
 from results import read
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -16,9 +16,9 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoNormal
-from results import resume
 
 from pyro_pac2m import PAC2Bayes, PACmBayes, evaluate, fit
+from results import resume
 
 SETS = ["concrete", "energy", "power", "wine-red", "yacht"]
 HIDDEN, BATCH, STEPS = 50, 100, 6000

@@ -6,9 +6,9 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoNormal
-from results import resume
 
 from pyro_pac2m import compare
+from results import resume
 
 ROWS, FEATURES = 300, 3
 

@@ -5,10 +5,10 @@ from functools import partial
 import matplotlib.pyplot as plt
 import torch
 from pyro.infer.autoguide import init_to_sample
-from toys import grid, network, sinusoid_data, two_modes_data
 
 from figures import panel_row, save
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, compare
+from toys import grid, network, sinusoid_data, two_modes_data
 
 BATCH = 500
 LOSSES = {

@@ -2,8 +2,9 @@
 
 import lightning
 import torch
-from data_parallel import ROWS, make_module_and_data
 from torch.utils.data import DataLoader, TensorDataset
+
+from data_parallel import ROWS, make_module_and_data
 
 
 class Training(lightning.LightningModule):

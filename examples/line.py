@@ -5,10 +5,10 @@ from functools import partial
 import matplotlib.pyplot as plt
 import torch
 from pyro.infer.autoguide import AutoMultivariateNormal
-from toys import line, line_data, paper_losses
 
 from figures import draw_bands, panel_row, save
 from pyro_pac2m import compare
+from toys import line, line_data, paper_losses
 
 
 def make():

@@ -4,10 +4,10 @@ from functools import partial
 
 import matplotlib.pyplot as plt
 import torch
-from toys import narrow_guide, network, paper_losses, sinusoid_data
 
 from figures import draw_bands, panel_row, save
 from pyro_pac2m import compare
+from toys import narrow_guide, network, paper_losses, sinusoid_data
 
 BATCH = 500
 

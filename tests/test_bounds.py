@@ -3,8 +3,8 @@ from decimal import Decimal, localcontext
 
 import pytest
 import torch
-from harness import paper_formula
 
+from harness import paper_formula
 from pyro_pac2m import bounds
 
 

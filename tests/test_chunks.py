@@ -7,13 +7,13 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from harness import LOSSES, gradients
 from pyro import poutine
 from torch.multiprocessing.reductions import StorageWeakRef
-from zoo import ZOO, N, data, location, location_guide, standard
 
+from harness import LOSSES, gradients
 from pyro_pac2m import AutoEnsemble, PAC2Bayes
 from pyro_pac2m.particles.batching import unbatch
+from zoo import ZOO, N, data, location, location_guide, standard
 
 NAMES = [
     *("minibatch", "dropout_network", "vae", "subsampled_bernoulli", "subsampled_groups"),

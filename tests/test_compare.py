@@ -8,14 +8,14 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from harness import assert_unchanged, snapshot
 from pyro.infer import Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal, init_to_sample
 from pyro.optim import Adam
 from torch.utils.data import DataLoader, TensorDataset
-from zoo import N, Network, data, location, location_guide, regression, standard
 
+from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, PACmBayes, compare, evaluate
+from zoo import N, Network, data, location, location_guide, regression, standard
 
 
 def make():

@@ -13,15 +13,15 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from harness import assert_unchanged, snapshot
 from pyro import poutine
 from pyro.infer import SVI
 from pyro.infer.autoguide import AutoNormal
 from pyro.optim import Adam
 from torch import nn
-from zoo import ZOO, N, Network, data, location, location_guide, standard
 
+from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, fit
+from zoo import ZOO, N, Network, data, location, location_guide, standard
 
 GLOBAL_SHIFT = 0.0
 

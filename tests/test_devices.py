@@ -4,12 +4,12 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from harness import ENGINES, LOSSES, Draws
 from pyro.infer.autoguide import AutoNormal
 from torch.utils._python_dispatch import TorchDispatchMode
-from zoo import ZOO, N, data, standard
 
+from harness import ENGINES, LOSSES, Draws
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, evaluate, fit
+from zoo import ZOO, N, data, standard
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

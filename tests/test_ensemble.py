@@ -2,14 +2,14 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from harness import ENGINES, FORMULAS, expected_loss, gradients
 from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import init_to_feasible, init_to_value
 from pyro.optim import Adam
-from zoo import ZOO, N, data, location, regression, schools
 
+from harness import ENGINES, FORMULAS, expected_loss, gradients
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, evaluate, fit
+from zoo import ZOO, N, data, location, regression, schools
 
 
 def exact_second_order(log_lik):

@@ -6,10 +6,10 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from harness import LOSSES
-from zoo import ZOO, N, data, location, location_guide, standard
 
+from harness import LOSSES
 from pyro_pac2m import PAC2Bayes, PAC2Warning
+from zoo import ZOO, N, data, location, location_guide, standard
 
 
 def explain(name):

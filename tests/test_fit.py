@@ -5,14 +5,14 @@ import pandas as pd
 import pyro
 import pytest
 import torch
-from harness import snapshot
 from pyro.infer import SVI, RenyiELBO, Trace_ELBO, TraceMeanField_ELBO
 from pyro.optim import Adam, ExponentialLR
 from torch.utils.data import DataLoader, TensorDataset
-from zoo import N, data, location, location_guide, regression
 
+from harness import snapshot
 from pyro_pac2m import PAC2Bayes, fit
 from pyro_pac2m.evaluation.data import Batches
+from zoo import N, data, location, location_guide, regression
 
 
 def quiet_fit(*args, **options):

@@ -8,16 +8,16 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from harness import Draws, K
 from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoNormal, init_to_sample
 from pyro.optim import Adam
 from torch import nn
-from zoo import GUIDES, ZOO, N, data, location, location_guide, regression, schools, standard
 
+from harness import Draws, K
 from pyro_pac2m import PAC2Bayes, PAC2Warning
 from pyro_pac2m.particles.batching import is_batched
+from zoo import GUIDES, ZOO, N, data, location, location_guide, regression, schools, standard
 
 
 def through(function):

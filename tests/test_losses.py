@@ -11,6 +11,11 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro import poutine
+from pyro.infer import ELBO, SVI, Trace_ELBO
+from pyro.infer.autoguide import AutoNormal
+from pyro.optim import Adam
+
 from harness import (
     ENGINES,
     FORMULAS,
@@ -22,13 +27,8 @@ from harness import (
     paper_formula,
     snapshot,
 )
-from pyro import poutine
-from pyro.infer import ELBO, SVI, Trace_ELBO
-from pyro.infer.autoguide import AutoNormal
-from pyro.optim import Adam
-from zoo import N, Network, data, location, location_guide, regression, standard
-
 from pyro_pac2m import PAC2Bayes, PACmBayes
+from zoo import N, Network, data, location, location_guide, regression, standard
 
 engines = pytest.mark.parametrize("vectorize", ENGINES.values(), ids=ENGINES)
 losses = pytest.mark.parametrize("make", LOSSES)

@@ -6,7 +6,6 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from harness import ENGINES, FORMULAS, LOSSES, Draws, K, expected_loss, gradients
 from pyro import poutine
 from pyro.infer import Trace_ELBO, config_enumerate
 from pyro.infer.autoguide import (
@@ -16,9 +15,10 @@ from pyro.infer.autoguide import (
     AutoNormalMessenger,
 )
 from pyro.infer.reparam import LocScaleReparam
-from zoo import ZOO, N, data, groups, location, location_guide, normal_guide, schools, standard
 
+from harness import ENGINES, FORMULAS, LOSSES, Draws, K, expected_loss, gradients
 from pyro_pac2m import PAC2Bayes, PACmBayes
+from zoo import ZOO, N, data, groups, location, location_guide, normal_guide, schools, standard
 
 engines = pytest.mark.parametrize("vectorize", ENGINES.values(), ids=ENGINES)
 losses = pytest.mark.parametrize("make", LOSSES)

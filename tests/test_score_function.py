@@ -7,10 +7,10 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from harness import FORMULAS, paper_formula
 from pyro.infer import Trace_ELBO
 from pyro.poutine.messenger import Messenger
 
+from harness import FORMULAS, paper_formula
 from pyro_pac2m import PAC2Bayes, PACmBayes
 
 Y = [0.0, 1.0]

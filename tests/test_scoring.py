@@ -10,10 +10,10 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoDelta, AutoDiagonalNormal, AutoNormal, AutoNormalMessenger
 from pyro.infer.reparam import LocScaleReparam, TransformReparam
 from torch.utils.data import DataLoader, TensorDataset
-from zoo import ZOO, N, data, groups, location, location_guide, standard
 
 from pyro_pac2m import PAC2Bayes, PAC2Warning, evaluate, log_likelihood
 from pyro_pac2m.evaluation import scorer
+from zoo import ZOO, N, data, groups, location, location_guide, standard
 
 PREDICTIVE_SD = math.sqrt(1 + 0.7**2)
 

@@ -4,13 +4,13 @@ import warnings
 
 import pytest
 import torch
-from harness import LOSSES, Draws, K, gradients
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO
-from zoo import ZOO
 
+from harness import LOSSES, Draws, K, gradients
 from pyro_pac2m import PAC2Bayes
 from pyro_pac2m.particles.program import Call
 from pyro_pac2m.particles.stacking import stack
+from zoo import ZOO
 
 
 @pytest.fixture(params=ZOO)
