@@ -83,7 +83,7 @@ def measure(name, rounds, with_numpyro):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-numpyro", action="store_true")
     args = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):  # JAX has no setting for its number of threads

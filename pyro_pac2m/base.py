@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pyro_pac2m import advice
 from pyro_pac2m.compilation.cache import GraphCache
+from pyro_pac2m.compilation.graph import Step
 from pyro_pac2m.diagnostics import warn
 from pyro_pac2m.explanation import Explanation, site_table
 from pyro_pac2m.objective import Outcome, Parts, Terms, Weights, evaluate_objective, read_points
@@ -98,7 +99,7 @@ class PointwiseLoss(ELBO):
     ) -> Tensor:
         """An estimate of the loss, whose ``backward()`` gives the training gradient."""
         call = Call(model, guide, args, kwargs)
-        step = self._graphs.step(self, call) if self.compile else None
+        step = self._compiled(call)
         return self._eager(call)[0] if step is None else step.differentiable_loss()
 
     def loss_and_grads(
@@ -106,7 +107,7 @@ class PointwiseLoss(ELBO):
     ) -> float:
         """Add the training gradient to the parameters' ``.grad``, and return the loss."""
         call = Call(model, guide, args, kwargs)
-        step = self._graphs.step(self, call) if self.compile else None
+        step = self._compiled(call)
         if step is not None:
             step.backward(self.retain_graph)
             return step.value
@@ -184,6 +185,10 @@ class PointwiseLoss(ELBO):
             ddof = 0 if plan.program.ensemble_size else 1
             points = self._points(plan, sites)
             return evaluate_objective(self, points, plan.dependencies, weights, ddof)
+
+    def _compiled(self, call: Call) -> Step | None:
+        """The step from a compiled graph, or None if it must run eagerly."""
+        return self._graphs.step(self, call) if self.compile else None
 
     def _eager(self, call: Call, backward: bool = False) -> tuple[Tensor, float]:
         plan = self._plan(call)

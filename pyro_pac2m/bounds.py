@@ -31,10 +31,8 @@ def variance_term(
     log_lik: Tensor, *, tight: bool = True, log_max: float | None = None, ddof: int = 1
 ) -> Tensor:
     """``h(α) · var(r)`` if ``tight``, else ``½ · var(r)``, where ``r = exp(l - M)``."""
-    ratio, coefficient = _ratio_and_coefficient(log_lik, tight, log_max)
-    # Spelled out, because Tensor.var is several times slower along the first dimension.
-    squares = (ratio - ratio.mean(0)).square().sum(0)
-    return coefficient * squares / (len(log_lik) - ddof)
+    squares, coefficient = _squares_and_coefficient(log_lik, tight, log_max)
+    return squares.sum(0) * (coefficient / (len(log_lik) - ddof))
 
 
 def variance_term_without_each(
@@ -44,32 +42,36 @@ def variance_term_without_each(
     count = len(log_lik)
     if count < 3:
         return torch.zeros_like(log_lik)
-    ratio, coefficient = _ratio_and_coefficient(log_lik, tight, log_max)
-    squares = (ratio - ratio.mean(0)).square()
+    squares, coefficient = _squares_and_coefficient(log_lik, tight, log_max)
     return coefficient * (squares.sum(0) - squares * count / (count - 1)) / (count - 2)
 
 
-def _ratio_and_coefficient(
+def _squares_and_coefficient(
     log_lik: Tensor, tight: bool, log_max: float | None
 ) -> tuple[Tensor, Tensor | float]:
-    """Likelihoods relative to the best particle's, and the constant that weighs their variance.
+    """The squared deviations of the likelihoods, relative to the best particle's, and their weight.
 
-    ``r`` is this ratio times ``exp(gap)``. Moving that factor into the coefficient keeps both
+    ``r`` is that ratio times ``exp(gap)``. Moving this factor into the coefficient keeps both
     finite where ``r`` would underflow and ``h`` overflow. M and h get no gradient: the method
     depends on that.
     """
     best = log_lik.detach().amax(0).clamp(min=torch.finfo(log_lik.dtype).min)
-    ratio = (log_lik - best).exp()
+    ratio = (log_lik - best).exp_()
+    # Spelled out, because Tensor.var is several times slower along the first dimension, and so
+    # that the backward pass divides and negates sums rather than all K rows.
+    minus_mean = ratio.sum(0) / -len(log_lik)
+    squares = (ratio + minus_mean).square()
     if log_max is None and not tight:
-        return ratio, 0.5 * math.exp(-2 * MARGIN)
+        return squares, 0.5 * math.exp(-2 * MARGIN)
     gap = -MARGIN if log_max is None else (best - log_max).clamp(max=0)
     if not tight:
-        return ratio, 0.5 * torch.as_tensor(2 * gap).exp()
+        return squares, 0.5 * torch.as_tensor(2 * gap).exp()
     # The clamp acts only where every particle has zero likelihood.
-    log_mean_ratio = ratio.detach().mean(0).clamp(min=1 / len(log_lik)).log()
-    alpha = log_mean_ratio + gap
-    scaled_h = _scaled_h(alpha) if log_max is None else _scaled_h_near_zero_too(alpha)
-    return ratio, scaled_h * (gap - log_mean_ratio).exp()
+    mean_ratio = (-minus_mean.detach()).clamp(min=1 / len(log_lik))
+    alpha = mean_ratio.log() + gap
+    if log_max is None:
+        return squares, _scaled_h(alpha) * math.exp(-MARGIN) / mean_ratio
+    return squares, _scaled_h_near_zero_too(alpha) * torch.as_tensor(gap).exp() / mean_ratio
 
 
 def _scaled_h(alpha: Tensor) -> Tensor:

@@ -110,10 +110,11 @@ class PAC2Bayes(PointwiseLoss):
         return weight
 
     def _bound(self, log_lik: Tensor, weights: Weights, ddof: int) -> Tensor:
+        mean = log_lik.sum(0) / len(log_lik)  # Tensor.mean's backward pass divides all K rows
         if "variance_weight" not in weights:
-            return log_lik.mean(0)
+            return mean
         term = bounds.variance_term(log_lik, tight=self.tight, log_max=self.log_max, ddof=ddof)
-        return log_lik.mean(0) + weights["variance_weight"] * term
+        return mean + weights["variance_weight"] * term
 
     def _advantage(self, log_lik: Tensor, weights: Weights) -> Tensor | None:
         if "variance_weight" not in weights or len(log_lik) == 1:

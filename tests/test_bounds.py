@@ -56,7 +56,7 @@ def test_h_keeps_its_digits_near_zero_and_far_below(level, dtype, tolerance):
         mean = (first + second) / 2
         h = mean.ln() / (1 - mean) ** 2 + 1 / (mean * (1 - mean))
         # Rounding in the likelihoods themselves is not h's, so compare h alone.
-        ratio, coefficient = bounds._ratio_and_coefficient(log_lik, True, 0.0)
+        _, coefficient = bounds._squares_and_coefficient(log_lik, True, 0.0)
         assert float(coefficient) == pytest.approx(float(h * first**2), rel=tolerance)
 
 

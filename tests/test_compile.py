@@ -21,6 +21,7 @@ from torch import nn
 
 from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, fit
+from pyro_pac2m.compilation import kernel
 from zoo import ZOO, N, Network, data, location, location_guide, standard
 
 GLOBAL_SHIFT = 0.0
@@ -30,7 +31,7 @@ GLOBAL_SHIFT = 0.0
 def graph_only(request, monkeypatch):
     """What can go stale is the captured graph. Tests named inductor also build the C++."""
     if "inductor" not in request.node.name:
-        monkeypatch.setattr(torch, "compile", lambda graph, **options: graph)
+        monkeypatch.setattr(kernel, "_build", lambda graph, inputs: graph)
 
 
 class Twins:
@@ -84,6 +85,18 @@ def test_inductor_with_minibatches_new_data_and_annealing():
         for loss in (twins.compiled, twins.eager):
             loss.kl_weight, loss.variance_weight = step / 6, 6 / step
         twins.step(torch.randn(50, 2), torch.randn(50))
+    assert twins.compiled_steps == 5
+
+
+def test_inductor_reads_the_tensors_that_a_model_holds_afresh():
+    shift, table = torch.zeros(()), data(N, 2)
+    twins = Twins(shifted(lambda: shift + table[:, 1]))
+    twins.step(data(), times=5)
+    shift.add_(1)
+    twins.step(data())
+    assert twins.compiled_steps == 5
+    table.data = table.T.contiguous().T  # the same object and values, in another layout
+    twins.step(data())
     assert twins.compiled_steps == 5
 
 
@@ -308,7 +321,7 @@ def test_bad_data_is_an_error_that_changes_nothing(options, bad, message):
     assert_unchanged(before)
 
 
-def test_running_statistics_move_once_a_step():
+def test_inductor_moves_running_statistics_once_a_step():
     def run(compile):
         pyro.clear_param_store()
         pyro.set_rng_seed(0)

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pandas as pd
 import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import SVI, RenyiELBO, Trace_ELBO, TraceMeanField_ELBO
@@ -40,6 +41,23 @@ def test_it_takes_the_steps_of_svi(make, optim):
         location, location_guide, (data(),), loss=make(), optim=optim(), num_steps=5, seed=0
     )
     torch.testing.assert_close((result.history["loss"].tolist(), snapshot()), want)
+
+
+@pytest.mark.parametrize("start", [data(3, 2), data(2, 3).T, data(3, 2).float()])
+def test_the_default_optimiser_is_adam_for_any_layout_and_changing_parameters(start):
+    def guide(y, with_extra):
+        shift = pyro.param("extra", start.clone()).sin().sum() if with_extra else 0.0
+        pyro.sample("mu", dist.Normal(pyro.param("loc", torch.zeros(())) + shift, 1.0))
+
+    def model(y, with_extra):
+        location(y)
+
+    batches, results = [(data(), True), (data(), False), (data(), True)], []
+    for optim in (None, Adam({"lr": 0.01})):
+        pyro.clear_param_store()
+        quiet_fit(model, guide, batches, optim=optim, num_steps=7, seed=0)
+        results.append(snapshot())
+    torch.testing.assert_close(*results)
 
 
 def test_it_finds_the_conjugate_posterior_and_says_when_it_has():

@@ -59,6 +59,7 @@ class GraphCache:
         signature = [call.model, call.guide, loss._settings(), loss._options(), len(weights)]
         signature += [torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
         signature += [dist.is_validation_enabled(), torch.get_default_dtype()]
+        signature += [torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()]
         _describe((call.args, call.kwargs), signature, tensors, objects)
         try:
             graph = self._find(loss, call, signature, tensors, objects)
@@ -97,7 +98,7 @@ class GraphCache:
         entry = next((entry for entry in self._entries if entry.signature == signature), None)
         change: str | None = "the shape or value of an argument"
         for graph in entry.graphs if entry else ():
-            change = graph.watch.change()
+            change = graph.change()
             if change is None:
                 return graph
         if self._is_closed:

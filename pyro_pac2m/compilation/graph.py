@@ -10,6 +10,7 @@ from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from pyro_pac2m.compilation.capture import NotCompilable, capture
+from pyro_pac2m.compilation.kernel import Kernel
 from pyro_pac2m.compilation.watch import Watch
 from pyro_pac2m.objective import Parts
 from pyro_pac2m.particles.guard import leaves_of
@@ -19,9 +20,6 @@ from pyro_pac2m.particles.sandbox import sandbox
 
 if TYPE_CHECKING:
     from pyro_pac2m.base import PointwiseLoss
-
-# torch's own generator gives the compiled step the very draws of the eager one.
-_OPTIONS = {"fallback_random": True, "size_asserts": False}
 
 
 @dataclass
@@ -61,7 +59,7 @@ class Graph:
     def __init__(
         self, loss: "PointwiseLoss", plan: Plan, call: Call, tensors: list[Tensor], watch: Watch
     ) -> None:
-        self.watch, self.runs, self.misses = watch, 0, 0
+        self._watch, self.runs, self.misses = watch, 0, 0
         self._plan, self._weights = plan, loss._weights()
         self._order = sorted(range(len(tensors)), key=lambda i: not tensors[i].requires_grad)
 
@@ -81,7 +79,6 @@ class Graph:
             raise NotCompilable("the loss has no parameter to train")
         self._num_differentiable = len(self._params) + sum(t.requires_grad for t in tensors)
         self._weight_tensors = [example.loss.new_tensor(w) for w in self._weights.values()]
-        self._is_cuda = example.loss.is_cuda
         first, last = len(self._params), len(self._params) + len(arguments)
 
         def step(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
@@ -98,11 +95,12 @@ class Graph:
         for slot, value in zip(watch.rewritten, carried, strict=True):
             if isinstance(value, Tensor) and id(value) in constants:
                 raise NotCompilable(f"the model carries '{slot.key}' from one run to the next")
-        options: Any = {**_OPTIONS, "triton.cudagraphs": self._is_cuda}
-        self._compiled = torch.compile(
-            graph.forward, fullgraph=True, dynamic=False, options=options
-        )
+        self._kernel = Kernel(graph, self._params, inputs[first:], example.loss.is_cuda)
         self._param_sites = [_param_site(name, param) for name, param in watch.params.items()]
+
+    def change(self) -> str | None:
+        """What has changed since the graph was captured, if anything."""
+        return self._watch.change() if self._kernel.fits() else "a tensor's shape, dtype or device"
 
     def run(self, tensors: list[Tensor], weights: dict[str, float]) -> Step | None:
         """The step, or None if something that the graph assumes does not hold for it."""
@@ -110,19 +108,13 @@ class Graph:
             self._weights = weights
             for tensor, weight in zip(self._weight_tensors, weights.values(), strict=True):
                 tensor.fill_(weight)
-        inputs = self._params + [tensors[i] for i in self._order]
-        if self._is_cuda:
-            torch.compiler.cudagraph_mark_step_begin()
-        with torch.no_grad():
-            outputs = self._compiled(*inputs, *self._weight_tensors)
-        if self._is_cuda:  # a CUDA graph writes to the same memory on each run
-            outputs = [output.clone() for output in outputs]
-        summary, *rest = outputs
+        arguments = [tensors[i] for i in self._order]
+        summary, *rest = self._kernel(arguments + self._weight_tensors)
         count = self._num_differentiable
         holds, value = summary.tolist()
         if not holds:
             return None
-        parts = Parts(*rest[count:])
+        parts, inputs = Parts(*rest[count:]), self._params + arguments
         return Step(value, summary, parts, inputs[:count], rest[:count], self._num_registered)
 
     def announce_params(self) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import is_
 from typing import Any
 
 import torch
@@ -27,21 +28,38 @@ class FusedAdam:
     def __init__(self, lr: float, final_lr: float, num_steps: int) -> None:
         self._lr, self._decay = lr, (final_lr / lr) ** (1 / max(1, num_steps - 1))
         self._states: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
+        self._select([])
 
     def __call__(self, params: list[Tensor]) -> None:
         used = [param for param in params if param.grad is not None]
         self.apply(used, [param.grad for param in used])  # type: ignore[misc]
 
     def apply(self, params: list[Tensor], gradients: list[Tensor]) -> None:
+        if len(params) != len(self._params) or not all(map(is_, params, self._params)):
+            self._select(params)
+        means, squares, steps = self._selected
+        state: Any = params, gradients, means, squares, [], steps
+        with torch.no_grad():
+            if self._is_uniform and all(map(Tensor.is_contiguous, gradients)):
+                torch._foreach_add_(steps, self._one)
+                torch._fused_adam_(*state, lr=self._lr, **_ADAM)
+            else:
+                adam(*state, lr=self._lr, **_ADAM)
+        self._lr *= self._decay
+
+    def _select(self, params: list[Tensor]) -> None:
         for param in params:
             if param not in self._states:
                 step = torch.zeros((), dtype=torch.float32, device=param.device)
                 self._states[param] = (torch.zeros_like(param), torch.zeros_like(param), step)
-        means, squares, steps = ([self._states[p][i] for p in params] for i in range(3))
-        fused = all(param.is_contiguous() for param in params)
-        with torch.no_grad():
-            adam(params, gradients, means, squares, [], steps, fused=fused, lr=self._lr, **_ADAM)
-        self._lr *= self._decay
+        self._params = params
+        self._selected = [[self._states[param][i] for param in params] for i in range(3)]
+        # torch's `adam` sorts tensors by kind on each call, which takes longer than the kernel.
+        kinds = {(param.dtype, param.device) for param in params}
+        self._is_uniform = len(kinds) == 1 and all(
+            p.is_contiguous() and p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in params
+        )
+        self._one = torch.ones((), dtype=torch.float32, device=params[0].device if params else None)
 
 
 class TorchOptimiser:
@@ -67,16 +85,13 @@ Update = FusedAdam | TorchOptimiser | PyroOptim
 
 def take_step(loss: Any, update: Update, call: Call) -> float:
     """As ``SVI.step``, but a NaN loss raises before it reaches the parameters."""
-    if isinstance(loss, PointwiseLoss) and loss.compile and isinstance(update, FusedAdam):
-        step = loss._graphs.step(loss, call)
-        if step is not None:
-            update.apply(step.inputs[: step.num_params], step.gradients[: step.num_params])
-            return step.value
-        with poutine.trace(param_only=True) as captured:
-            value = loss._eager(call, backward=True)[1]
-    else:
-        with poutine.trace(param_only=True) as captured:
-            value = _loss_and_grads(loss, call)
+    is_direct = isinstance(loss, PointwiseLoss) and loss.compile and isinstance(update, FusedAdam)
+    if is_direct and (step := loss._compiled(call)):  # gradients go straight to the optimiser
+        assert isinstance(update, FusedAdam)
+        update.apply(step.inputs[: step.num_params], step.gradients[: step.num_params])
+        return step.value
+    with poutine.trace(param_only=True) as captured:
+        value = loss._eager(call, backward=True)[1] if is_direct else _loss_and_grads(loss, call)
     params = list(dict.fromkeys(params_in(captured.trace).values()))
     try:
         if math.isnan(value):

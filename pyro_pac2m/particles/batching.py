@@ -1,22 +1,27 @@
 """All that touches the private side of ``torch.func.vmap``."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
 
 is_batched = _functorch.is_batchedtensor
 
 
-@contextmanager
-def outside_vmap() -> Iterator[None]:
+class outside_vmap:
     """Random operations inside this block run plainly, once."""
-    with temporarily_clear_interpreter_stack():
-        yield
+
+    def __enter__(self) -> None:
+        self._layers = []
+        while _functorch.peek_interpreter_stack() is not None:
+            self._layers.append(_functorch.pop_dynamic_layer_stack())
+
+    def __exit__(self, *exception: object) -> None:
+        while self._layers:
+            _functorch.push_dynamic_layer_stack(self._layers.pop())
 
 
 def unbatch(tensor: Tensor) -> Tensor:
@@ -39,17 +44,14 @@ def vmap(function: Callable[[Tensor], None], index: Tensor) -> None:
     run. Each such tensor becomes the last particle's value, as a loop would have left it. With
     the collector paused, all of them are among its youngest objects.
     """
-
-    def call(position: Tensor) -> Tensor:
-        function(position)
-        return position
-
     collecting = gc.isenabled()
     gc.disable()
     counts = gc.get_count()[1:]
     _functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
     try:
-        torch.func.vmap(call, randomness="error")(index)
+        lazy_load_decompositions()
+        with vmap_increment_nesting(len(index), "error"):  # torch.func.vmap, less its pytrees
+            function(batch(index))
     finally:
         _functorch._set_vmap_fallback_warning_enabled(True)  # type: ignore[attr-defined]
         candidates = gc.get_objects(0) if gc.get_count()[1:] == counts else gc.get_objects()

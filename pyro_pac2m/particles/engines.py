@@ -89,7 +89,7 @@ class Vmap(Engine):
         def run_batch(index: Tensor) -> None:
             sampler = _Sampler(noise, self)
             shortcut = normal.log_prob if self.has_shortcuts else None
-            with noise.owning_dirichlet(), noise if self.watches_all else nullcontext(), sampler:
+            with everywhere(noise) if self.watches_all else noise.owning_dirichlet(), sampler:
                 sites.extend(program.run(call, index, _unbatch, shortcut=shortcut))
 
         batching.vmap(run_batch, torch.arange(particles.start, particles.stop))
@@ -127,7 +127,7 @@ class _NoNewParams(Messenger):
 class _Sampler(_NoNewParams):
     """Draws each sample site's value under vmap, with the noise mode on for just that long."""
 
-    def __init__(self, noise: Noise, engine: Vmap) -> None:
+    def __init__(self, noise: FreshNoise, engine: Vmap) -> None:
         super().__init__()
         self._noise, self._engine = noise, engine
 

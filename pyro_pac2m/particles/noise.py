@@ -149,6 +149,17 @@ class FreshNoise(Noise):
                 drawn = self._draw_rows(sampler, rows, rejects and any(len(t) > 1 for t in plain))
             return batching.batch(drawn)
 
+    def standard_normal(self, like: Tensor) -> Tensor:
+        """Under vmap, a plain ``[particles, *like.shape]``: the draws of :meth:`draw`, sooner."""
+        particles = self._particles
+        with torch._C.DisableTorchFunction(), batching.outside_vmap():
+            drawn = torch.randn(self._total, *like.shape, dtype=like.dtype, device=like.device)
+            if len(particles) < self._total:
+                drawn = drawn[particles.start : particles.stop].clone()
+        if self._tape is not None:
+            self._tape.append(drawn.clone())
+        return drawn
+
     def _draw_rows(
         self, sampler: Callable[..., Tensor], inputs: tuple[Tensor, ...], rejects: bool
     ) -> Tensor:

@@ -12,21 +12,20 @@ from torch import Tensor
 from torch.distributions import Independent
 
 from pyro_pac2m.particles import batching
-from pyro_pac2m.particles.noise import Noise
+from pyro_pac2m.particles.noise import FreshNoise
 
 _LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 
 
-def draw(message: Any, noise: Noise) -> bool:
+def draw(message: Any, noise: FreshNoise) -> bool:
     """Draw the site's value if it is a reparameterised Normal, and keep its standard noise."""
     fn = message["fn"]
     normal = _normal(fn)
     if normal is None or not fn.has_rsample or message["args"] or message["kwargs"]:
         return False
-    standard = noise.draw(lambda like: like.new_empty(like.shape).normal_(), normal.loc)
-    plain = message["standard_noise"] = batching.unbatch(standard)
-    loc, scale = batching.unbatch(normal.loc), batching.unbatch(normal.scale)
-    message["value"], message["done"] = batching.batch(torch.addcmul(loc, plain, scale)), True
+    standard = message["standard_noise"] = noise.standard_normal(normal.loc)
+    loc, scale = _plain(normal.loc), _plain(normal.scale)
+    message["value"], message["done"] = batching.batch(torch.addcmul(loc, standard, scale)), True
     return True
 
 
@@ -35,13 +34,13 @@ def log_prob(message: Any, fn: Any, in_guide: bool) -> Tensor | None:
     normal, value = _normal(fn), message["value"]
     if normal is None or not isinstance(value, Tensor) or value.shape != normal.loc.shape:
         return None
-    event_dims, scale = len(fn.event_shape), batching.unbatch(normal.scale)
+    event_dims, scale = len(fn.event_shape), _plain(normal.scale)
     if in_guide and "standard_noise" in message:
         # The draw's dependence on loc and scale cancels in its own standardised value.
         return batching.batch(_density(message["standard_noise"], scale, event_dims))
     if in_guide or not (batching.is_batched(value) or batching.is_batched(normal.loc)):
         return None
-    plain = batching.unbatch(value), batching.unbatch(normal.loc), scale
+    plain = _plain(value), _plain(normal.loc), scale
     if not value.dtype == normal.loc.dtype == scale.dtype:
         return None
     if normal._validate_args and message["is_observed"] and plain[0].isnan().any():
@@ -51,6 +50,11 @@ def log_prob(message: Any, fn: Any, in_guide: bool) -> Tensor | None:
     return batching.batch(result)
 
 
+def _plain(tensor: Tensor) -> Tensor:
+    """A site's tensors have one shape, so those that the particles share broadcast as they are."""
+    return batching.unbatch(tensor) if batching.is_batched(tensor) else tensor
+
+
 def _normal(fn: Any) -> dist.Normal | None:
     while type(fn) in (dist.Independent, Independent):
         fn = fn.base_dist
@@ -58,11 +62,13 @@ def _normal(fn: Any) -> dist.Normal | None:
 
 
 def _density(standard: Tensor, scale: Tensor, event_dims: int) -> Tensor:
+    # The constant is a tensor, because torch converts a Python number anew in each operation.
+    size = math.prod(standard.shape[standard.dim() - event_dims :])
+    constant = standard.new_full((), -size * _LOG_ROOT_2PI)
     if not event_dims:
-        return torch.addcmul(-_LOG_ROOT_2PI - scale.log(), standard, standard, value=-0.5)
+        return torch.addcmul(constant, standard, standard, value=-0.5).sub_(scale.log())
     event = list(range(-event_dims, 0))
-    constant = -_LOG_ROOT_2PI * math.prod(standard.shape[-event_dims:]) - scale.log().sum(event)
-    return constant.sub(standard.square().sum(event), alpha=0.5)
+    return constant.sub((standard * standard).sum(event), alpha=0.5).sub_(scale.log().sum(event))
 
 
 class _LogProb(torch.autograd.Function):
@@ -70,28 +76,30 @@ class _LogProb(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, loc: Tensor, scale: Tensor, event_dims: int) -> Tensor:
-        standard = (value - loc).div_(scale)
+        narrow_scale = _unexpanded(scale, event_dims)
+        standard = (value - loc).div_(narrow_scale)
         ctx.save_for_backward(value, loc, scale, standard)
         ctx.event_dims = event_dims
-        return _density(standard, scale, event_dims)
+        return _density(standard, narrow_scale, event_dims)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         value, loc, scale, standard = ctx.saved_tensors
         if torch.is_grad_enabled():  # for second derivatives
             standard = (value - loc) / scale
+        else:
+            scale = _unexpanded(scale)
         needs_value, needs_loc, needs_scale, _ = ctx.needs_input_grad
-        slope = -gradient.reshape(gradient.shape + (1,) * ctx.event_dims) / _unexpanded(scale)
-        by_value = standard * slope
-        return (
-            by_value if needs_value else None,
-            -by_value if needs_loc else None,
-            torch.addcmul(slope, by_value, standard, value=-1) if needs_scale else None,
-            None,
-        )
+        slope = gradient.reshape(gradient.shape + (1,) * ctx.event_dims) / scale
+        by_value = standard * -slope if needs_value else None
+        by_loc = standard * slope if needs_loc or needs_scale else None
+        by_scale = (by_loc * standard).sub_(slope) if needs_scale else None
+        return by_value, by_loc if needs_loc else None, by_scale, None
 
 
-def _unexpanded(tensor: Tensor) -> Tensor:
-    if 0 not in tensor.stride() or tensor.requires_grad:
+def _unexpanded(tensor: Tensor, kept_dims: int = 0) -> Tensor:
+    """``tensor`` with size 1 wherever it only repeats itself, but for its last ``kept_dims``."""
+    strides = tensor.stride()[: tensor.dim() - kept_dims]
+    if 0 not in strides:
         return tensor
-    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]

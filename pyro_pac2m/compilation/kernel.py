@@ -1,0 +1,78 @@
+"""Turns a captured graph into machine code."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch._inductor
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+# torch's own generator gives the compiled step the very draws of the eager one.
+_OPTIONS: dict[str, Any] = {
+    "fallback_random": True,
+    "size_asserts": False,
+    "alignment_asserts": False,
+}
+_form = attrgetter("dtype", "device", "shape")
+
+
+class Kernel:
+    """A compiled graph. Its inputs are ``params``, then arguments of the examples' very layout."""
+
+    def __init__(
+        self, graph: GraphModule, params: list[Tensor], examples: list[Tensor], is_cuda: bool
+    ) -> None:
+        self._params, self._constants = params, _lift_constants(graph)
+        self._held = params + self._constants
+        self._layout = self._current_layout()
+        with torch.no_grad():
+            inputs = [tensor.detach() for tensor in (*params, *examples, *self._constants)]
+            self._run = _build_for_cuda(graph) if is_cuda else _build(graph, inputs)
+
+    def __call__(self, arguments: list[Tensor]) -> Sequence[Tensor]:
+        with torch.no_grad():
+            return self._run(*self._params, *arguments, *self._constants)
+
+    def fits(self) -> bool:
+        """False after ``module.double()`` and the like. The code would misread that memory."""
+        return self._current_layout() == self._layout
+
+    def _current_layout(self) -> list[Any]:
+        return [*map(_form, self._held), *map(Tensor.stride, self._held)]
+
+
+def _lift_constants(module: GraphModule) -> list[Tensor]:
+    """Make inputs of the tensors that the graph holds, or the compiler would bake them in."""
+    graph, constants = module.graph, dict[Tensor, Node]()
+    last = graph.find_nodes(op="placeholder")[-1]
+    for node in graph.find_nodes(op="get_attr"):
+        tensor = attrgetter(node.target)(module)
+        if isinstance(tensor, Tensor):
+            if tensor not in constants:
+                with graph.inserting_after(last):
+                    last = constants[tensor] = graph.placeholder(f"held_{len(constants)}")
+            node.replace_all_uses_with(constants[tensor])
+            graph.erase_node(node)
+    module.recompile()
+    return list(constants)
+
+
+def _build(graph: GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Tensor]]:
+    """``torch.compile``'s back end alone: its front end's checks are a fifth of a small step."""
+    return torch._inductor.standalone_compile(
+        graph, inputs, dynamic_shapes="from_example_inputs", options={"config_patches": _OPTIONS}
+    )
+
+
+def _build_for_cuda(graph: GraphModule) -> Callable[..., Sequence[Tensor]]:
+    options = {**_OPTIONS, "triton.cudagraphs": True}
+    compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        torch.compiler.cudagraph_mark_step_begin()
+        # A CUDA graph writes to the same memory on each run.
+        return [output.clone() for output in compiled(*inputs)]
+
+    return run
