@@ -1,6 +1,7 @@
 """Times a training step beside Pyro's own losses and NumPyro's, in one run on one core.
 
-The contenders take turns, and each one's median over the rounds counts.
+The contenders take many short turns, so that a machine whose speed drifts treats them alike. Each
+one's mean over the turns counts.
 """
 
 import argparse
@@ -72,18 +73,20 @@ def measure(name, rounds, with_numpyro):
             return runners[label](count)
 
     start_up = {label: run(label, 3) for label in runners}
-    counts = {label: max(5, round(0.5 / (run(label, 70) / 70))) for label in runners}
+    # `fit` has a cost for each call, so it and its rival get longer turns.
+    turns = {label: 0.2 if label in LOSSES else 0.6 for label in runners}
+    counts = {label: max(2, round(turns[label] / (run(label, 70) / 70))) for label in runners}
     times = {label: [] for label in runners}
     for _ in tqdm(range(rounds), desc=name):
         for label, count in counts.items():
             times[label].append(run(label, count) / count)
-    step = pd.Series({label: statistics.median(values) for label, values in times.items()})
+    step = pd.Series({label: statistics.mean(values) for label, values in times.items()})
     return pd.DataFrame({"model": name, "ms": 1000 * step, "start_up_s": pd.Series(start_up)})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--no-numpyro", action="store_true")
     args = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):  # JAX has no setting for its number of threads

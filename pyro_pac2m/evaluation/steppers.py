@@ -28,6 +28,7 @@ class FusedAdam:
     def __init__(self, lr: float, final_lr: float, num_steps: int) -> None:
         self._lr, self._decay = lr, (final_lr / lr) ** (1 / max(1, num_steps - 1))
         self._states: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
+        self._params: list[Tensor] = []
         self._select([])
 
     def __call__(self, params: list[Tensor]) -> None:
@@ -41,7 +42,7 @@ class FusedAdam:
         state: Any = params, gradients, means, squares, [], steps
         with torch.no_grad():
             if self._is_uniform and all(map(Tensor.is_contiguous, gradients)):
-                torch._foreach_add_(steps, self._one)
+                self._counts.add_(1.0)
                 torch._fused_adam_(*state, lr=self._lr, **_ADAM)
             else:
                 adam(*state, lr=self._lr, **_ADAM)
@@ -52,14 +53,17 @@ class FusedAdam:
             if param not in self._states:
                 step = torch.zeros((), dtype=torch.float32, device=param.device)
                 self._states[param] = (torch.zeros_like(param), torch.zeros_like(param), step)
-        self._params = params
-        self._selected = [[self._states[param][i] for param in params] for i in range(3)]
         # torch's `adam` sorts tensors by kind on each call, which takes longer than the kernel.
         kinds = {(param.dtype, param.device) for param in params}
         self._is_uniform = len(kinds) == 1 and all(
             p.is_contiguous() and p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in params
         )
-        self._one = torch.ones((), dtype=torch.float32, device=params[0].device if params else None)
+        if self._is_uniform:  # the step counts become views of one tensor, to rise together
+            self._counts = torch.stack([self._states[param][2] for param in params])
+            for param, step in zip(params, self._counts, strict=True):
+                self._states[param] = (*self._states[param][:2], step)
+        self._params = params
+        self._selected = [[self._states[param][i] for param in params] for i in range(3)]
 
 
 class TorchOptimiser:
