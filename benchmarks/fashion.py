@@ -17,7 +17,13 @@ from pyro.infer.autoguide import AutoDelta, AutoNormal
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, compare
 from results import resume, summarise
 
-BATCH, HIDDEN, TRAIN_SIZE = 100, 20, 60_000
+BATCH, HIDDEN, VALIDATION = 100, 20, 10_000
+# The larger an image's log-likelihood, the larger the weight at which the KL begins to matter.
+KL_WEIGHTS = {
+    "classification": [0.3, 1.0, 3.0],
+    "binary pixels": [0.1, 1.0, 10.0, 100.0],
+    "normal pixels": [1e2, 1e4, 1e5, 1e6],
+}
 LIKELIHOODS = {
     "classification": lambda output: dist.Categorical(logits=output),
     "binary pixels": lambda output: dist.Bernoulli(logits=output).to_event(1),
@@ -47,7 +53,7 @@ class Shuffled:
         return ((self.x[rows], self.y[rows]) for rows in torch.randperm(len(self.x)).split(BATCH))
 
 
-def make_model(task, activation):
+def make_model(task, activation, train_size):
     def layer(name, x, outputs):
         prior = dist.Normal(0.0, 1.0)
         weight = pyro.sample(f"{name}_weight", prior.expand([outputs, x.shape[1]]).to_event(2))
@@ -56,7 +62,7 @@ def make_model(task, activation):
     def model(x, y):
         hidden = activation(layer("first", x, HIDDEN))
         output = layer("second", hidden, 10 if task == "classification" else 392)
-        with pyro.plate("images", len(x)), pyro.poutine.scale(scale=TRAIN_SIZE / len(x)):
+        with pyro.plate("images", len(x)), pyro.poutine.scale(scale=train_size / len(x)):
             pyro.sample("y", LIKELIHOODS[task](output), obs=y)
 
     return model
@@ -73,29 +79,49 @@ GUIDES = {
 }
 
 
-def run(folder, task, guide, epochs):
+def train_and_score(task, guide, losses, train, test, epochs):
+    model = make_model(
+        task, torch.tanh if guide.startswith("ensemble") else torch.relu, len(train[0])
+    )
+    return compare(
+        lambda: (model, GUIDES[guide](model)),
+        Shuffled(*train),
+        test,
+        losses=losses,
+        num_steps=epochs * len(train[0]) // BATCH,
+        lr=0.001,
+        num_samples=20,
+        compile=True,
+    )
+
+
+def elbo(kl_weight=1.0):
+    return PAC2Bayes(2, variance_weight=0, kl_weight=kl_weight)
+
+
+def run(task, guide, epochs, train, test):
     log_max = 0.0 if task == "classification" else None
     losses = {
-        "Trace_ELBO": PAC2Bayes(2, variance_weight=0),
-        "tempered ELBO": PAC2Bayes(2, variance_weight=0, kl_weight=0.1),
+        "Trace_ELBO": elbo(),
         "PAC²": PAC2Bayes(2, tight=False, log_max=log_max),
         "PAC2Bayes": PAC2Bayes(2, log_max=log_max),
         "PACmBayes": PACmBayes(2),
     }
     if guide == "MAP":
         losses = {"Trace_ELBO": PAC2Bayes(1, variance_weight=0)}
-    model = make_model(task, torch.tanh if guide.startswith("ensemble") else torch.relu)
-    result = compare(
-        lambda: (model, GUIDES[guide](model)),
-        Shuffled(*load(folder, "train", task)),
-        load(folder, "t10k", task),
-        losses=losses,
-        num_steps=epochs * TRAIN_SIZE // BATCH,
-        lr=0.001,
-        num_samples=20,
-        compile=True,
+    return summarise(train_and_score(task, guide, losses, train, test, epochs))
+
+
+def run_tempered(task, guide, epochs, train, test):
+    """Choose kl_weight on the last training images, then train on all of them."""
+    rest, validation = zip(
+        *(t.split([len(t) - VALIDATION, VALIDATION]) for t in train), strict=True
     )
-    return summarise(result)
+    candidates = {weight: elbo(weight) for weight in KL_WEIGHTS[task]}
+    best = train_and_score(task, guide, candidates, rest, validation, epochs).table.index[0]
+    losses = {"Trace_ELBO": elbo(), "tempered ELBO": elbo(best)}
+    rows = summarise(train_and_score(task, guide, losses, train, test, epochs))
+    return [row | {"kl_weight": best} for row in rows if row["loss"] == "tempered ELBO"]
 
 
 def main():
@@ -104,10 +130,18 @@ def main():
     parser.add_argument("--epochs", type=int, default=100)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    jobs = [(task, guide) for guide in ("mean field", "MAP") for task in LIKELIHOODS]
-    jobs.insert(3, ("classification", "ensemble of 3"))
-    jobs = [{"task": task, "guide": guide, "epochs": args.epochs} for task, guide in jobs]
-    print(resume("fashion", jobs, lambda **job: run(args.data, **job)).to_string(index=False))
+
+    def report(name, function, cases):
+        def run_job(task, guide, epochs):
+            train, test = (load(args.data, part, task) for part in ("train", "t10k"))
+            return function(task, guide, epochs, train, test)
+
+        jobs = [{"task": task, "guide": guide, "epochs": args.epochs} for task, guide in cases]
+        print(resume(name, jobs, run_job).to_string(index=False))
+
+    cases = [*((task, "mean field") for task in LIKELIHOODS), ("classification", "ensemble of 3")]
+    report("fashion", run, cases + [(task, "MAP") for task in LIKELIHOODS])
+    report("fashion_tempered", run_tempered, cases)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Checks on arguments, with errors that name them."""
 
 import math
-import numbers
+from numbers import Integral
 from typing import Any
 
 
 def checked_count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return int(value)
 

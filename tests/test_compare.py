@@ -14,7 +14,7 @@ from pyro.optim import Adam
 from torch.utils.data import DataLoader, TensorDataset
 
 from harness import assert_unchanged, snapshot
-from pyro_pac2m import PAC2Bayes, PACmBayes, compare, evaluate
+from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, compare, evaluate
 from zoo import N, Network, data, location, location_guide, regression, standard
 
 
@@ -113,6 +113,25 @@ def test_all_losses_get_the_same_start_and_batches(loader):
     starts, batches = zip(*seen, strict=True)
     assert starts[0] == starts[4] == starts[8] != 0
     assert batches[:4] == batches[4:8] == batches[8:] and len(set(map(tuple, batches))) == 4
+
+
+@pytest.mark.parametrize("reference", [Trace_ELBO(4), PAC2Bayes(2, variance_weight=0)])
+def test_a_compiled_loss_gets_the_batches_of_an_unlike_one(reference):
+    def model(y):
+        mean = 0 * standard("unused") * pyro.param("weight", torch.ones(()))
+        with pyro.plate("data", len(y), subsample_size=3) as rows:
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y[rows])
+
+    def prior_guide(y):
+        standard("unused")
+
+    # With no KL and a constant likelihood, a step's loss tells its batch alone.
+    losses = {"a": reference, "b": PAC2Bayes(variance_weight=0, compile=True)}
+    with pytest.warns(PAC2Warning, match="different minibatches"):
+        result = quick(lambda: (model, prior_guide), (data(40),), (data(),), losses=losses)
+    curves = result.history.pivot(index="step", columns="name", values="loss")
+    assert curves["a"].tolist() == pytest.approx(curves["b"].tolist())
+    assert curves["a"].nunique() == 4 and losses["b"].compile
 
 
 def test_the_same_seeds_give_the_same_table():

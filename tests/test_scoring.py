@@ -1,6 +1,7 @@
 """Held-out scores against closed forms."""
 
 import math
+from contextlib import nullcontext
 
 import pyro
 import pyro.distributions as dist
@@ -322,3 +323,33 @@ def test_there_is_no_calibration_for_values_that_the_likelihood_cannot_draw(like
     with pyro.validation_enabled(False):
         result = evaluate(model, fixed, (torch.tensor(y),))
     assert len(result.pointwise) == 2 and result.accuracy is result.crps is None
+
+
+@pytest.mark.parametrize(
+    "effects",
+    [
+        lambda: standard("z", N),
+        lambda: standard("z", N, 2).sum(-1),
+        lambda: standard("z", 2, N).sum(-2),
+        lambda: standard("z", N).cumsum(-1),
+    ],
+)
+@pytest.mark.parametrize("in_plate", [True, False])
+def test_a_latent_for_each_row_under_to_event_gets_a_warning(effects, in_plate):
+    def model(y):
+        likelihood = dist.Normal(effects(), 1.0)
+        with pyro.plate("data", N) if in_plate else nullcontext():
+            pyro.sample("y", likelihood if in_plate else likelihood.to_event(1), obs=y)
+
+    with pytest.warns(PAC2Warning, match="'z' has one value for each point of 'y'"):
+        log_likelihood(model, AutoNormal(model), (data(),), num_samples=2)
+
+
+def test_as_many_weights_as_rows_get_no_warning():
+    def model(x, y):
+        mean = x @ standard("weight", N)
+        with pyro.plate("data", N):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    matrix = log_likelihood(model, AutoNormal(model), (data(N, N), data()), num_samples=2)
+    assert matrix.shape == (2, N)

@@ -11,8 +11,6 @@ import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO
 from pyro.optim import PyroOptim
-from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
 from tqdm.auto import tqdm
 
 from pyro_pac2m.diagnostics import first_line
@@ -20,10 +18,11 @@ from pyro_pac2m.evaluation.data import Batch, Batches
 from pyro_pac2m.evaluation.fitting import make_update, prepare_loss, run_training
 from pyro_pac2m.evaluation.folds import Split, make_splits
 from pyro_pac2m.evaluation.report import Comparison, Run
+from pyro_pac2m.evaluation.same_batches import SameBatches, arrange
 from pyro_pac2m.evaluation.scoring import Function, score, seeded
 from pyro_pac2m.evaluation.stores import InStore
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
-from pyro_pac2m.particles import batching
+from pyro_pac2m.particles.minibatch import Minibatch
 from pyro_pac2m.particles.program import Call, Program, params_in
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.validation import checked_count
@@ -83,8 +82,8 @@ def compare(
     reference = _reference(losses, reference)
     seed_list = _seeds(seeds)
     splits = make_splits(train, test, folds, groups)
-    # A compiled step allows no handler around it; losses on one engine draw the same anyway.
-    pins_batches = not any(getattr(loss, "compile", False) for loss in losses.values())
+    _rehearse(make, splits[0], seed_list[0], local, selection)
+    losses, pins_batches = arrange(dict(losses), _subsamples(make, splits[0], seed_list[0]))
 
     def run(name: str, seed: int, fold: int, bar: Any) -> Run:
         split = splits[fold]
@@ -96,7 +95,7 @@ def compare(
                     *(model, guide, split.train, copy.deepcopy(losses[name])),
                     make_update(_fresh(optim), lr, final_lr, num_steps),
                     *(num_steps, seed, selection, bar),
-                    around_step=partial(_SameBatches, seed) if pins_batches else None,
+                    around_step=partial(SameBatches, seed) if pins_batches else None,
                 )
                 result = score(model, guide, split.test, num_samples, local, selection, seed)
                 if result.pointwise.isnan().any():
@@ -106,7 +105,6 @@ def compare(
         fit = replace(fit, model=InStore(model, store), guide=InStore(guide, store))
         return Run(name, seed, fold, fit, result)
 
-    _rehearse(make, splits[0], seed_list[0], local, selection)
     jobs = [(n, s, f) for s in seed_list for f in range(len(splits)) for n in losses]
     runs = []
     with tqdm(total=len(jobs) * num_steps, disable=not progress) as bar:
@@ -169,6 +167,15 @@ def _run_once(model: Function, guide: Function, batch: Batch) -> dict[torch.Tens
     return {param: name for name, param in params_in(params.trace).items()}
 
 
+def _subsamples(make: Make, split: Split, seed: int) -> bool:
+    with pyro.get_param_store().scope(), seeded(seed):
+        model, guide = make()
+        batch = _first(split.train, seed)
+        with Minibatch() as minibatch:
+            _run_once(model, guide, batch)
+    return any(size is not None and size < full for _, full, size in minibatch.drawn)
+
+
 def _rehearse(make: Make, split: Split, seed: int, local: str, selection: Selection) -> None:
     """Raise, before any time is spent, what would spoil every run."""
     params = []
@@ -201,26 +208,3 @@ def _rehearse(make: Make, split: Split, seed: int, local: str, selection: Select
                 "into the next. Create the guide and every module inside make, and give "
                 "pyro.param a fresh initial tensor."
             )
-
-
-class _SameBatches(Messenger):
-    """Makes a step's minibatch depend on the seed and the step alone, whatever the loss."""
-
-    def __init__(self, seed: int, step: int) -> None:
-        super().__init__()
-        self._generator = torch.Generator().manual_seed(hash((seed, step)) % 2**63)
-        self._indices: dict[str, Any] = {}
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if not site_is_subsample(msg):
-            return
-        name, size, batch_size = msg["name"], msg["fn"].size, msg["fn"].subsample_size
-        if msg["value"] is not None and not msg["done"]:  # the user's own indices
-            self._indices[name] = msg["value"]
-            return
-        if name not in self._indices and batch_size is not None and batch_size < size:
-            with batching.outside_vmap():
-                order = torch.randperm(size, generator=self._generator, device="cpu")
-            self._indices[name] = order[:batch_size].to(msg["fn"].device)
-        if name in self._indices and (msg["done"] or batch_size is not None):
-            msg["value"], msg["done"] = self._indices[name], True

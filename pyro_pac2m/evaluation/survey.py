@@ -2,12 +2,11 @@
 
 import re
 from dataclasses import replace
-from itertools import product
 
 import torch
 
-from pyro_pac2m.diagnostics import warn
 from pyro_pac2m.evaluation.held_out import HeldOutProgram
+from pyro_pac2m.evaluation.row_latents import warn_of_latents_by_row
 from pyro_pac2m.evaluation.whole_data import PlateDoesNotFit, RunMonitor
 from pyro_pac2m.particles.plan import Plan, Settings, shapes_of
 from pyro_pac2m.particles.program import Call
@@ -113,7 +112,7 @@ class Survey:
         local_names = {p.site.name for p in latents if p.role is Role.LOCAL}
         parameters = {p.site.name for p in latents} - local_names
         self._check_parameters(parameters, guided, data, sites)
-        _warn_of_latents_by_row([p.site for p in latents if p.role is not Role.LOCAL], sites, data)
+        warn_of_latents_by_row(program, call, parameters & guided, data)
 
         program.is_survey = False
         program.replicated &= data
@@ -171,16 +170,3 @@ def _check_fit(site: Site) -> None:
     for plate in site.plates:
         if plate.dim and -plate.dim <= len(shape) and shape[plate.dim] < plate.size:
             raise PlateDoesNotFit(plate.name, plate.size, f"'{site.name}' has one value")
-
-
-def _warn_of_latents_by_row(parameters: list[Site], sites: list[Site], data: set[str]) -> None:
-    for latent, site in product(parameters, (site for site in sites if site.name in data)):
-        ours, theirs = ([(p.dim, p.size) for p in s.plates if p.dim] for s in (latent, site))
-        if ours == theirs and any(size > 1 for _, size in ours) and latent.plates != site.plates:
-            warn(
-                f"'{latent.name}' has one value for each point of '{site.name}', but in another "
-                "plate, so test point i is scored with the value of training point i. If each "
-                "point has a value of its own, put both sites in one plate object, which can be "
-                "entered twice."
-            )
-            return
