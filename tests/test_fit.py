@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from harness import snapshot
 from pyro_pac2m import PAC2Bayes, fit
 from pyro_pac2m.evaluation.data import Batches
+from pyro_pac2m.evaluation.fitting import Fit
 from zoo import N, data, location, location_guide, regression
 
 
@@ -69,6 +70,15 @@ def test_it_finds_the_conjugate_posterior_and_says_when_it_has():
     ).converged
     assert pyro.param("loc").item() == pytest.approx(float(y.sum()) / (N + 1), abs=0.03)
     assert pyro.param("scale").item() == pytest.approx((N + 1) ** -0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("phase", np.linspace(0, 6, 7))
+@pytest.mark.parametrize("slope", [0.0, 0.02, -0.02])
+def test_a_smooth_wander_has_converged_and_a_trend_has_not(phase, slope):
+    checkpoints = np.arange(50)
+    curve = slope * checkpoints + 0.02 * np.sin(phase + checkpoints / 2)
+    history = pd.DataFrame({"log_predictive": curve})
+    assert Fit(location, location_guide, None, history, 0.0).converged == (slope == 0)
 
 
 @pytest.mark.parametrize(

@@ -47,11 +47,14 @@ class Fit:
 
     @property
     def converged(self) -> bool:
-        """False if ``log_predictive`` still moved, beyond its noise, in the last fifth."""
+        """False if ``log_predictive`` still moved to new ground, beyond its noise, at the end."""
         curve = self.history["log_predictive"].dropna().to_numpy()
         if len(curve) < 10:
             return not len(curve)  # too short to have settled, unless it could not be measured
         before, after = curve[-10:-5], curve[-5:]
+        # At a constant learning rate, a settled fit wanders smoothly within its earlier range.
+        if curve[-20:-5].min() <= after.mean() <= curve[-20:-5].max():
+            return True
         noise = float(np.std(np.diff(curve[-10:], n=2))) / math.sqrt(6)
         return bool(abs(after.mean() - before.mean()) <= max(_DRIFT, 3 * noise * math.sqrt(2 / 5)))
 
