@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import warnings
+from collections import deque
+from dataclasses import make_dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -100,6 +102,13 @@ def test_inductor_reads_the_tensors_that_a_model_holds_afresh():
     assert twins.compiled_steps == 5
 
 
+def test_inductor_makes_the_eager_steps_bernoulli_draws():
+    case = ZOO["subsampled_bernoulli"]()
+    twins = Twins(case.model, case.guide, PACmBayes)
+    twins.step(*case.args, times=4)
+    assert twins.compiled_steps == 3
+
+
 def test_inductor_fit_takes_the_steps_of_the_eager_fit():
     results = []
     for compile in (False, True):
@@ -188,6 +197,8 @@ def changes(monkeypatch):
     box, config, closed = SimpleNamespace(shift=0.0), {"shifts": [0.0]}, torch.zeros(())
     rows, table, dropout = np.zeros(N, dtype=int), data(), nn.Dropout(0.5)
     holder = type("Holder", (), {"shift": 0.0})
+    slotted, recent = make_dataclass("Slotted", ["shift"], slots=True)(0.0), deque([0.0], 1)
+    slotted.__class__.__module__ = __name__
 
     def rebind():
         nonlocal closed
@@ -202,6 +213,18 @@ def changes(monkeypatch):
     return {
         "attribute": (lambda: box.shift, lambda: setattr(box, "shift", 1.0)),
         "class attribute": (lambda: holder.shift, lambda: setattr(holder, "shift", 1.0)),
+        "slot": (lambda: slotted.shift, lambda: setattr(slotted, "shift", 1.0)),
+        "deque": (lambda: recent[-1], lambda: recent.append(1.0)),
+        "tensor in a list": (lambda: torch.tensor([[closed, 1]]).sum(), lambda: closed.add_(1)),
+        "tensor in as_tensor": (lambda: torch.as_tensor((closed,)), lambda: closed.add_(1)),
+        "tensor in new_tensor": (lambda: table.new_tensor([closed]), lambda: closed.add_(1)),
+        "tensor read by Tensor": (lambda: torch.Tensor([closed]), lambda: closed.add_(1)),
+        "tensor read as a fill": (lambda: torch.full((1,), closed), lambda: closed.add_(1)),
+        "tensor read as a factor": (lambda: table.add(table, alpha=closed), lambda: closed.add_(1)),
+        "branch on equality": (
+            lambda: float(torch.equal(closed, torch.zeros(()))),
+            lambda: closed.add_(1),
+        ),
         "container": (lambda: config["shifts"][-1], lambda: config["shifts"].append(1.0)),
         "global": (
             lambda: GLOBAL_SHIFT,
@@ -232,7 +255,7 @@ def test_nothing_is_frozen(name, monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PAC2Warning)
         twins.step(data(), times=4)
-    if name not in ("tensor read in Python", "branch on a tensor"):
+    if not name.startswith(("tensor read", "branch")):
         assert twins.compiled_steps > 6
 
 
@@ -262,6 +285,13 @@ def test_a_smaller_last_batch_and_a_tensor_argument_stay_compiled():
         for batch in data(10).split(4):
             twins.step(batch, torch.tensor(float(epoch)))
     assert twins.compiled_steps == 7
+
+
+def test_a_tensor_argument_inside_a_list_stays_compiled():
+    twins = Twins(shifted(lambda shift: torch.tensor([shift, 10.0]).prod()))
+    for step in range(7):
+        twins.step(data(), torch.tensor(float(step > 4)))
+    assert twins.compiled_steps == 6
 
 
 def test_state_that_no_walk_finds_is_caught_by_the_periodic_check():
@@ -298,6 +328,47 @@ def test_what_cannot_be_compiled_says_why(shift, options, reason):
     twins = Twins(shifted(lambda: shift(box)), **options)
     one_warning(reason, lambda: twins.step(data(), times=4))
     assert twins.compiled_steps == 0
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("sparse", [torch.Tensor.to_sparse_coo, torch.Tensor.to_sparse_csr])
+def test_a_sparse_argument_runs_eagerly(sparse):
+    twins = Twins(shifted(lambda matrix: matrix @ data()))
+    matrix = sparse(torch.eye(N))
+    one_warning("sparse", lambda: twins.step(data(), matrix, times=3))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("how", ["loss_and_grads", "differentiable_loss"])
+def test_a_gradient_hook_runs_once_a_step(compile, how):
+    location_guide(data())
+    loc, loss, seen = pyro.param("loc").unconstrained(), PAC2Bayes(compile=compile), []
+    loc.register_hook(lambda gradient: seen.append(gradient.item()) or 0.1 * gradient)
+    for step in range(5):
+        value = getattr(loss, how)(location, location_guide, data())
+        if how == "differentiable_loss":
+            value.backward()
+        assert len(seen) == step + 1 and loc.grad.item() == pytest.approx(0.1 * seen[-1])
+        loc.grad = None
+    assert loss._graphs.compiled_steps == 4 * compile
+
+
+@pytest.mark.parametrize("after_accumulation", [False, True])
+def test_fit_runs_a_hook_that_came_after_the_graph(after_accumulation):
+    options = {"loss": PAC2Bayes(compile=True), "num_steps": 4, "progress": False}
+    fit(location, location_guide, (data(),), **options)
+    loc, before = pyro.param("loc").unconstrained(), snapshot()
+
+    def clear(param):
+        param.grad.zero_()
+
+    if after_accumulation:
+        loc.register_post_accumulate_grad_hook(clear)
+    else:
+        loc.register_hook(torch.zeros_like)
+    fit(location, location_guide, (data(),), **options)
+    assert loc == before["loc"] and snapshot()["scale"] != before["scale"]
+    assert options["loss"]._graphs.compiled_steps == 7
 
 
 def test_a_handler_around_the_step_is_honoured():

@@ -353,3 +353,39 @@ def test_as_many_weights_as_rows_get_no_warning():
 
     matrix = log_likelihood(model, AutoNormal(model), (data(N, N), data()), num_samples=2)
     assert matrix.shape == (2, N)
+
+
+@pytest.mark.filterwarnings("ignore:More draws")
+@pytest.mark.parametrize(
+    "observe",
+    [
+        lambda y, z: pyro.factor("y", dist.Normal(z, 1.0).log_prob(y)),
+        lambda y, z: pyro.sample("y", dist.Normal(0.0, 1.0), obs=y - z),
+    ],
+)
+@pytest.mark.parametrize("make_guide", [AutoNormal, AutoDelta, AutoDiagonalNormal])
+def test_a_factor_or_residual_with_local_latents_on_another_size(observe, make_guide):
+    def model(y):
+        with pyro.plate("data", len(y)):
+            observe(y, standard("z"))
+
+    guide, y = make_guide(model), data(5)
+    guide(data(8))
+    result = evaluate(model, guide, (y,), num_samples=5000)
+    exact = dist.Normal(0.0, math.sqrt(2)).log_prob(y)
+    torch.testing.assert_close(result.pointwise, exact, atol=0.06, rtol=0)
+
+
+def test_a_guide_that_draws_the_training_points_first_is_told_the_cure():
+    def model(y):
+        mu = standard("mu")
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(mu + standard("z"), 1.0), obs=y)
+
+    def guide(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("z", dist.Normal(torch.zeros(8), 1.0))
+        standard("mu")
+
+    with pytest.raises(ValueError, match="draw 'mu' and the other global latents first"):
+        evaluate(model, guide, (data(5),))

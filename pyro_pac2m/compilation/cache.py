@@ -60,8 +60,8 @@ class GraphCache:
         signature += [torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
         signature += [dist.is_validation_enabled(), torch.get_default_dtype()]
         signature += [torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()]
-        _describe((call.args, call.kwargs), signature, tensors, objects)
         try:
+            _describe((call.args, call.kwargs), signature, tensors, objects)
             graph = self._find(loss, call, signature, tensors, objects)
             if graph is None:
                 return None
@@ -168,6 +168,8 @@ class _Same:
 
 def _describe(value: Any, signature: list[Any], tensors: list[Tensor], objects: list[Any]) -> None:
     if isinstance(value, Tensor):
+        if value.layout is not torch.strided:
+            raise NotCompilable("an argument is a sparse tensor")
         tensors.append(value)
         signature += (value.shape, value.stride(), value.dtype, value.device, value.requires_grad)
     elif type(value) in (tuple, list, dict):

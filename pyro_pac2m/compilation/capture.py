@@ -6,15 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
-from torch.overrides import TorchFunctionMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from pyro_pac2m.particles import batching
-
-_READS_VALUES = {
-    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
-    *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__),
-}
+from pyro_pac2m.compilation.assumptions import Assumptions
+from pyro_pac2m.particles.gradients import quiet_gradients
 
 
 class NotCompilable(Exception):
@@ -33,11 +28,11 @@ def capture(
     """
 
     def traced(*tensors: Tensor) -> tuple[Tensor, ...]:
-        with _Assumptions() as assumptions:
+        with Assumptions() as assumptions, assumptions.hidden_reads:
             loss, reported, conditions = step(list(tensors))
-        gradients = torch.autograd.grad(loss, tensors[:num_differentiable], materialize_grads=True)
+        gradients = quiet_gradients(loss, tensors[:num_differentiable])
         holds = loss.detach() == loss.detach()  # a NaN is for the eager path to explain
-        for condition in conditions + assumptions.made:
+        for condition in conditions + assumptions.conditions():
             holds = holds & condition.to(holds.device)
         summary = torch.stack([holds.to(loss.dtype), loss.detach()])
         return summary, *(g.contiguous() for g in gradients), *reported
@@ -66,7 +61,13 @@ def _tall_mm(left: Tensor, right: Tensor) -> Any:
     return NotImplemented
 
 
+def _bernoulli(probs: Tensor, generator: Any = None) -> Tensor:
+    """Spelled so that inductor keeps torch's sampler, and with it the eager step's draws."""
+    return probs.new_empty(probs.shape).bernoulli_(probs, generator=generator)
+
+
 _REWRITES: Any = {
+    torch.ops.aten.bernoulli.default: _bernoulli,
     torch.ops.aten.bmm.default: _bmm_with_shared_operand,
     torch.ops.aten.mm.default: _tall_mm,
 }
@@ -77,28 +78,3 @@ def _has_dynamic_shape(node: torch.fx.Node) -> bool:
         indices: Any = node.args[1]
         return any(i is not None and i.meta["val"].dtype is torch.bool for i in indices)
     return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
-
-
-class _Assumptions(TorchFunctionMode):
-    """Lets Python read a tensor's value, and has the graph check that it is the same each step.
-
-    This keeps argument validation, and branches on data, in force inside the graph.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.made: list[Tensor] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch._is_all_true:
-            return batching.unbatch(args[0]).all()
-        if func not in _READS_VALUES:
-            return func(*args, **(kwargs or {}))
-        tensor = args[0].detach()
-        with disable_proxy_modes_tracing():
-            result, seen = func(*args, **(kwargs or {})), tensor.clone()
-        if func is Tensor.__bool__:
-            self.made.append(tensor.any() if result else ~tensor.any())
-        else:
-            self.made.append((tensor == seen).all())
-        return result

@@ -13,7 +13,7 @@ from pyro_pac2m.compilation.capture import NotCompilable, capture
 from pyro_pac2m.compilation.kernel import Kernel
 from pyro_pac2m.compilation.watch import Watch
 from pyro_pac2m.objective import Parts
-from pyro_pac2m.particles.guard import leaves_of
+from pyro_pac2m.particles.gradients import leaves_of, quiet_gradients
 from pyro_pac2m.particles.plan import Plan
 from pyro_pac2m.particles.program import Call
 from pyro_pac2m.particles.sandbox import sandbox
@@ -132,9 +132,7 @@ class Graph:
             return
         with sandbox(call):
             eager = loss._outcome(self._plan, self._plan.run_engine(call), {**loss._weights()})
-            expected = torch.autograd.grad(
-                eager.loss, step.inputs, retain_graph=True, materialize_grads=True
-            )
+            expected = quiet_gradients(eager.loss, step.inputs)
         is_coarse = torch.is_autocast_enabled(eager.loss.device.type)
         rounding = (1e-2 if is_coarse else 1e-4) * (
             1 + sum(abs(float(t)) for t in eager.parts.terms())

@@ -14,6 +14,7 @@ from torch.optim.adam import adam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pyro_pac2m.base import PointwiseLoss
+from pyro_pac2m.particles.gradients import has_hooks
 from pyro_pac2m.particles.program import Call, params_in
 
 _ADAM: Any = {
@@ -89,14 +90,17 @@ Update = FusedAdam | TorchOptimiser | PyroOptim
 
 def take_step(loss: Any, update: Update, call: Call) -> float:
     """As ``SVI.step``, but a NaN loss raises before it reaches the parameters."""
-    is_direct = isinstance(loss, PointwiseLoss) and loss.compile and isinstance(update, FusedAdam)
-    if is_direct and (step := loss._compiled(call)):  # gradients go straight to the optimiser
-        assert isinstance(update, FusedAdam)
-        update.apply(step.inputs[: step.num_params], step.gradients[: step.num_params])
-        return step.value
-    with poutine.trace(param_only=True) as captured:
-        value = loss._eager(call, backward=True)[1] if is_direct else _loss_and_grads(loss, call)
-    params = list(dict.fromkeys(params_in(captured.trace).values()))
+    compiles = isinstance(loss, PointwiseLoss) and loss.compile
+    if compiles and (step := loss._compiled(call)):
+        value, params = step.value, step.inputs[: step.num_params]
+        if isinstance(update, FusedAdam) and not any(map(has_hooks, params)):
+            update.apply(params, step.gradients[: step.num_params])
+            return value
+        step.backward(loss.retain_graph)
+    else:
+        with poutine.trace(param_only=True) as captured:
+            value = loss._eager(call, backward=True)[1] if compiles else _loss_and_grads(loss, call)
+        params = list(dict.fromkeys(params_in(captured.trace).values()))
     try:
         if math.isnan(value):
             raise FloatingPointError("the loss is NaN. Try a smaller learning rate.")

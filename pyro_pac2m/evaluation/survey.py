@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from pyro_pac2m.diagnostics import first_line
 from pyro_pac2m.evaluation.held_out import HeldOutProgram
 from pyro_pac2m.evaluation.row_latents import warn_of_latents_by_row
 from pyro_pac2m.evaluation.whole_data import PlateDoesNotFit, RunMonitor
@@ -111,6 +112,7 @@ class Survey:
         latents = [p for p in placements if p.site.kind is Kind.LATENT]
         local_names = {p.site.name for p in latents if p.role is Role.LOCAL}
         parameters = {p.site.name for p in latents} - local_names
+        self._check_guide_finished(parameters - guided, local_names)
         self._check_parameters(parameters, guided, data, sites)
         warn_of_latents_by_row(program, call, parameters & guided, data)
 
@@ -124,12 +126,21 @@ class Survey:
         if program.guide_error is not None:
             program.stop_after = parameters
 
+    def _check_guide_finished(self, missing: set[str], local_names: set[str]) -> None:
+        error = self.program.guide_error
+        if error is None or not missing:
+            return
+        if not local_names:
+            raise error
+        raise ValueError(
+            f"The guide failed on these data before it drew '{min(missing)}' ({first_line(error)})"
+            f". If that is because its '{min(local_names)}' belongs to the training points, let "
+            f"it draw '{min(missing)}' and the other global latents first."
+        ) from error
+
     def _check_parameters(
         self, parameters: set[str], guided: set[str], data: set[str], sites: list[Site]
     ) -> None:
-        error = self.program.guide_error
-        if error is not None and not parameters <= guided:
-            raise error
         for name in sorted(parameters):
             if read := self._dependencies.reads.get(name, set()) & data:
                 raise ValueError(

@@ -1,12 +1,11 @@
 """Checks a fast engine against the loop, on the same draws, in value and gradient."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
 from pyro_pac2m.diagnostics import first_line
 from pyro_pac2m.particles.engines import Engine, everywhere
+from pyro_pac2m.particles.gradients import leaves_of, quiet_gradients
 from pyro_pac2m.particles.minibatch import Minibatch
 from pyro_pac2m.particles.noise import ReplayedNoise
 from pyro_pac2m.particles.program import Call, Program
@@ -72,20 +71,6 @@ def close(first: Tensor, second: Tensor, loose: bool = False) -> bool:
     return torch.allclose(first.to(second), second, rtol=tolerance, atol=floor, equal_nan=True)
 
 
-def leaves_of(outputs: Iterable[Tensor]) -> list[Tensor]:
-    """The tensors in which a backward pass from ``outputs`` would accumulate."""
-    pending = [output.grad_fn for output in outputs]
-    seen, leaves = set(), []
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                leaves.append(node.variable)
-    return leaves
-
-
 def _terms(site: Site) -> list[Tensor]:
     """The site's share in the loss, as ``[particles, cells]``."""
     terms = [] if site.log_prob is None else [site.scaled(), site.score_function]
@@ -108,5 +93,4 @@ def _gradients(sites: list[Site], count: int) -> dict[Tensor, Tensor]:
     if not isinstance(total, Tensor) or not total.requires_grad:
         return {}
     leaves = leaves_of([total])
-    gradients = torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
-    return dict(zip(leaves, gradients, strict=True))
+    return dict(zip(leaves, quiet_gradients(total, leaves), strict=True))

@@ -4,6 +4,7 @@ import functools
 import logging
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -65,6 +66,16 @@ class _Class(_View):
         setattr(self.owner, key, value)
 
 
+class _Attributes(_View):
+    """Of an object with ``__slots__``."""
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(self.owner, key, None)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        object.__setattr__(self.owner, key, value)
+
+
 class Reachable:
     """The slots and the sized containers that ``roots`` lead to, without entering ``skip``."""
 
@@ -78,7 +89,7 @@ class Reachable:
             if isinstance(item, _OPAQUE) or id(item) in seen:
                 continue
             seen[id(item)] = item
-            if isinstance(item, dict | list | set):
+            if isinstance(item, dict | list | deque | set):
                 self.containers.append((item, len(item)))
             slots = [slot for slot in _slots(item) if not (skip and skip(slot))]
             self.slots += slots
@@ -93,7 +104,7 @@ def _is_library(module: str | None) -> bool:
 def _slots(item: Any) -> Iterator[Slot]:
     if isinstance(item, dict) and len(item) <= _MAX_ITEMS:
         yield from (Slot(item, key, value) for key, value in item.items())
-    elif isinstance(item, list) and len(item) <= _MAX_ITEMS:
+    elif isinstance(item, list | deque) and len(item) <= _MAX_ITEMS:
         yield from (Slot(item, key, value) for key, value in enumerate(item))
     elif isinstance(item, type) and not _is_library(item.__module__):
         names = (name for name in vars(item) if name == "__call__" or not name.startswith("__"))
@@ -104,6 +115,11 @@ def _slots(item: Any) -> Iterator[Slot]:
             yield slot._replace(value=slot.now())
         if not _is_library(item.__globals__.get("__name__")):
             yield from _globals(item.__globals__, _names(item.__code__), depth=2)
+    elif hasattr(type(item), "__slots__"):
+        view = _Attributes(item)
+        for owner in (c for c in type(item).__mro__ if not _is_library(c.__module__)):
+            members = (n for n, v in vars(owner).items() if type(v) is types.MemberDescriptorType)
+            yield from (Slot(view, name, view[name]) for name in members)
 
 
 def _globals(namespace: dict[str, Any], names: set[str], depth: int) -> Iterator[Slot]:

@@ -65,15 +65,20 @@ def _compare(first: list[Site], second: list[Site], agree: Callable[[Site, Site]
 class _SameLatents(Messenger):
     def __init__(self) -> None:
         super().__init__()
-        self._values: dict[str, Any] = {}
+        self._values: dict[object, Any] = {}
 
     def _pyro_sample(self, msg: Any) -> None:
-        if msg["value"] is None and msg["name"] in self._values:
-            msg["value"], msg["done"] = self._values[msg["name"]], True
+        if msg["value"] is None and _key(msg) in self._values:
+            msg["value"], msg["done"] = self._values[_key(msg)], True
 
     def _pyro_post_sample(self, msg: Any) -> None:
         if msg.get("drawn_from_fn") and not site_is_subsample(msg):
-            self._values[msg["name"]] = msg["value"]
+            self._values[_key(msg)] = msg["value"]
+
+
+def _key(msg: Any) -> object:
+    """In scoring, guide and model each draw a local latent, for training and for test points."""
+    return msg["name"], getattr(msg["fn"], "batch_shape", None)
 
 
 class _FreshIndices(TorchFunctionMode):

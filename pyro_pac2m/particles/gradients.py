@@ -1,0 +1,37 @@
+"""Gradients for our own checks and graphs, which the user's hooks must not see."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def leaves_of(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors in which a backward pass from ``outputs`` would accumulate."""
+    pending = [output.grad_fn for output in outputs]
+    seen, leaves = set(), []
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                leaves.append(node.variable)
+    return leaves
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def quiet_gradients(output: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """``torch.autograd.grad``, without the inputs' hooks, and with the graph kept."""
+    # Autograd holds these very dicts, so they are emptied in place.
+    paused = [(t._backward_hooks, dict(t._backward_hooks)) for t in inputs if t._backward_hooks]
+    try:
+        for hooks, _ in paused:
+            hooks.clear()
+        return torch.autograd.grad(output, inputs, retain_graph=True, materialize_grads=True)
+    finally:
+        for hooks, saved in paused:
+            hooks.update(saved)
