@@ -92,7 +92,8 @@ def test_inductor_with_minibatches_new_data_and_annealing():
 
 def test_inductor_reads_the_tensors_that_a_model_holds_afresh():
     shift, table = torch.zeros(()), data(N, 2)
-    twins = Twins(shifted(lambda: shift + table[:, 1]))
+    numbers = [1.0]
+    twins = Twins(shifted(lambda: shift + table[:, 1] * torch.tensor(numbers[0])))
     twins.step(data(), times=5)
     shift.add_(1)
     twins.step(data())
@@ -100,6 +101,10 @@ def test_inductor_reads_the_tensors_that_a_model_holds_afresh():
     table.data = table.T.contiguous().T  # the same object and values, in another layout
     twins.step(data())
     assert twins.compiled_steps == 5
+    table.data = table.contiguous()
+    numbers[0] = 2.0  # the compiler's cache must tell the two graphs apart
+    twins.step(data(), times=3)
+    assert twins.compiled_steps == 7
 
 
 def test_inductor_makes_the_eager_steps_bernoulli_draws():

@@ -49,7 +49,7 @@ def _lift_constants(module: GraphModule) -> list[Tensor]:
     last = graph.find_nodes(op="placeholder")[-1]
     for node in graph.find_nodes(op="get_attr"):
         tensor = attrgetter(node.target)(module)
-        if isinstance(tensor, Tensor):
+        if isinstance(tensor, Tensor) and not _is_literal(node, tensor):
             if tensor not in constants:
                 with graph.inserting_after(last):
                     last = constants[tensor] = graph.placeholder(f"held_{len(constants)}")
@@ -57,6 +57,12 @@ def _lift_constants(module: GraphModule) -> list[Tensor]:
             graph.erase_node(node)
     module.recompile()
     return list(constants)
+
+
+def _is_literal(node: Node, tensor: Tensor) -> bool:
+    """A Python number, as in ``Normal(0.0, 1.0)``. Baked in, it needs no check in each step."""
+    is_fresh = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+    return is_fresh and tensor.dim() == 0
 
 
 def _build(graph: GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Tensor]]:
