@@ -1,14 +1,16 @@
 """The toy problems of Masegosa (2020): at the paper's settings, and at this package's defaults."""
 
 import argparse
+import math
 import sys
 from functools import partial
 from pathlib import Path
 
+import pyro
 import torch
 from pyro.infer.autoguide import AutoMultivariateNormal, init_to_sample
 
-from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, compare
+from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, compare, fit, log_likelihood
 from results import resume, summarise
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -39,6 +41,7 @@ SETTINGS = {
     "64 particles": (None, {"PACmBayes": PACmBayes(64)}, 250, 1000),
     "ensemble of 16": (16, {"PACmBayes": PACmBayes()}, 1000, 16),
 }
+RESCORINGS = 40
 LINE_SETTINGS = {"line": ["2 particles", "16 particles"], "line, right noise": ["16 particles"]}
 
 
@@ -63,6 +66,20 @@ def run(toy, setting, seed):
     return summarise(result)
 
 
+def run_rescoring(toy):
+    """One fit of PAC²_T at the paper's settings, scored again and again with its 100 draws."""
+    model, make_guide, simulate = TOYS[toy]
+    torch.manual_seed(0)
+    train, test = simulate(), simulate(size=10_000)
+    with pyro.get_param_store().scope():
+        guide = make_guide(model)
+        fit(model, guide, train, loss=PAC2Bayes(2, compile=True), num_steps=5000, progress=False)
+        draws = log_likelihood(model, guide, test, num_samples=RESCORINGS * 100)
+    scores = (draws.unflatten(0, (RESCORINGS, 100)).logsumexp(1) - math.log(100)).mean(1)
+    statistics = {"mean": scores.mean(), "sd": scores.std(), "best": scores.max()}
+    return [{name: value.item() for name, value in statistics.items()}]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
@@ -76,6 +93,8 @@ def main():
         if setting in LINE_SETTINGS.get(toy, SETTINGS)
     ]
     print(resume("paper", jobs, run).groupby(["toy", "setting", "loss"])["mlpd"].mean())
+    jobs = [{"toy": toy} for toy in TOYS if "right noise" not in toy]
+    print(resume("paper_rescoring", jobs, run_rescoring))
 
 
 if __name__ == "__main__":

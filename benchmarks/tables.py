@@ -98,6 +98,12 @@ def paper():
     return pd.DataFrame(rows)
 
 
+def rescoring():
+    table = read("paper_rescoring").set_index("toy").map("{:.2f}".format)
+    table.columns = ["Mean", "Standard deviation", "Best of 40"]
+    return table.rename(str.capitalize).rename_axis("Toy").reset_index()
+
+
 def textbook():
     rows = []
     for name, part in read("textbook").groupby("name", sort=False):
@@ -133,7 +139,8 @@ def uci():
 
 
 def fashion():
-    rows, results = [], read("fashion").set_index(["task", "guide", "loss"]).sort_index()
+    results = pd.concat([read("fashion"), read("fashion_tempered")])
+    rows, results = [], results.set_index(["task", "guide", "loss"]).sort_index()
     for (task, guide), published in PAPER_FASHION.items():
         part = results.loc[task, guide]
         digits = {"classification": 3, "binary pixels": 1, "normal pixels": 0}[task]
@@ -144,6 +151,7 @@ def fashion():
                 cell = [f"{part.loc[loss, 'mlpd']:,.{digits}f}"]
                 cell += [] if loss == "Trace_ELBO" else [f"gain {gain(part.loc[loss], digits)}"]
                 cell += [f"paper {beside[loss]:,.{digits}f}"] if beside.get(loss) else []
+                cell += [f"weight {part.loc[loss, 'kl_weight']:g}"] if "tempered" in loss else []
                 row[loss] = "<br>".join(cell)
         rows.append(row)
     return pd.DataFrame(rows)
@@ -151,7 +159,7 @@ def fashion():
 
 TABLES = {
     f.__name__: f
-    for f in (speed, compilation, reach, memory, verdicts, paper, textbook, uci, fashion)
+    for f in (speed, compilation, reach, memory, verdicts, paper, rescoring, textbook, uci, fashion)
 }
 
 
