@@ -133,7 +133,7 @@ def uci():
             column[label] = gain({"gain": gains.mean(), "gain_se": gains.sem()}, 3)
         best = scores["tuned", "PACmBayes"]
         column["PACmBayes, tuned"] = f"{best.mean():.3f} ± {best.sem():.3f}"
-        column["MC dropout (published, 20 splits)"] = f"{MC_DROPOUT[name]:.2f}"
+        column["MC dropout (published)"] = f"{MC_DROPOUT[name]:.2f}"
         columns[name] = column
     return pd.DataFrame(columns).rename_axis("").reset_index()
 
