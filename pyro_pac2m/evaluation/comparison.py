@@ -82,8 +82,8 @@ def compare(
     reference = _reference(losses, reference)
     seed_list = _seeds(seeds)
     splits = make_splits(train, test, folds, groups)
-    _rehearse(make, splits[0], seed_list[0], local, selection)
-    losses, pins_batches = arrange(dict(losses), _subsamples(make, splits[0], seed_list[0]))
+    subsamples = _rehearse(make, splits[0], seed_list[0], local, selection)
+    losses, pins_batches = arrange(dict(losses), subsamples)
 
     def run(name: str, seed: int, fold: int, bar: Any) -> Run:
         split = splits[fold]
@@ -167,44 +167,48 @@ def _run_once(model: Function, guide: Function, batch: Batch) -> dict[torch.Tens
     return {param: name for name, param in params_in(params.trace).items()}
 
 
-def _subsamples(make: Make, split: Split, seed: int) -> bool:
+def _rehearse(make: Make, split: Split, seed: int, local: str, selection: Selection) -> bool:
+    """Raise, before any time is spent, what would spoil every run. True if the model subsamples."""
     with pyro.get_param_store().scope(), seeded(seed):
-        model, guide = make()
-        batch = _first(split.train, seed)
+        pair, batch = _made(make), _first(split.train, seed)
         with Minibatch() as minibatch:
-            _run_once(model, guide, batch)
-    return any(size is not None and size < full for _, full, size in minibatch.drawn)
-
-
-def _rehearse(make: Make, split: Split, seed: int, local: str, selection: Selection) -> None:
-    """Raise, before any time is spent, what would spoil every run."""
-    params = []
-    for _ in range(2):
-        with pyro.get_param_store().scope(), seeded(seed):
-            pair = make() if callable(make) else None
-            if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(callable, pair))):
-                raise TypeError(
-                    "make must be a function that returns a fresh (model, guide), such as "
-                    "`lambda: (model, AutoNormal(model))`."
-                )
-            params.append(_run_once(pair[0], pair[1], _first(split.train, seed)))
-            parts = [split.test] if split.whole is None else [split.test, split.train, split.whole]
-            held, *others = (
-                len(
-                    score(pair[0], pair[1], _first(part, seed), 2, local, selection, seed).pointwise
-                )
-                for part in parts
-            )
-    if others and held + others[0] != others[1]:
-        raise ValueError(
-            f"folds splits the longest arrays by row, which leaves {others[0]} points to train "
-            f"and {held} to test out of {others[1]}, so some would be both. Pass test data "
-            "instead, or leave the observations that are not split out of data_sites=[...]."
-        )
-    for param, name in params[0].items():
-        if param in params[1]:
+            first = _run_once(*pair, batch)
+        _check_scoring(*pair, split, seed, local, selection)
+    with pyro.get_param_store().scope(), seeded(seed):
+        second = _run_once(*_made(make), _first(split.train, seed))
+    for param, name in first.items():
+        if param in second:
             raise ValueError(
                 f"make() returns the same parameter '{name}' each time, so one run would leak "
                 "into the next. Create the guide and every module inside make, and give "
                 "pyro.param a fresh initial tensor."
             )
+    return any(size is not None and size < full for _, full, size in minibatch.drawn)
+
+
+def _made(make: Make) -> tuple[Function, Function]:
+    pair = make() if callable(make) else None
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(callable, pair))):
+        raise TypeError(
+            "make must be a function that returns a fresh (model, guide), such as "
+            "`lambda: (model, AutoNormal(model))`."
+        )
+    return pair[0], pair[1]
+
+
+def _check_scoring(
+    model: Function, guide: Function, split: Split, seed: int, local: str, selection: Selection
+) -> None:
+    def num_points(part: Batches) -> int:
+        return len(score(model, guide, _first(part, seed), 2, local, selection, seed).pointwise)
+
+    held = num_points(split.test)
+    if split.whole is None:
+        return
+    kept, total = num_points(split.train), num_points(split.whole)
+    if held + kept != total:
+        raise ValueError(
+            f"folds splits the longest arrays by row, which leaves {kept} points to train "
+            f"and {held} to test out of {total}, so some would be both. Pass test data "
+            "instead, or leave the observations that are not split out of data_sites=[...]."
+        )
