@@ -1,7 +1,6 @@
 """The toy problems of Masegosa (2020): at the paper's settings, and at this package's defaults."""
 
 import argparse
-import math
 import sys
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from pyro.infer.autoguide import AutoMultivariateNormal, init_to_sample
 
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, compare, fit, log_likelihood
+from pyro_pac2m.bounds import log_mean_exp
 from results import resume, summarise
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -75,7 +75,7 @@ def run_rescoring(toy):
         guide = make_guide(model)
         fit(model, guide, train, loss=PAC2Bayes(2, compile=True), num_steps=5000, progress=False)
         draws = log_likelihood(model, guide, test, num_samples=RESCORINGS * 100)
-    scores = (draws.unflatten(0, (RESCORINGS, 100)).logsumexp(1) - math.log(100)).mean(1)
+    scores = torch.stack([log_mean_exp(part).mean() for part in draws.split(100)])
     statistics = {"mean": scores.mean(), "sd": scores.std(), "best": scores.max()}
     return [{name: value.item() for name, value in statistics.items()}]
 
