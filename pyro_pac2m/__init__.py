@@ -1,11 +1,14 @@
 """PAC-Bayes losses for Pyro, for better predictions from misspecified models."""
 
-from pyro_pac2m.diagnostics import PAC2Warning
+from pyro_pac2m._internals.stored import _blank, register_old_modules  # noqa: F401
+from pyro_pac2m.comparison.compare import compare
 from pyro_pac2m.ensemble import AutoEnsemble
-from pyro_pac2m.evaluation.comparison import compare
-from pyro_pac2m.evaluation.fitting import fit
-from pyro_pac2m.evaluation.scoring import evaluate, log_likelihood
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
+from pyro_pac2m.messages import PAC2Warning
+from pyro_pac2m.scoring.evaluate import evaluate, log_likelihood
+from pyro_pac2m.training.fit import fit
+
+register_old_modules()
 
 __version__ = "0.1.0"
 

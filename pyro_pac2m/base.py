@@ -11,24 +11,32 @@ from pyro.infer import ELBO
 from pyro.infer.enum import get_importance_trace
 from torch import Tensor
 
-from pyro_pac2m import advice
-from pyro_pac2m.compilation.cache import GraphCache
+from pyro_pac2m._internals.stored import Stored
+from pyro_pac2m.arguments import checked_count, checked_weight
+from pyro_pac2m.compilation.compiler import GraphCache
 from pyro_pac2m.compilation.graph import Step
-from pyro_pac2m.diagnostics import warn
-from pyro_pac2m.explanation import Explanation, site_table
-from pyro_pac2m.objective import Outcome, Parts, Terms, Weights, evaluate_objective, read_points
-from pyro_pac2m.particles.plan import Plan, Plans, Settings
-from pyro_pac2m.particles.program import Call
-from pyro_pac2m.particles.random_state import preserved_random_state
-from pyro_pac2m.points.assembly import Points
-from pyro_pac2m.points.roles import Selection
-from pyro_pac2m.points.sites import Site
-from pyro_pac2m.validation import checked_count, checked_weight
+from pyro_pac2m.engines.runner import Plan, Plans, Settings
+from pyro_pac2m.isolation.random_state import preserved_random_state
+from pyro_pac2m.messages import warn
+from pyro_pac2m.objective import advice
+from pyro_pac2m.objective.step import (
+    Outcome,
+    Parts,
+    Terms,
+    Weights,
+    evaluate_objective,
+    read_points,
+)
+from pyro_pac2m.structure.explanation import Explanation, site_table
+from pyro_pac2m.structure.points import Points
+from pyro_pac2m.structure.program import Call
+from pyro_pac2m.structure.roles import Selection
+from pyro_pac2m.structure.sites import Site
 
 Function = Callable[..., Any]
 
 
-class PointwiseLoss(ELBO):
+class PointwiseLoss(Stored, ELBO):
     """``loss = -Σ_i w_i · f(l[:, i]) + kl_weight · KL``, where a subclass gives ``f``."""
 
     def __init__(
@@ -132,6 +140,14 @@ class PointwiseLoss(ELBO):
             reason=plan.reason,
             warning=warning,
         )
+
+    def _stored_state(self) -> dict[str, Any]:
+        parts = None if self._parts is None else tuple(self._parts)
+        return vars(self) | {"_parts": parts, "_plans": None, "_graphs": None}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        parts = None if state["_parts"] is None else Parts(*state["_parts"])
+        vars(self).update(state, _parts=parts, _plans=Plans(), _graphs=GraphCache())
 
     @abstractmethod
     def _bound(self, log_lik: Tensor, weights: Weights, ddof: int) -> Tensor:

@@ -16,8 +16,9 @@ from pyro.ops.tensor_utils import periodic_repeat
 from torch import Tensor
 from torch.distributions import transform_to
 
-from pyro_pac2m.particles.program import ENSEMBLE_SIZE
-from pyro_pac2m.validation import checked_count
+from pyro_pac2m._internals.stored import by_public_name
+from pyro_pac2m.arguments import checked_count
+from pyro_pac2m.structure.program import ENSEMBLE_SIZE
 
 _JITTER = 0.1
 
@@ -49,6 +50,9 @@ class AutoEnsemble(AutoGuide):
         self.num_members = checked_count("num_members", num_members)
         self.init_loc_fn = init_loc_fn
         super().__init__(InitMessenger(init_loc_fn)(model), create_plates=create_plates)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *by_public_name(self), self.__getstate__()
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         starts = []

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m import bounds
+from pyro_pac2m.arguments import checked_number, checked_weight
 from pyro_pac2m.base import PointwiseLoss
-from pyro_pac2m.objective import Weights
-from pyro_pac2m.points.assembly import Points
-from pyro_pac2m.points.roles import Role
-from pyro_pac2m.validation import checked_number, checked_weight
+from pyro_pac2m.objective.step import Weights
+from pyro_pac2m.structure.points import Points
+from pyro_pac2m.structure.roles import Role
 
 # A log-probability of zero can come out a little above it.
 _LOG_MAX_SLACK = 1e-5

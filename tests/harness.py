@@ -13,9 +13,9 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
 from pyro_pac2m import PAC2Bayes, PACmBayes
-from pyro_pac2m.particles.engines import ParticlePlate, Vmap, everywhere
-from pyro_pac2m.particles.noise import ReplayedNoise
-from pyro_pac2m.particles.program import params_in
+from pyro_pac2m.engines.base import ParticlePlate, Vmap, everywhere
+from pyro_pac2m.engines.noise import ReplayedNoise
+from pyro_pac2m.structure.program import params_in
 
 K = 4
 ENGINES = {"vmap": None, "plate": True, "loop": False}

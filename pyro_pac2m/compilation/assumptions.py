@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from pyro_pac2m.particles import batching
+from pyro_pac2m._internals import vmap
 
 _READS_VALUES = {
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
@@ -37,7 +37,7 @@ class Assumptions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch._is_all_true:
-            return batching.unbatch(args[0]).all()
+            return vmap.unbatch(args[0]).all()
         if func in _READS_LISTS:
             return _built_from_tensors(func(*args, **kwargs), [*args, *kwargs.values()])
         if func not in _READS_VALUES:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from pyro_pac2m._internals.autograd import quiet_gradients
 from pyro_pac2m.compilation.assumptions import Assumptions
-from pyro_pac2m.particles.gradients import quiet_gradients
 
 
 class NotCompilable(Exception):

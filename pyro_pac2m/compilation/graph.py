@@ -9,14 +9,14 @@ import torch
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
+from pyro_pac2m._internals.autograd import leaves_of, quiet_gradients
 from pyro_pac2m.compilation.capture import NotCompilable, capture
 from pyro_pac2m.compilation.kernel import Kernel
 from pyro_pac2m.compilation.watch import Watch
-from pyro_pac2m.objective import Parts
-from pyro_pac2m.particles.gradients import leaves_of, quiet_gradients
-from pyro_pac2m.particles.plan import Plan
-from pyro_pac2m.particles.program import Call
-from pyro_pac2m.particles.sandbox import sandbox
+from pyro_pac2m.engines.runner import Plan
+from pyro_pac2m.isolation.sandbox import sandbox
+from pyro_pac2m.objective.step import Parts
+from pyro_pac2m.structure.program import Call
 
 if TYPE_CHECKING:
     from pyro_pac2m.base import PointwiseLoss

@@ -9,10 +9,10 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_pac2m.compilation.capture import NotCompilable
-from pyro_pac2m.particles.plan import Plan
-from pyro_pac2m.particles.program import Call, params_in
-from pyro_pac2m.particles.reachable import SCALARS, Reachable, Slot
-from pyro_pac2m.particles.sandbox import sandbox
+from pyro_pac2m.engines.runner import Plan
+from pyro_pac2m.isolation.reachable import SCALARS, Reachable, Slot
+from pyro_pac2m.isolation.sandbox import sandbox
+from pyro_pac2m.structure.program import Call, params_in
 
 _requires_grad = attrgetter("requires_grad")
 

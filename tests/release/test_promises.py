@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -86,3 +88,29 @@ def test_a_comparison_is_whole(load):
     assert score.elpd == pytest.approx(STORED["refit"])
     assert "<table" in result._repr_html_()
     plt.close(result.plot())
+
+
+@needs_pandas_3
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pickle")), ids=lambda path: path.stem)
+def test_what_is_stored_today_names_no_inner_module(path):
+    stored = pickle.dumps(pickle.loads(path.read_bytes()))
+    assert b"pyro_pac2m" in stored and b"pyro_pac2m." not in stored
+
+
+def test_an_old_pickle_opens_before_the_package_is_imported():
+    program = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).elpd)"
+    output = subprocess.check_output([sys.executable, "-c", program, FOLDER / "evaluation.pickle"])
+    assert float(output) == STORED["elpd"]
+
+
+class Annealed(PAC2Bayes):
+    pass
+
+
+def test_a_users_subclass_stays_one():
+    assert type(pickle.loads(pickle.dumps(Annealed(kl_weight=0.5)))) is Annealed
+
+
+def test_a_later_format_is_refused():
+    with pytest.raises(ValueError, match="Upgrade pyro-pac2m"):
+        PAC2Bayes().__setstate__({"_format": 99})

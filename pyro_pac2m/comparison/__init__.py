@@ -1,0 +1,1 @@
+"""Trains under several losses on equal terms, and judges the result."""

@@ -1,0 +1,184 @@
+"""Finds the graph that fits a call, makes one when that pays, and otherwise says why not."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import pyro.distributions as dist
+import torch
+from pyro.poutine.runtime import _PYRO_STACK
+from torch import Tensor
+
+from pyro_pac2m.compilation.capture import NotCompilable
+from pyro_pac2m.compilation.graph import Graph, Step
+from pyro_pac2m.compilation.watch import Watch
+from pyro_pac2m.engines.base import Loop
+from pyro_pac2m.isolation.random_state import TorchState
+from pyro_pac2m.isolation.reachable import SCALARS
+from pyro_pac2m.messages import first_line, warn
+from pyro_pac2m.structure.program import Call
+
+if TYPE_CHECKING:
+    from pyro_pac2m.base import PointwiseLoss
+
+_MAX_GRAPHS = 8
+# Calls in a row without a graph, before the warning, and before we stop trying.
+_PATIENCE, _GIVE_UP = 5, 64
+_MAX_BROKEN_ASSUMPTIONS = 3
+
+
+@dataclass(eq=False)
+class _Entry:
+    """The graphs for one signature: one for each state of the model, such as train and eval."""
+
+    signature: list[Any]
+    graphs: list[Graph] = field(default_factory=list)
+    candidate: Watch | None = None
+
+
+class GraphCache:
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+        self._num_graphs = self._misses = 0
+        self._is_closed = self._has_warned = False
+        #: How many steps have run compiled.
+        self.compiled_steps = 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return GraphCache, ()  # a copied or pickled loss starts afresh
+
+    def step(self, loss: "PointwiseLoss", call: Call) -> Step | None:
+        """Run the call compiled, or return None to have it run eagerly."""
+        if not torch.is_grad_enabled():
+            return None
+        if not all(getattr(handler, "param_only", False) for handler in _PYRO_STACK):
+            self._warn("a Pyro handler around the step could change the model")
+            return None
+        weights = loss._weights()
+        tensors: list[Tensor] = []
+        objects: list[Any] = []
+        signature = [call.model, call.guide, loss._settings(), loss._options(), len(weights)]
+        signature += [torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
+        signature += [dist.is_validation_enabled(), torch.get_default_dtype()]
+        signature += [torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()]
+        try:
+            _describe((call.args, call.kwargs), signature, tensors, objects)
+            graph = self._find(loss, call, signature, tensors, objects)
+            if graph is None:
+                return None
+            graph.runs += 1
+            if graph.runs & (graph.runs - 1) == 0:
+                graph.verify(loss, call, tensors)
+            start = TorchState()
+            step = graph.run(tensors, weights)
+        except Exception as error:
+            self._entries, self._is_closed = [], True
+            self._warn(str(error) if isinstance(error, NotCompilable) else _failure(error))
+            return None
+        if step is None:
+            # The eager step gets the same draws, and raises the real error if there is one.
+            start.restore_torch()
+            graph.misses += 1
+            if graph.misses > max(_MAX_BROKEN_ASSUMPTIONS, graph.runs // 2):
+                self._entries, self._is_closed = [], True
+                self._warn("the model reads a tensor's value in Python, and that value changes")
+            return None
+        graph.announce_params()
+        loss._parts, self._misses = step.parts, 0
+        self.compiled_steps += 1
+        return step
+
+    def _find(
+        self,
+        loss: "PointwiseLoss",
+        call: Call,
+        signature: list[Any],
+        tensors: list[Tensor],
+        objects: list[Any],
+    ) -> Graph | None:
+        entry = next((entry for entry in self._entries if entry.signature == signature), None)
+        change: str | None = "the shape or value of an argument"
+        for graph in entry.graphs if entry else ():
+            change = graph.change()
+            if change is None:
+                return graph
+        if self._is_closed:
+            return None
+        self._misses += 1
+        if self._misses > _PATIENCE or self._num_graphs == _MAX_GRAPHS:
+            self._warn(f"{change} keeps changing (pass what changes as a tensor argument)")
+            self._is_closed = self._misses > _GIVE_UP or self._num_graphs == _MAX_GRAPHS
+        if entry is None:  # its first step is eager, and initialises and checks the model
+            self._entries.append(_Entry(signature))
+            unused = [entry for entry in self._entries if not entry.graphs]
+            self._entries = [e for e in self._entries if e.graphs or e in unused[-_GIVE_UP:]]
+            return None
+        return None if self._is_closed else self._compile(loss, call, entry, tensors, objects)
+
+    def _compile(
+        self,
+        loss: "PointwiseLoss",
+        call: Call,
+        entry: _Entry,
+        tensors: list[Tensor],
+        objects: list[Any],
+    ) -> Graph | None:
+        plan = loss._plan(call)
+        if loss.particle_chunk is not None and loss.particle_chunk < plan.count:
+            raise NotCompilable("a graph cannot recompute the chunks of particle_chunk")
+        if isinstance(plan.engine, Loop) and plan.count > 1:
+            raise NotCompilable(f"the particles run in a loop ({plan.reason})")
+        # After a change, wait for one eager step: a value that changes on each is not worth it.
+        is_steady = entry.candidate is not None and entry.candidate.change() is None
+        try:
+            if plan.engine is None:
+                return None
+            entry.candidate = entry.candidate if is_steady else Watch(plan, call, objects)
+        except NotCompilable:
+            raise
+        except Exception:
+            return None  # such as a cleared parameter store: the eager step mends or reports it
+        if entry.graphs and not is_steady:
+            return None
+        assert entry.candidate is not None
+        entry.graphs.insert(0, Graph(loss, plan, call, tensors, entry.candidate))
+        entry.candidate = None
+        self._num_graphs += 1
+        return entry.graphs[0]
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"compile=True is set, but steps run eagerly, because {reason}.")
+
+
+def _failure(error: Exception) -> str:
+    cause = getattr(error, "inner_exception", error)
+    return f"compilation failed ({type(cause).__name__}: {first_line(cause)})"
+
+
+class _Same:
+    """Equal to nothing but a wrapper of the same object."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.item is self.item
+
+
+def _describe(value: Any, signature: list[Any], tensors: list[Tensor], objects: list[Any]) -> None:
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided:
+            raise NotCompilable("an argument is a sparse tensor")
+        tensors.append(value)
+        signature += (value.shape, value.stride(), value.dtype, value.device, value.requires_grad)
+    elif type(value) in (tuple, list, dict):
+        is_dict = type(value) is dict
+        signature += (type(value), list(value) if is_dict else len(value))
+        for item in value.values() if is_dict else value:
+            _describe(item, signature, tensors, objects)
+    elif isinstance(value, SCALARS):
+        signature += (type(value), value)
+    else:
+        signature.append(_Same(value))
+        objects.append(value)

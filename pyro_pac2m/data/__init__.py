@@ -1,0 +1,1 @@
+"""Turns data as users hold them into the arguments of a model."""

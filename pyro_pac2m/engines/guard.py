@@ -1,0 +1,96 @@
+"""Checks a fast engine against the loop, on the same draws, in value and gradient."""
+
+import torch
+from torch import Tensor
+
+from pyro_pac2m._internals.autograd import leaves_of, quiet_gradients
+from pyro_pac2m.engines.base import Engine, everywhere
+from pyro_pac2m.engines.noise import ReplayedNoise
+from pyro_pac2m.isolation.random_state import RandomState
+from pyro_pac2m.isolation.sandbox import sandbox
+from pyro_pac2m.messages import first_line
+from pyro_pac2m.structure.minibatch import Minibatch
+from pyro_pac2m.structure.program import Call, Program
+from pyro_pac2m.structure.sites import Site
+from pyro_pac2m.structure.stacking import stack
+
+OUTSIDE_RANDOMNESS = "the model draws from Python's or NumPy's generator"
+
+
+class Objection(Exception):
+    """Why an engine must not run this model."""
+
+
+class Disagreement(Objection):
+    """The engine runs without an error, and gives another answer than the loop."""
+
+
+def check_engine(engine: Engine, program: Program, call: Call, count: int, gradients: bool) -> None:
+    """Raise :class:`Objection` unless ``engine`` gives what ``count`` plain runs give."""
+    tape: list[Tensor] = []
+    minibatch = Minibatch()
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients):
+        try:
+            with sandbox(call), minibatch:
+                before = RandomState()
+                fast = engine.run(program, call, range(count), count, tape)
+                if before.moved_outside_torch():
+                    raise Disagreement(OUTSIDE_RANDOMNESS)
+                fast_gradients = _gradients(fast, count)
+            with sandbox(call), minibatch:
+                plain = replay(program, call, tape, count)
+                plain_gradients = _gradients(plain, count)
+        except Objection:
+            raise
+        except Exception as error:
+            raise Objection(first_line(error)) from None
+    _compare_values(fast, plain)
+    for leaf in fast_gradients.keys() & plain_gradients.keys():
+        if not close(fast_gradients[leaf], plain_gradients[leaf], loose=True):
+            raise Disagreement("a gradient differs from the loop's")
+    if len(fast_gradients) != len(plain_gradients):
+        raise Disagreement("a gradient differs from the loop's")
+
+
+def replay(program: Program, call: Call, tape: list[Tensor], count: int) -> list[Site]:
+    runs = []
+    for particle in range(count):
+        with everywhere(ReplayedNoise(tape, particle, count)):
+            runs.append(program.run(call, particle))
+    return stack(runs, [1] * count)
+
+
+def close(first: Tensor, second: Tensor, loose: bool = False) -> bool:
+    """Equal up to rounding, which is judged against the tensor's largest finite entry."""
+    tolerance = 1e-8 if second.dtype is torch.float64 else 1e-4
+    if torch.finfo(second.dtype).bits < 32 or torch.is_autocast_enabled(second.device.type):
+        tolerance = 1e-2
+    tolerance *= 20 if loose else 1
+    finite = second.detach().nan_to_num(0.0, 0.0, 0.0).abs()
+    floor = tolerance * (1e-2 + (float(finite.max()) if finite.numel() else 0.0))
+    return torch.allclose(first.to(second), second, rtol=tolerance, atol=floor, equal_nan=True)
+
+
+def _terms(site: Site) -> list[Tensor]:
+    """The site's share in the loss, as ``[particles, cells]``."""
+    terms = [] if site.log_prob is None else [site.scaled(), site.score_function]
+    return [term.reshape(len(term), -1) for term in terms if term is not None]
+
+
+def _compare_values(fast: list[Site], plain: list[Site]) -> None:
+    if [(s.name, s.plates) for s in fast] != [(s.name, s.plates) for s in plain]:
+        raise Disagreement("its sites differ from the loop's")
+    for ours, theirs in zip(fast, plain, strict=True):
+        for got, expected in zip(_terms(ours), _terms(theirs), strict=False):
+            if got.shape[1] != expected.shape[1] or not close(got, expected):
+                raise Disagreement(f"the log-prob of '{ours.name}' differs from the loop's")
+
+
+def _gradients(sites: list[Site], count: int) -> dict[Tensor, Tensor]:
+    """Gradients of a sum that weighs each particle differently, so that mixing them shows."""
+    totals = [term.sum(1) for site in sites for term in _terms(site)]
+    total = sum((t * torch.arange(1, count + 1, device=t.device)).sum() for t in totals)
+    if not isinstance(total, Tensor) or not total.requires_grad:
+        return {}
+    leaves = leaves_of([total])
+    return dict(zip(leaves, quiet_gradients(total, leaves), strict=True))

@@ -1,1 +1,0 @@
-"""Fitting, held-out scoring and comparison. It uses the losses, and they never use it."""

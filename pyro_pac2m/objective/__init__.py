@@ -1,0 +1,1 @@
+"""One step: from the points and a bound to a loss and its gradient."""

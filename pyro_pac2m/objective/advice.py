@@ -1,0 +1,61 @@
+"""Says when a loss cannot help, and where a bad value came from."""
+
+import torch
+
+from pyro_pac2m.engines.runner import Plan
+from pyro_pac2m.structure.points import Points
+from pyro_pac2m.structure.program import Call
+from pyro_pac2m.structure.roles import Role
+from pyro_pac2m.structure.sites import Kind, Site
+
+
+def why_no_gain(plan: Plan, call: Call, sites: list[Site], points: Points) -> str | None:
+    """Why this loss will do little or nothing beyond the ELBO, with the cure."""
+    data = [p for p in points.layout.placements if p.role is Role.DATA]
+    if not data:
+        return (
+            "The model has no data, so this loss is the plain ELBO. Pass the observations to "
+            "pyro.sample(..., obs=...), or name a likelihood's pyro.factor in data_sites=[...]."
+        )
+    name = data[0].site.name
+    if _particles_agree(plan, call, sites, points):
+        return (
+            f"All particles give '{name}' the same likelihood, so this loss is the plain ELBO. "
+            "The guide is a point estimate (AutoDelta, AutoLaplaceApproximation), or the model "
+            "integrates its latents out (a Gaussian-likelihood GP). Use a guide with spread, such "
+            "as AutoNormal or AutoEnsemble, over latents that the likelihood reads."
+        )
+    is_subsampled = any(p.ratio != 1 for plates in points.layout.groups.values() for p in plates)
+    if points.weight.numel() == 1 and not is_subsampled:
+        return (
+            f"All the data at '{name}' form one point, so there is little to gain over the ELBO. "
+            "If the likelihood factorises, declare that with pyro.plate, or name finer plates in "
+            "data_plates=[...]."
+        )
+    return None
+
+
+def _particles_agree(plan: Plan, call: Call, sites: list[Site], points: Points) -> bool:
+    log_lik = points.log_lik.detach()
+    if plan.program.ensemble_size or not torch.allclose(log_lik, log_lik[:1], rtol=1e-6, atol=0):
+        return False
+    # They may agree only for now, as under a layer that starts at zero, or on a masked batch.
+    plan.study(call, sites)
+    guided = {site.name for site in sites if site.in_guide}
+    random: set[str] = set()
+    for site in sites:
+        is_drawn_here = site.kind is Kind.LATENT and (site.in_guide or site.name not in guided)
+        if is_drawn_here and (not site.is_point_mass or random & plan.dependencies.of(site)):
+            random.add(site.name)
+    readers = (p.site for p in points.layout.placements if p.group is not None)
+    return bool(points.weight.any()) and not any(
+        site.name in random or random & plan.dependencies.of(site) for site in readers
+    )
+
+
+def nan_message(sites: list[Site]) -> str:
+    dense = [site for site in sites if site.log_prob is not None]
+    names = [s.name for s in dense if s.scaled().isnan().any()]
+    names = names or [s.name for s in dense if s.scaled().isinf().any()]
+    where = ", ".join(f"'{name}'" for name in dict.fromkeys(names))
+    return "Encountered NaN: loss" + (f", from the log-prob at site {where}" if where else "")

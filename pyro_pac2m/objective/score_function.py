@@ -1,0 +1,89 @@
+"""Gradient terms for guide sites that cannot be reparameterised."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pyro_pac2m.structure.dependencies import Dependencies
+from pyro_pac2m.structure.plates import Plates, cell_shape, compact, project
+from pyro_pac2m.structure.points import Points
+from pyro_pac2m.structure.roles import Placement
+from pyro_pac2m.structure.sites import Kind
+
+
+def score_surrogate(
+    points: Points,
+    dependencies: Dependencies,
+    kl_weight: Tensor | float,
+    advantage: Callable[[Tensor], Tensor | None],
+) -> Tensor | None:
+    """A term whose gradient, added to the bound's pathwise one, makes that unbiased.
+
+    The mean term gets Trace_ELBO's plate-wise estimator. The correction gets one of its own, for
+    which ``advantage`` tells how much each particle adds to each point's correction.
+    """
+    placements = points.layout.placements
+    scored = [p for p in placements if p.site.score_function is not None]
+    if not scored:
+        return None
+    count = len(points.log_lik)
+    with torch.no_grad():
+        rewards = _mean_term_rewards(placements, dependencies, kl_weight, count)
+        gains = _correction_rewards(points, advantage(points.log_lik.detach()))
+    total = points.kl.new_zeros(())
+    for placement in scored:
+        site, plates = placement.site, placement.plates
+        assert site.score_function is not None and site.log_prob is not None
+        reward = sum(project(tensor, source, plates) for source, tensor in rewards.items())
+        for source, tensor in gains.items():
+            if not _in_other_iteration(source, plates):
+                reward = reward + project(tensor, source, plates)
+        total = total + (reward * project(site.score_function, plates, plates)).sum()
+        # The bound holds -log q, whose gradient is only noise in the mean term: take it out.
+        noise = site.log_prob if site.entropy_term is None else site.log_prob - site.entropy_term
+        total = total + _share(placement, kl_weight) * site.scaled(noise).sum() / len(noise)
+    return total
+
+
+def _share(placement: Placement, kl_weight: Tensor | float) -> Tensor | float:
+    return kl_weight if placement.group is None else 1.0
+
+
+def _mean_term_rewards(
+    placements: list[Placement], dependencies: Dependencies, kl_weight: Tensor | float, count: int
+) -> dict[Plates, Tensor]:
+    # Trace_ELBO leaves out every site that only the guide has. Those that a score-function draw
+    # affects must count, or the gradient is biased.
+    counted = {p.site.name for p in placements if not p.site.in_guide}
+    affected: set[str] = set()
+    for site in (p.site for p in placements if p.site.in_guide):
+        is_draw = site.kind is Kind.LATENT and site.score_function is not None
+        if is_draw or affected & dependencies.of(site):
+            affected.add(site.name)
+    counted |= affected
+
+    rewards: dict[Plates, Tensor] = {}
+    for placement in placements:
+        site = placement.site
+        if site.log_prob is not None and site.name in counted:
+            source = placement.plates if site.in_guide else site.plates
+            target = compact(tuple(plate for plate in source if plate.dim is not None))
+            factor = _share(placement, kl_weight) * (-1 if site.in_guide else 1) / count
+            term = project(site.scaled(), source, target) * factor
+            rewards[target] = rewards.get(target, 0.0) + term
+    return rewards
+
+
+def _correction_rewards(points: Points, advantage: Tensor | None) -> dict[Plates, Tensor]:
+    if advantage is None:
+        return {}
+    weighted = advantage * points.weight
+    return {
+        plates: weighted[:, points.spans[key]].reshape(len(weighted), *cell_shape(plates))
+        for key, plates in points.layout.groups.items()
+    }
+
+
+def _in_other_iteration(first: Plates, second: Plates) -> bool:
+    return any(a.name == b.name and a.iteration != b.iteration for a in first for b in second)

@@ -1,0 +1,1 @@
+"""What a trained guide predicts, and how well."""

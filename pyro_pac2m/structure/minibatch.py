@@ -1,0 +1,54 @@
+"""One minibatch for all particles."""
+
+from typing import Any
+
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+
+from pyro_pac2m._internals import vmap
+from pyro_pac2m.structure.sites import PARTICLE_PLATE
+
+
+class DifferentData(ValueError):
+    """The particles of one step saw different data."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(
+            f"The particles saw different data at {where}, but the loss compares them point by "
+            "point. The model or guide probably draws its own minibatch. Let Pyro draw it, with "
+            "`pyro.plate(name, size, subsample_size=...) as index`, or draw it outside and pass "
+            "it in as an argument."
+        )
+
+
+class Minibatch(Messenger):
+    """Gives each plate the indices that it first had."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.indices: dict[tuple[str, int, int | None], Any] = {}
+        #: The plates that have used their random numbers. A rerun forgets them, to use the same.
+        self.drawn: set[tuple[str, int, int | None]] = set()
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if not site_is_subsample(msg) or msg["name"] == PARTICLE_PLATE:
+            return
+        fn, given = msg["fn"], msg["value"]
+        size = fn.subsample_size
+        key = (msg["name"], int(fn.size), None if size is None else int(size))
+        if given is not None:
+            if not msg["done"] and not _same(given, self.indices.setdefault(key, given)):
+                raise DifferentData(f"plate '{msg['name']}'")
+            return
+        if key not in self.drawn:
+            self.drawn.add(key)
+            with vmap.outside_vmap():
+                self.indices.setdefault(key, fn.sample())
+        msg["value"], msg["done"] = self.indices[key], True
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and vmap.is_batched(first):
+        return False
+    return first is second or torch.equal(torch.as_tensor(first), torch.as_tensor(second))

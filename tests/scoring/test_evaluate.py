@@ -1,0 +1,391 @@
+"""Held-out scores against closed forms."""
+
+import math
+from contextlib import nullcontext
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoDelta, AutoDiagonalNormal, AutoNormal, AutoNormalMessenger
+from pyro.infer.reparam import LocScaleReparam, TransformReparam
+from torch.utils.data import DataLoader, TensorDataset
+
+from pyro_pac2m import PAC2Bayes, PAC2Warning, evaluate, log_likelihood
+from pyro_pac2m.scoring import stream
+from zoo import ZOO, N, data, groups, location, location_guide, standard
+
+PREDICTIVE_SD = math.sqrt(1 + 0.7**2)
+
+
+def predictive(sd=PREDICTIVE_SD):
+    return dist.Normal(0.2, sd)
+
+
+def test_normal_predictive_with_its_intervals():
+    y = predictive().sample([2000])
+    result = evaluate(location, location_guide, (y,), num_samples=2000)
+    exact = predictive().log_prob(y)
+    assert abs(result.elpd - exact.sum()) < 4 * result.mcse < 20
+    assert result.mlpd == pytest.approx(result.elpd / 2000)
+    assert result.se == pytest.approx(float(exact.std()) * math.sqrt(2000), rel=0.05)
+    assert (result.coverage_50, result.coverage_90) == pytest.approx((0.5, 0.9), abs=0.03)
+    widths = 2 * 0.6745 * PREDICTIVE_SD, 2 * 1.6449 * PREDICTIVE_SD
+    assert (result.width_50, result.width_90) == pytest.approx(widths, rel=0.03)
+    assert result.crps == pytest.approx(PREDICTIVE_SD / math.sqrt(math.pi), rel=0.04)
+    assert result.accuracy is None and "coverage_90" in repr(result)
+
+
+def test_the_monte_carlo_error_is_the_spread_over_seeds():
+    y = data(50) + 0.5
+    results = [
+        evaluate(location, location_guide, (y,), num_samples=2000, seed=s) for s in range(25)
+    ]
+    spread = torch.tensor([result.elpd for result in results]).std()
+    assert 0.6 < spread / torch.tensor([result.mcse for result in results]).mean() < 1.6
+
+
+def test_gamma_poisson_predictive_is_calibrated_despite_ties():
+    def model(y):
+        rate = pyro.sample("rate", dist.Exponential(1.0))
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Poisson(rate), obs=y)
+
+    exact = dist.GammaPoisson(torch.tensor(6.0), torch.tensor(3.0))
+    y = exact.sample([2000])
+    result = evaluate(
+        model, lambda y: pyro.sample("rate", dist.Gamma(6.0, 3.0)), (y,), num_samples=2000
+    )
+    assert result.mlpd == pytest.approx(float(exact.log_prob(y).mean()), abs=0.01)
+    assert (result.coverage_50, result.coverage_90) == pytest.approx((0.5, 0.9), abs=0.03)
+
+
+@pytest.mark.parametrize("family", ["Bernoulli", "Categorical", "OneHotCategorical"])
+def test_beta_bernoulli_predictive_with_accuracy(family):
+    labels = (torch.arange(100) < 60).long()
+    y = {"Bernoulli": labels.double(), "Categorical": labels}.get(family, torch.eye(2)[labels])
+
+    def model(y):
+        p = pyro.sample("p", dist.Beta(1.0, 1.0))
+        with pyro.plate("data", len(y)):
+            pyro.sample(
+                "y",
+                getattr(dist, family)(p if family == "Bernoulli" else torch.stack([1 - p, p])),
+                obs=y,
+            )
+
+    result = evaluate(
+        model, lambda y: pyro.sample("p", dist.Beta(8.0, 2.0)), (y,), num_samples=4000
+    )
+    assert result.elpd == pytest.approx(60 * math.log(0.8) + 40 * math.log(0.2), abs=1.5)
+    assert (result.accuracy, result.calibration_error) == pytest.approx((0.6, 0.2), abs=0.01)
+    assert result.coverage_90 is None
+
+
+def fixed(*args, **kwargs):
+    pyro.sample("mu", dist.Delta(torch.tensor(0.2)))
+
+
+def training_idioms(y, idiom):
+    likelihood = dist.Normal(standard("mu"), 1.0)
+    if idiom == "sequential":
+        for i in pyro.plate("data", len(y), subsample_size=2):
+            pyro.sample(f"y_{i}", likelihood, obs=y[i])
+    elif idiom == "batch of a loader":
+        with pyro.plate("data", 1000, subsample_size=len(y)):
+            pyro.sample("y", likelihood, obs=y)
+    elif idiom == "scale and penalty":
+        pyro.factor("penalty", torch.tensor(-5.0))
+        with pyro.plate("data", len(y)), poutine.scale(scale=7.0):
+            pyro.sample("y", likelihood, obs=y)
+    else:
+        with pyro.plate("data", len(y), subsample_size=50 if idiom == "large batch" else 2):
+            pyro.sample("y", likelihood, obs=pyro.subsample(y, event_dim=0))
+
+
+@pytest.mark.parametrize(
+    "idiom", ["sequential", "batch of a loader", "scale and penalty", "small batch", "large batch"]
+)
+def test_every_point_is_scored_once_in_order(idiom):
+    got = log_likelihood(training_idioms, fixed, {"y": data(7), "idiom": idiom}, num_samples=3)
+    torch.testing.assert_close(got, predictive(1.0).log_prob(data(7)).expand(3, 7))
+
+
+def test_masked_points_are_dropped():
+    def model(y):
+        mu = standard("mu")
+        with pyro.plate("data", N), poutine.mask(mask=y < 1e3):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+    y = data().index_fill(0, torch.tensor([1, 4]), 1e6)
+    result = evaluate(model, fixed, (y,))
+    torch.testing.assert_close(result.pointwise, predictive(1.0).log_prob(y[y < 1e3]))
+    assert result.crps < 2 and log_likelihood(model, fixed, (y,)).shape == (1000, 4)
+
+
+def test_batches_and_chunks_make_one_matrix(monkeypatch):
+    monkeypatch.setattr(stream, "_MAX_CHUNK", 7)
+    y = data(10)
+    whole = log_likelihood(location, location_guide, (y,), num_samples=30, seed=0)
+    loader = DataLoader(TensorDataset(y), batch_size=4, generator=torch.Generator())
+    torch.testing.assert_close(
+        log_likelihood(location, location_guide, loader, num_samples=30, seed=0), whole
+    )
+    assert whole.shape == (30, 10) and len(whole.unique(dim=0)) == 30
+
+
+@pytest.mark.filterwarnings("ignore:More draws")
+def test_evaluate_is_the_mean_of_the_matrix():
+    arguments = location, location_guide, (data(),)
+    matrix = log_likelihood(*arguments, num_samples=101, seed=0)
+    torch.testing.assert_close(
+        evaluate(*arguments, num_samples=101, seed=0).pointwise, matrix.exp().mean(0).log()
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 5, 20])
+@pytest.mark.parametrize("batch", [None, 4])
+def test_a_plate_size_that_is_baked_in_is_an_error(rows, batch):
+    def model(y):
+        mu = standard("mu")
+        with pyro.plate("data", 10, subsample_size=batch) as index:
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y[index] if batch else y)
+
+    with pytest.raises(ValueError, match=r"Plate 'data' has size 10.*len\(x\)"):
+        evaluate(model, location_guide, (data(rows),))
+
+
+@pytest.mark.parametrize("config", [LocScaleReparam(0.0), TransformReparam()])
+def test_a_reparameterised_observation_keeps_its_density(config):
+    family = dist.Normal if isinstance(config, LocScaleReparam) else dist.LogNormal
+
+    @poutine.reparam(config={"y": config})
+    def model(y):
+        mu = standard("mu")
+        with pyro.plate("data", N):
+            pyro.sample("y", family(mu, 3.0), obs=y)
+
+    y = data().exp()
+    torch.testing.assert_close(evaluate(model, fixed, (y,)).pointwise, family(0.2, 3.0).log_prob(y))
+
+
+def noisy(y):
+    mu = standard("mu")
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(mu, 1.0)), 1.0), obs=y)
+
+
+def encoder(y):
+    fixed()
+    with pyro.plate("data", len(y)):
+        pyro.sample("z", dist.Normal((y + 0.2) / 2, math.sqrt(0.5)))
+
+
+def table_guide(y):
+    fixed()
+    with pyro.plate("data", len(y)):
+        pyro.sample("z", dist.Normal(pyro.param("locs", torch.full((N,), 9.0)), 0.1))
+
+
+@pytest.mark.parametrize("rows", [N, N + 3])
+@pytest.mark.parametrize(
+    "kind", [AutoNormal, AutoDelta, AutoDiagonalNormal, AutoNormalMessenger, encoder, table_guide]
+)
+def test_local_latents_come_from_their_prior(rows, kind):
+    guide = kind
+    if isinstance(kind, type):
+        init = {"mu": torch.tensor(0.2), "z": torch.full((N,), 9.0)}
+        narrow = {} if kind is AutoDelta else {"init_scale": 1e-6}
+        guide = kind(noisy, init_loc_fn=lambda site: init[site["name"]], **narrow)
+    poutine.trace(lambda: guide(data()))()
+    got = evaluate(noisy, guide, (data(rows),), num_samples=8000).pointwise
+    torch.testing.assert_close(
+        got, predictive(math.sqrt(2)).log_prob(data(rows)), atol=0.06, rtol=0
+    )
+
+
+def test_an_exact_encoder_gives_the_marginal_likelihood_in_every_draw():
+    got = log_likelihood(noisy, encoder, (data(9),), local="guide", num_samples=5)
+    torch.testing.assert_close(got, predictive(math.sqrt(2)).log_prob(data(9)).expand(5, 9))
+    assert evaluate(noisy, encoder, (data(9),), local="guide").coverage_90 is None
+
+
+@pytest.mark.parametrize("rows", [N, N + 3])
+def test_a_table_of_training_latents_is_no_proposal(rows):
+    with pytest.raises(ValueError, match="local='guide' needs.*'z'"):
+        evaluate(noisy, table_guide, (data(rows),), local="guide")
+
+
+def test_a_guide_that_reads_the_scored_values_is_refused():
+    def guide(y):
+        pyro.sample("mu", dist.Normal(y.mean(), 0.1))
+
+    with pytest.raises(ValueError, match="computes 'mu' from the values observed at 'y'"):
+        evaluate(location, guide, (data(),))
+
+
+def test_known_groups_use_their_latents_and_new_groups_the_prior():
+    guide = AutoNormal(
+        groups, init_loc_fn=lambda site: torch.ones(site["fn"].shape()), init_scale=1e-9
+    )
+    guide(data(3, 2))
+    known = log_likelihood(groups, guide, (data(3, 4), 2), num_samples=2)
+    torch.testing.assert_close(known[0], dist.Normal(1.0, 1.0).log_prob(data(3, 4)).flatten())
+    with pytest.raises(ValueError, match=r"3 values of 'effect'.*data_plates=\['groups'\]"):
+        evaluate(groups, guide, (data(4, 2),))
+    new = evaluate(groups, guide, (data(4, 2),), data_plates=["groups"], num_samples=8000)
+    exact = dist.MultivariateNormal(torch.ones(2), torch.eye(2) + 1).log_prob(data(4, 2))
+    torch.testing.assert_close(new.pointwise, exact, atol=0.06, rtol=0)
+
+
+def test_enumerated_latents_are_summed_out():
+    def guide(y):
+        pyro.sample("locs", dist.Delta(torch.tensor([-1.0, 2.0]), event_dim=1))
+
+    got = log_likelihood(ZOO["enumerated_mixture"]().model, guide, (data(9),), num_samples=2)
+    each = dist.Normal(torch.tensor([-1.0, 2.0]), 1.0).log_prob(data(9)[:, None]).exp()
+    torch.testing.assert_close(got[1], (each @ torch.tensor([0.3, 0.7])).log())
+
+
+def test_it_warns_when_more_draws_would_change_the_answer():
+    with pytest.warns(PAC2Warning, match="More draws.*num_samples"):
+        evaluate(location, location_guide, (data(50) + 8,), num_samples=100)
+
+
+WHOLE = {
+    "minibatch": 100,
+    "subsampled_sequential_plate": N,
+    "subsampled_groups": 15,
+    "create_plates": 15,
+}
+WHOLE |= {
+    "groups_as_points": 5,
+    "subsampled_bernoulli": N,
+    "enumerated_hidden_markov": 5,
+    "haar_observed": N,
+}
+
+
+@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_idiom_can_be_scored(name):
+    case = ZOO[name]()
+    PAC2Bayes(2, vectorize_particles=False).loss(case.model, case.guide, *case.args)
+    result = evaluate(case.model, case.guide, case.args, num_samples=4, **case.options)
+    assert len(result.pointwise) == WHOLE.get(name, case.points) and math.isfinite(result.elpd)
+
+
+def test_a_latent_for_each_row_in_another_plate_gets_a_warning():
+    def model(y):
+        with pyro.plate("rows", N):
+            z = standard("z")
+        with pyro.plate("data", N):
+            pyro.sample("y", dist.Normal(z, 1.0), obs=y)
+
+    with pytest.warns(PAC2Warning, match="'z' has one value for each point of 'y'"):
+        log_likelihood(model, AutoNormal(model), (data(),), num_samples=2)
+
+
+def test_scoring_leaves_running_statistics_alone():
+    norm = torch.nn.BatchNorm1d(1)
+    evaluate(lambda y: location(norm(y[:, None])[:, 0].detach()), fixed, (data() + 100,))
+    assert norm.running_mean == 0 and norm.num_batches_tracked == 0
+
+
+def test_a_longer_batch_may_bring_new_local_latents():
+    def model(y):
+        for i in pyro.plate("data", len(y)):
+            pyro.sample(f"y_{i}", dist.Normal(0 * standard(f"z_{i}") + 0.2, 1.0), obs=y[i])
+
+    def guide(y):
+        for i in pyro.plate("data", len(y)):
+            pyro.sample(f"z_{i}", dist.Normal(y[i], 0.1))
+
+    got = log_likelihood(model, guide, [(part,) for part in data(5).split([2, 3])], num_samples=2)
+    torch.testing.assert_close(got[0], predictive(1.0).log_prob(data(5)))
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "y"),
+    [
+        (lambda mu: dist.Bernoulli(logits=mu), [0.25, 1.0]),
+        (lambda mu: dist.Multinomial(9, logits=mu * torch.arange(2)), [[1.0, 2.0], [4.0, 4.0]]),
+    ],
+)
+def test_there_is_no_calibration_for_values_that_the_likelihood_cannot_draw(likelihood, y):
+    def model(y):
+        mu = standard("mu")
+        pyro.sample("none", dist.Normal(mu, 1.0).expand([0]).to_event(1), obs=torch.zeros(0))
+        with pyro.plate("data", 2):
+            pyro.sample("y", likelihood(mu), obs=y)
+
+    with pyro.validation_enabled(False):
+        result = evaluate(model, fixed, (torch.tensor(y),))
+    assert len(result.pointwise) == 2 and result.accuracy is result.crps is None
+
+
+@pytest.mark.parametrize(
+    "effects",
+    [
+        lambda: standard("z", N),
+        lambda: standard("z", N, 2).sum(-1),
+        lambda: standard("z", 2, N).sum(-2),
+        lambda: standard("z", N).cumsum(-1),
+    ],
+)
+@pytest.mark.parametrize("in_plate", [True, False])
+def test_a_latent_for_each_row_under_to_event_gets_a_warning(effects, in_plate):
+    def model(y):
+        likelihood = dist.Normal(effects(), 1.0)
+        with pyro.plate("data", N) if in_plate else nullcontext():
+            pyro.sample("y", likelihood if in_plate else likelihood.to_event(1), obs=y)
+
+    with pytest.warns(PAC2Warning, match="'z' has one value for each point of 'y'"):
+        log_likelihood(model, AutoNormal(model), (data(),), num_samples=2)
+
+
+def test_as_many_weights_as_rows_get_no_warning():
+    def model(x, y):
+        mean = x @ standard("weight", N)
+        with pyro.plate("data", N):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    matrix = log_likelihood(model, AutoNormal(model), (data(N, N), data()), num_samples=2)
+    assert matrix.shape == (2, N)
+
+
+@pytest.mark.filterwarnings("ignore:More draws")
+@pytest.mark.parametrize(
+    "observe",
+    [
+        lambda y, z: pyro.factor("y", dist.Normal(z, 1.0).log_prob(y)),
+        lambda y, z: pyro.sample("y", dist.Normal(0.0, 1.0), obs=y - z),
+    ],
+)
+@pytest.mark.parametrize("make_guide", [AutoNormal, AutoDelta, AutoDiagonalNormal])
+def test_a_factor_or_residual_with_local_latents_on_another_size(observe, make_guide):
+    def model(y):
+        with pyro.plate("data", len(y)):
+            observe(y, standard("z"))
+
+    guide, y = make_guide(model), data(5)
+    guide(data(8))
+    result = evaluate(model, guide, (y,), num_samples=5000)
+    exact = dist.Normal(0.0, math.sqrt(2)).log_prob(y)
+    torch.testing.assert_close(result.pointwise, exact, atol=0.06, rtol=0)
+
+
+def test_a_guide_that_draws_the_training_points_first_is_told_the_cure():
+    def model(y):
+        mu = standard("mu")
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(mu + standard("z"), 1.0), obs=y)
+
+    def guide(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("z", dist.Normal(torch.zeros(8), 1.0))
+        standard("mu")
+
+    with pytest.raises(ValueError, match="draw 'mu' and the other global latents first"):
+        evaluate(model, guide, (data(5),))

@@ -1,0 +1,148 @@
+import math
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import SVI, RenyiELBO, Trace_ELBO, TraceMeanField_ELBO
+from pyro.optim import Adam, ExponentialLR
+from torch.utils.data import DataLoader, TensorDataset
+
+from harness import snapshot
+from pyro_pac2m import PAC2Bayes, fit
+from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.training.fit import Fit
+from zoo import N, data, location, location_guide, regression
+
+
+def quiet_fit(*args, **options):
+    return fit(*args, progress=False, **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        PAC2Bayes,
+        Trace_ELBO,
+        TraceMeanField_ELBO,
+        RenyiELBO,
+        lambda: Trace_ELBO().differentiable_loss,
+    ],
+)
+@pytest.mark.parametrize(
+    "optim", [lambda: None, lambda: Adam({"lr": 0.01}), lambda: lambda p: torch.optim.Adam(p, 0.01)]
+)
+def test_it_takes_the_steps_of_svi(make, optim):
+    svi = SVI(location, location_guide, Adam({"lr": 0.01}), make())
+    want = [svi.step(data()) for _ in range(5)], snapshot()
+    pyro.clear_param_store()
+    result = quiet_fit(
+        location, location_guide, (data(),), loss=make(), optim=optim(), num_steps=5, seed=0
+    )
+    torch.testing.assert_close((result.history["loss"].tolist(), snapshot()), want)
+
+
+@pytest.mark.parametrize("start", [data(3, 2), data(2, 3).T, data(3, 2).float()])
+def test_the_default_optimiser_is_adam_for_any_layout_and_changing_parameters(start):
+    def guide(y, with_extra):
+        shift = pyro.param("extra", start.clone()).sin().sum() if with_extra else 0.0
+        pyro.sample("mu", dist.Normal(pyro.param("loc", torch.zeros(())) + shift, 1.0))
+
+    def model(y, with_extra):
+        location(y)
+
+    batches, results = [(data(), True), (data(), False), (data(), True)], []
+    for optim in (None, Adam({"lr": 0.01})):
+        pyro.clear_param_store()
+        quiet_fit(model, guide, batches, optim=optim, num_steps=7, seed=0)
+        results.append(snapshot())
+    torch.testing.assert_close(*results)
+
+
+def test_it_finds_the_conjugate_posterior_and_says_when_it_has():
+    y = data() + 5
+    options = {"loss": PAC2Bayes(variance_weight=0), "seed": 0}
+    assert not quiet_fit(location, location_guide, (y,), num_steps=100, **options).converged
+    assert quiet_fit(
+        location, location_guide, (y,), num_steps=500, lr=0.1, final_lr=0.001, **options
+    ).converged
+    assert pyro.param("loc").item() == pytest.approx(float(y.sum()) / (N + 1), abs=0.03)
+    assert pyro.param("scale").item() == pytest.approx((N + 1) ** -0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("phase", np.linspace(0, 6, 7))
+@pytest.mark.parametrize("slope", [0.0, 0.02, -0.02])
+def test_a_smooth_wander_has_converged_and_a_trend_has_not(phase, slope):
+    checkpoints = np.arange(50)
+    curve = slope * checkpoints + 0.02 * np.sin(phase + checkpoints / 2)
+    history = pd.DataFrame({"log_predictive": curve})
+    assert Fit(location, location_guide, None, history, 0.0).converged == (slope == 0)
+
+
+@pytest.mark.parametrize(
+    "source", [list, iter, lambda b: DataLoader(TensorDataset(torch.cat([y for (y,) in b])), 4)]
+)
+def test_it_goes_round_the_batches(source):
+    sizes = []
+
+    def loss(model, guide, y):
+        sizes.append(len(y))
+        return Trace_ELBO().differentiable_loss(model, guide, y)
+
+    quiet_fit(
+        location, location_guide, source([(y,) for y in data(10).split(4)]), loss=loss, num_steps=7
+    )
+    assert sizes == [4, 4, 2, 4, 4, 2, 4]
+
+
+def test_a_nan_stops_it_before_the_parameters_are_spoiled():
+    batches = [(data(),), (data(),), (data() * math.nan,)]
+    with pyro.validation_enabled(False), pytest.warns(UserWarning, match="NaN"):
+        with pytest.raises(FloatingPointError, match="At step 2"):
+            quiet_fit(location, location_guide, batches, num_steps=5)
+    assert all(value.isfinite() for value in snapshot().values())
+
+
+def test_arrays_and_frames_become_tensors(float32):
+    frame = pd.DataFrame({"a": [1, 2], "b": [True, False], "c": pd.array([1, None], dtype="Int64")})
+    given = frame, frame["a"], frame["b"], np.array([0.5, 1.5])[::-1], 3
+    x, index, mask, y, number = Batches(given).single.args
+    torch.testing.assert_close(x, torch.tensor([[1, 1, 1], [2, 0, math.nan]]), equal_nan=True)
+    assert (index.dtype, mask.dtype, y.dtype, number) == (torch.long, torch.bool, torch.float32, 3)
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "message"),
+    [
+        (
+            (pd.DataFrame({"a": [1.0], "city": ["x"], "kind": pd.Categorical([1])}),),
+            {},
+            r"\['city', 'kind'\]",
+        ),
+        ((np.array(["a"]),), {}, r"data\[0\]"),
+        ([np.zeros((3, 2)), np.zeros(3)], {}, "a tuple such as"),
+        ([], {}, "empty"),
+        ((), {"num_steps": 0}, "num_steps"),
+        ((), {"lr": -1}, "lr"),
+        ((), {"lr": 0.1, "optim": Adam({})}, "With optim"),
+        ((), {"loss": Trace_ELBO}, r"Trace_ELBO\(\)"),
+        ((), {"loss": Trace_ELBO(), "compile": True}, "variance_weight=0"),
+    ],
+)
+def test_bad_input_is_named(given, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        quiet_fit(regression, location_guide, given, **options)
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_the_progress_bar_can_be_turned_off(progress, capsys):
+    fit(location, location_guide, (data(),), num_steps=3, progress=progress)
+    assert ("3/3" in capsys.readouterr().err) == progress
+
+
+def test_a_scheduler_steps():
+    optim = ExponentialLR({"optimizer": torch.optim.SGD, "optim_args": {"lr": 0.08}, "gamma": 0.5})
+    quiet_fit(location, location_guide, (data(),), optim=optim, num_steps=3)
+    assert [scheduler.get_last_lr() for scheduler in optim.optim_objs.values()] == [[0.01]] * 2
