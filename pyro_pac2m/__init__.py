@@ -3,7 +3,7 @@
 from pyro_pac2m._internals.stored import _blank, register_old_modules  # noqa: F401
 from pyro_pac2m.comparison.compare import compare
 from pyro_pac2m.ensemble import AutoEnsemble
-from pyro_pac2m.losses import PAC2Bayes, PACmBayes
+from pyro_pac2m.losses import PAC2Bayes, PACmBayes, PointwiseLoss
 from pyro_pac2m.messages import PAC2Warning
 from pyro_pac2m.scoring.evaluate import evaluate, log_likelihood
 from pyro_pac2m.training.fit import fit
@@ -17,6 +17,7 @@ __all__ = [
     "PAC2Bayes",
     "PAC2Warning",
     "PACmBayes",
+    "PointwiseLoss",
     "compare",
     "evaluate",
     "fit",

@@ -1,9 +1,12 @@
-"""Lower bounds on the log predictive density, as pure tensor functions.
+"""Lower bounds on the log predictive density.
 
-Each takes the log-likelihoods ``[K, ...]`` of K particles and returns one value a point, ``[...]``.
+A bound takes the log-likelihoods ``[K, N]`` of K particles, and returns one value per point.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,6 +15,93 @@ from torch import Tensor
 MARGIN = 0.1
 _SERIES_RADIUS = 0.3
 _SERIES_TERMS = 14
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The mean log-likelihood, which is the ELBO's bound. Subclasses tighten it."""
+
+    #: The fields that may change on every step. A compiled graph gets them as tensors.
+    annealed: ClassVar[tuple[str, ...]] = ()
+    #: If set, the bound holds only for log-likelihoods below this.
+    log_max: float | None = field(default=None, kw_only=True)
+
+    def __call__(self, log_lik: Tensor) -> Tensor:
+        return log_lik.sum(0) / len(log_lik)  # Tensor.mean's backward pass divides all K rows
+
+    def advantage(self, log_lik: Tensor) -> Tensor:
+        """``[K, N]``: how much each particle adds to the bound, which discrete guides need.
+
+        Row k is the bound less a baseline that does not depend on particle k. By default that is
+        the bound with the other particles' mean in its place.
+        """
+        others = mean_without_each(log_lik)
+        rows = range(len(log_lik))
+        baselines = [
+            self(torch.cat([log_lik[:k], others[k, None], log_lik[k + 1 :]])) for k in rows
+        ]
+        return self(log_lik) - torch.stack(baselines)
+
+    def for_ensemble(self) -> "Bound":
+        """The bound for particles that are the whole guide, rather than a sample from it."""
+        return self
+
+
+@dataclass(frozen=True)
+class SecondOrder(Bound):
+    """``mean(l) + variance_weight · h · var(exp(l - M))``, from Masegosa (2020)."""
+
+    annealed = ("variance_weight",)
+    variance_weight: Tensor | float = 1.0
+    tight: bool = True
+    ddof: int = 1
+
+    def __call__(self, log_lik: Tensor) -> Tensor:
+        term = variance_term(log_lik, tight=self.tight, log_max=self.log_max, ddof=self.ddof)
+        return super().__call__(log_lik) + self.variance_weight * term
+
+    def advantage(self, log_lik: Tensor) -> Tensor:
+        term = variance_term(log_lik, tight=self.tight, log_max=self.log_max)
+        others = variance_term_without_each(log_lik, tight=self.tight, log_max=self.log_max)
+        return log_lik.mean(0) - mean_without_each(log_lik) + self.variance_weight * (term - others)
+
+    def for_ensemble(self) -> Bound:
+        return replace(self, ddof=0)
+
+
+@dataclass(frozen=True)
+class LogMeanExp(Bound):
+    """``log mean exp(l)``, from Morningstar, Alemi and Dillon (2020)."""
+
+    def __call__(self, log_lik: Tensor) -> Tensor:
+        return log_mean_exp(log_lik)
+
+    def advantage(self, log_lik: Tensor) -> Tensor:
+        return log_mean_exp(log_lik) - log_mean_exp_without_each(log_lik)
+
+
+@dataclass(frozen=True)
+class Custom(Bound):
+    """Any callable as a bound, with its result checked."""
+
+    function: Callable[[Tensor], Tensor]
+
+    def __call__(self, log_lik: Tensor) -> Tensor:
+        result = self.function(log_lik)
+        if not isinstance(result, Tensor) or result.shape != log_lik.shape[1:]:
+            found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result)
+            raise ValueError(
+                f"bound must return one value per point, a tensor of shape ({log_lik.shape[1]},), "
+                f"for log-likelihoods of shape {tuple(log_lik.shape)}, but it returned {found}. "
+                "Reduce over dim 0, the particles, and over nothing else."
+            )
+        return result
+
+
+def mean_without_each(log_lik: Tensor) -> Tensor:
+    """``[K, ...]``: row k is the mean of all particles but k."""
+    mean = log_lik.mean(0)
+    return mean + (mean - log_lik) / (len(log_lik) - 1)
 
 
 def log_mean_exp(log_lik: Tensor) -> Tensor:

@@ -1,23 +1,223 @@
-"""The losses. Each is one bound from :mod:`pyro_pac2m.bounds` on the shared base."""
+"""The losses: a bound from :mod:`pyro_pac2m.bounds` behind the interface of Trace_ELBO."""
 
+import inspect
 import math
-from collections.abc import Iterable
-from typing import Any
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
-import torch
+from pyro.infer import ELBO
+from pyro.infer.enum import get_importance_trace
 from torch import Tensor
 
 from pyro_pac2m import bounds
-from pyro_pac2m.arguments import checked_number, checked_weight
-from pyro_pac2m.base import PointwiseLoss
-from pyro_pac2m.objective.step import Weights
-from pyro_pac2m.structure.points import Points
-from pyro_pac2m.structure.roles import Role
+from pyro_pac2m._internals.stored import Stored
+from pyro_pac2m.arguments import checked_count, checked_number, checked_weight
+from pyro_pac2m.engines.runner import Settings
+from pyro_pac2m.objective.step import Objective
+from pyro_pac2m.objective.terms import Summands, Terms
+from pyro_pac2m.stepper import Stepper
+from pyro_pac2m.structure.explanation import Explanation
+from pyro_pac2m.structure.program import Call
+from pyro_pac2m.structure.roles import Selection
 
-# A log-probability of zero can come out a little above it.
-_LOG_MAX_SLACK = 1e-5
+Function = Callable[..., Any]
+#: Checked as they are set, so that a refused value leaves the old one.
+_NUMBERS = {"kl_weight": checked_weight, "variance_weight": checked_weight}
+_Loss = TypeVar("_Loss", bound=type)
 
 
+class PointwiseLoss(Stored, ELBO):
+    r"""A loss made of any bound :math:`f` on a point's log predictive density.
+
+    With :math:`l_{ki}` the log-likelihood of point :math:`i` under particle :math:`k`,
+
+    .. math::
+
+        \text{loss} = -\sum_i w_i f(l_{\cdot i}) + \mathrm{KL}(q \,\|\, p).
+
+    This one is the ELBO::
+
+        PointwiseLoss(bound=lambda log_lik: log_lik.mean(0))
+
+    Every keyword argument is also an attribute, which can be changed between steps. The positional
+    arguments that are not listed here are those of :class:`pyro.infer.ELBO`.
+
+    :param num_particles: Draws from the guide. An ensemble's members replace them.
+    :param vectorize_particles: ``None`` picks the fastest engine that agrees with the loop,
+        ``True`` is Pyro's particle plate, and ``False`` the loop.
+    :param bound: Any callable from log-likelihoods ``[K, N]`` to one value per point, ``[N]``.
+    :param kl_weight: Multiplies the KL term of the parameters.
+    :param data_plates: The plates whose cells are the points. By default, all of a data site's.
+    :param data_sites: The observed sites or factors that are data. Others count as prior.
+    :param compile: Compile loss and gradient into one graph, with torch's inductor.
+    :param particle_chunk: Keep the activations of only this many particles in memory.
+    """
+
+    _is_changed: bool
+
+    def __init__(
+        self,
+        num_particles: int = 16,
+        max_plate_nesting: float = math.inf,
+        max_iarange_nesting: float | None = None,
+        vectorize_particles: bool | None = None,
+        strict_enumeration_warning: bool = True,
+        ignore_jit_warnings: bool = False,
+        jit_options: dict[str, Any] | None = None,
+        retain_graph: bool | None = None,
+        tail_adaptive_beta: float = -1.0,
+        *,
+        bound: Callable[[Tensor], Tensor],
+        kl_weight: float = 1.0,
+        data_plates: Iterable[str] | None = None,
+        data_sites: Iterable[str] | None = None,
+        compile: bool = False,
+        particle_chunk: int | None = None,
+    ) -> None:
+        if hasattr(self, "_bound"):
+            raise TypeError(
+                f"{type(self).__name__} defines _bound, which is never called. Pass the function "
+                "as PointwiseLoss(bound=...)."
+            )
+        super().__init__(
+            checked_count("num_particles", num_particles),
+            max_plate_nesting,
+            max_iarange_nesting,
+            False,  # or ELBO would count the particle plate into max_plate_nesting
+            strict_enumeration_warning,
+            ignore_jit_warnings,
+            jit_options,
+            retain_graph,
+            tail_adaptive_beta,
+        )
+        self.vectorize_particles: Any = vectorize_particles
+        if bound is not _OF_SUBCLASS:
+            self.bound = bound
+        self.kl_weight = kl_weight
+        self.data_plates, self.data_sites = Selection.of(data_plates, data_sites)
+        self.compile, self.particle_chunk = compile, particle_chunk
+        self._restore({})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Every setting passes through here, so that none can go stale."""
+        if name in _NUMBERS:
+            value = _NUMBERS[name](name, value)
+        super().__setattr__(name, value)
+        vars(self)["_is_changed"] = True
+
+    @property
+    def stepper(self) -> Stepper:
+        """Takes this loss's steps, with its current settings. It is for the package's own use."""
+        if self._is_changed:
+            self._stepper.configure(self._objective(), self._settings(), bool(self.compile))
+            vars(self)["_is_changed"] = False
+        return self._stepper
+
+    @property
+    def terms(self) -> Terms | None:
+        """The terms of the last loss, or None before the first."""
+        return None if self._stepper.summands is None else self._stepper.summands.terms()
+
+    def loss(self, model: Function, guide: Function, /, *args: Any, **kwargs: Any) -> float:
+        """An estimate of the loss."""
+        return self.stepper.eager(Call(model, guide, args, kwargs))[1]
+
+    def differentiable_loss(
+        self, model: Function, guide: Function, /, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """An estimate of the loss, whose ``backward()`` gives the training gradient."""
+        call = Call(model, guide, args, kwargs)
+        known = self.stepper.compiled(call)
+        return self.stepper.eager(call)[0] if known is None else known.differentiable_loss()
+
+    def loss_and_grads(
+        self, model: Function, guide: Function, /, *args: Any, **kwargs: Any
+    ) -> float:
+        """Add the training gradient to the parameters' ``.grad``, and return the loss."""
+        call = Call(model, guide, args, kwargs)
+        known = self.stepper.compiled(call)
+        if known is not None:
+            known.backward(self.retain_graph)
+            return known.value
+        loss, value = self.stepper.eager(call)
+        if loss.requires_grad:
+            loss.backward(retain_graph=self.retain_graph)
+        return value
+
+    def explain(
+        self, model: Function, guide: Function, /, *args: Any, **kwargs: Any
+    ) -> Explanation:
+        """Show each site's role, the data points, and the engine with the reason for it."""
+        return self.stepper.explain(Call(model, guide, args, kwargs))
+
+    def _get_trace(self, model: Function, guide: Function, args: Any, kwargs: Any) -> Any:
+        """The traces of one particle, as ELBO requires."""
+        return get_importance_trace("flat", self.max_plate_nesting, model, guide, args, kwargs)
+
+    def _checked_bound(self) -> bounds.Bound:
+        if not callable(self.bound) or isinstance(self.bound, type):
+            raise TypeError(f"bound must be a function from [K, N] to [N], not {self.bound!r}.")
+        return bounds.Custom(self.bound)
+
+    def _objective(self) -> Objective:
+        selection = Selection.of(self.data_plates, self.data_sites)
+        return Objective(self._checked_bound(), self.kl_weight, selection)
+
+    def _settings(self) -> Settings:
+        vectorize, chunk = self.vectorize_particles, self.particle_chunk
+        if not (vectorize is None or isinstance(vectorize, numbers.Integral)):
+            raise ValueError(f"vectorize_particles must be None, True or False, not {vectorize!r}.")
+        return Settings(
+            checked_count("num_particles", self.num_particles),
+            None if vectorize is None else bool(vectorize),
+            None if chunk is None else checked_count("particle_chunk", chunk),
+            self.max_plate_nesting,
+        )
+
+    def _stored_state(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        stepper = state.pop("_stepper")
+        summands = stepper.summands and tuple(stepper.summands)
+        return state | {"_summands": summands, "_has_advised": stepper.has_advised}
+
+    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
+        del state["_plans"], state["_graphs"]
+        renamed = {"_parts": "_summands", "_kl_weight": "kl_weight"}
+        renamed["_variance_weight"] = "variance_weight"
+        return {renamed.get(name, name): value for name, value in state.items()}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        summands, has_advised = state.pop("_summands", None), state.pop("_has_advised", False)
+        vars(self).update(state)
+        self._stepper = Stepper(self._objective(), self._settings())
+        self._stepper.summands = summands and Summands(*summands)
+        self._stepper.has_advised = has_advised
+
+
+#: In place of ``bound``, for a subclass that builds it from its own settings.
+_OF_SUBCLASS: Any = object()
+
+
+def _with_base_arguments(cls: _Loss) -> _Loss:
+    """Show ``*args`` and ``**options`` by name, in ``help`` and in the manual."""
+    base, own = (inspect.signature(c).parameters.values() for c in (PointwiseLoss, cls))
+    named = [p for p in (*own, *base) if p.name not in ("args", "options", "bound")]
+    cls.__signature__ = _OwnSignature(cls, sorted(named, key=lambda p: p.kind))  # type: ignore[attr-defined]
+    return cls
+
+
+class _OwnSignature:
+    """A class's signature, which its subclasses and instances do not inherit."""
+
+    def __init__(self, cls: type, parameters: list[inspect.Parameter]) -> None:
+        self._cls, self._signature = cls, inspect.Signature(parameters)
+
+    def __get__(self, instance: object, owner: type) -> inspect.Signature | None:
+        return self._signature if instance is None and owner is self._cls else None
+
+
+@_with_base_arguments
 class PAC2Bayes(PointwiseLoss):
     r"""The second-order PAC-Bayes loss, a replacement for :class:`~pyro.infer.Trace_ELBO`.
 
@@ -35,125 +235,46 @@ class PAC2Bayes(PointwiseLoss):
 
     Masegosa (2020), *Learning under Model Misspecification*, arXiv:1912.08335.
 
-    :param num_particles: Draws from the guide, at least 2. An ensemble's members replace them.
-    :param vectorize_particles: ``None`` picks the fastest engine that agrees with the loop,
-        ``True`` is Pyro's particle plate, and ``False`` the loop. The other positional arguments
-        are those of :class:`pyro.infer.ELBO`.
+    It takes the arguments of :class:`PointwiseLoss`, without ``bound``, and these:
+
     :param tight: The paper's PAC²\ :sub:`T`. ``False`` gives its PAC², with :math:`h = 1/2`.
     :param variance_weight: Multiplies the variance term; 0 gives Trace_ELBO.
     :param log_max: A known upper bound :math:`M` on each point's log-likelihood, such as 0 for
         discrete data. By default :math:`M` lies just above the best particle.
-    :param kl_weight: Multiplies the KL term of the parameters.
-    :param data_plates: The plates whose cells are the points. By default, all of a data site's.
-    :param data_sites: The observed sites or factors that are data. Others count as prior.
-    :param compile: Compile loss and gradient into one graph with :func:`torch.compile`.
-    :param particle_chunk: Keep the activations of only this many particles in memory.
     """
 
     def __init__(
         self,
-        num_particles: int = 16,
-        max_plate_nesting: float = math.inf,
-        max_iarange_nesting: float | None = None,
-        vectorize_particles: bool | None = None,
-        strict_enumeration_warning: bool = True,
-        ignore_jit_warnings: bool = False,
-        jit_options: dict[str, Any] | None = None,
-        retain_graph: bool | None = None,
-        tail_adaptive_beta: float = -1.0,
-        *,
+        *args: Any,
         tight: bool = True,
         variance_weight: float = 1.0,
         log_max: float | None = None,
-        kl_weight: float = 1.0,
-        data_plates: Iterable[str] | None = None,
-        data_sites: Iterable[str] | None = None,
-        compile: bool = False,
-        particle_chunk: int | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            num_particles,
-            max_plate_nesting,
-            max_iarange_nesting,
-            vectorize_particles,
-            strict_enumeration_warning,
-            ignore_jit_warnings,
-            jit_options,
-            retain_graph,
-            tail_adaptive_beta,
-            kl_weight=kl_weight,
-            data_plates=data_plates,
-            data_sites=data_sites,
-            compile=compile,
-            particle_chunk=particle_chunk,
-        )
-        self.tight = tight
-        self.log_max = None if log_max is None else checked_number("log_max", log_max)
-        self.variance_weight = variance_weight
+        self.tight, self.variance_weight, self.log_max = tight, variance_weight, log_max
+        super().__init__(*args, bound=_OF_SUBCLASS, **options)
 
-    @property
-    def variance_weight(self) -> float:
-        """The weight of the variance term. It can be changed between steps."""
-        return self._variance_weight
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "variance_weight" and hasattr(self, "num_particles"):
+            self._check_particles(checked_weight(name, value))
+        super().__setattr__(name, value)
 
-    @variance_weight.setter
-    def variance_weight(self, value: float) -> None:
-        self._variance_weight = self._checked_variance_weight(value)
-
-    def _checked_variance_weight(self, value: float) -> float:
-        weight = checked_weight("variance_weight", value)
-        if weight and self.num_particles == 1:
+    def _check_particles(self, variance_weight: float) -> None:
+        if variance_weight and self.num_particles == 1:
             raise ValueError(
                 "num_particles=1 leaves no variance to estimate. Use num_particles of 2 or more "
                 "(the default is 16), or variance_weight=0 for the plain ELBO."
             )
-        return weight
 
-    def _bound(self, log_lik: Tensor, weights: Weights, ddof: int) -> Tensor:
-        mean = log_lik.sum(0) / len(log_lik)  # Tensor.mean's backward pass divides all K rows
-        if "variance_weight" not in weights:
-            return mean
-        term = bounds.variance_term(log_lik, tight=self.tight, log_max=self.log_max, ddof=ddof)
-        return mean + weights["variance_weight"] * term
-
-    def _advantage(self, log_lik: Tensor, weights: Weights) -> Tensor | None:
-        if "variance_weight" not in weights or len(log_lik) == 1:
-            return None
-        term = bounds.variance_term(log_lik, tight=self.tight, log_max=self.log_max)
-        others = bounds.variance_term_without_each(log_lik, tight=self.tight, log_max=self.log_max)
-        return weights["variance_weight"] * (term - others)
-
-    def _weights(self) -> dict[str, float]:
-        weight = self._checked_variance_weight(self.variance_weight)
-        return super()._weights() | ({"variance_weight": weight} if weight else {})
-
-    def _options(self) -> tuple[Any, ...]:
-        return (*super()._options(), self.tight, self.log_max)
-
-    def _has_correction(self) -> bool:
-        return self.variance_weight > 0
-
-    def _excess(self, points: Points) -> Tensor:
-        assert self.log_max is not None
-        return torch.where(points.weight > 0, points.log_lik.detach().amax(0) - self.log_max, 0.0)
-
-    def _is_valid(self, points: Points) -> Tensor | None:
-        return None if self.log_max is None else ~(self._excess(points) > _LOG_MAX_SLACK).any()
-
-    def _invalid_message(self, points: Points) -> str:
-        worst = int(self._excess(points).nan_to_num(0.0).argmax())
-        group = next(key for key, span in points.spans.items() if span.start <= worst < span.stop)
-        members = [p for p in points.layout.placements if p.group == group]
-        name = next(p.site.name for p in members if p.role is Role.DATA)
-        has_locals = any(p.role is Role.LOCAL for p in members)
-        return (
-            f"A point at site '{name}' has log-likelihood "
-            f"{points.log_lik[:, worst].max().item():.6g}"
-            + (" (with log p - log q of its local latents)" if has_locals else "")
-            + f", above log_max={self.log_max:g}. Raise log_max, or leave it at None."
-        )
+    def _checked_bound(self) -> bounds.Bound:
+        self._check_particles(self.variance_weight)
+        log_max = None if self.log_max is None else checked_number("log_max", self.log_max)
+        if not self.variance_weight:
+            return bounds.Bound()
+        return bounds.SecondOrder(self.variance_weight, self.tight, log_max=log_max)
 
 
+@_with_base_arguments
 class PACmBayes(PointwiseLoss):
     r"""The multi-sample PAC-Bayes loss, a replacement for :class:`~pyro.infer.Trace_ELBO`.
 
@@ -162,19 +283,13 @@ class PACmBayes(PointwiseLoss):
         \text{loss} = -\sum_i w_i \log \operatorname{mean}_k e^{l_{ki}} + \mathrm{KL}(q \,\|\, p)
 
     For local latents this is the importance-weighted bound, and with one particle the ELBO. It
-    takes the arguments of :class:`PAC2Bayes`, without ``tight``, ``variance_weight`` and
-    ``log_max``.
+    takes the arguments of :class:`PointwiseLoss`, without ``bound``.
 
     Morningstar, Alemi and Dillon (2020), arXiv:2010.09629.
     """
 
-    def _bound(self, log_lik: Tensor, weights: Weights, ddof: int) -> Tensor:
-        return bounds.log_mean_exp(log_lik)
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, bound=_OF_SUBCLASS, **options)
 
-    def _advantage(self, log_lik: Tensor, weights: Weights) -> Tensor | None:
-        if len(log_lik) == 1:
-            return None
-        mean = log_lik.mean(0)
-        mean_of_others = mean + (mean - log_lik) / (len(log_lik) - 1)
-        others = bounds.log_mean_exp_without_each(log_lik) - mean_of_others
-        return bounds.log_mean_exp(log_lik) - mean - others
+    def _checked_bound(self) -> bounds.Bound:
+        return bounds.LogMeanExp()

@@ -16,6 +16,10 @@ class PAC2Warning(UserWarning):
     """The result is right, but probably not what you wanted. The message says what to change."""
 
 
+class NotCompilable(Exception):
+    """Why a step must run eagerly."""
+
+
 def warn(message: str, category: type[Warning] = PAC2Warning) -> None:
     """Warn, pointing at the user's own line."""
     level, frame = 1, inspect.currentframe()

@@ -129,3 +129,8 @@ def assert_unchanged(before):
     torch.testing.assert_close(snapshot(), before, rtol=0, atol=0)
     for _, param in pyro.get_param_store().named_parameters():
         assert param.grad is None or not param.grad.any()
+
+
+def compiled_steps(loss):
+    compiler = loss.stepper.compiler
+    return 0 if compiler is None else compiler.compiled_steps

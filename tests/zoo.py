@@ -31,6 +31,8 @@ class Case:
     plate: bool = True
     options: dict = field(default_factory=dict)
     enumerates: bool = False
+    #: The latents that belong to a point, with the guide's sites that draw them.
+    local: tuple = ()
     #: A pattern for the warnings that the case rightly gets.
     warns: str | None = None
 
@@ -54,6 +56,10 @@ def normal_guide(model):
 
 def auto_case(model, *args, **options):
     return Case(model, normal_guide(model), args, **options)
+
+
+def auto_sites(*names):
+    return (*names, *(f"{name}_unconstrained" for name in names))
 
 
 def location(y):
@@ -185,7 +191,7 @@ def continuous_obs_mask():
         with pyro.plate("data", N):
             pyro.sample("y", dist.Normal(mu, 1.0), obs=y, obs_mask=seen)
 
-    return auto_case(model, data(), torch.arange(N) < 4, points=4)
+    return auto_case(model, data(), torch.arange(N) < 4, points=4, local=auto_sites("y_unobserved"))
 
 
 @case
@@ -283,7 +289,11 @@ def schools(y):
 
 @case
 def loc_scale_latent():
-    return auto_case(poutine.reparam(schools, {"theta": reparam.LocScaleReparam()}), data())
+    return auto_case(
+        poutine.reparam(schools, {"theta": reparam.LocScaleReparam()}),
+        data(),
+        local=auto_sites("theta_decentered"),
+    )
 
 
 @case
@@ -333,7 +343,12 @@ def stable_observed():
         with pyro.plate("data", N):
             pyro.sample("y", dist.Stable(1.5, 0.3, 1.0, mu), obs=y)
 
-    return auto_case(poutine.reparam(model, {"y": reparam.StableReparam()}), data(), engine="plate")
+    return auto_case(
+        poutine.reparam(model, {"y": reparam.StableReparam()}),
+        data(),
+        engine="plate",
+        local=auto_sites(*(f"y_{a}_{b}" for a in "zt" for b in ("uniform", "exponential"))),
+    )
 
 
 # Contributed modules
@@ -437,7 +452,7 @@ def derivative_in_the_model():
         with pyro.plate("data", N):
             pyro.sample("y", dist.Normal(slope + standard("z"), 1.0), obs=y)
 
-    return auto_case(model, data(), engine="loop", plate=False)
+    return auto_case(model, data(), engine="loop", plate=False, local=auto_sites("z"))
 
 
 # Local latents
@@ -467,7 +482,7 @@ def autoencoder(beta=1.0, pixels="event"):
             with poutine.scale(scale=beta):
                 pyro.sample("z", dist.Normal(loc, 0.7).to_event(1))
 
-    return Case(model, guide, (data(N, 3),), plate=pixels != "none")
+    return Case(model, guide, (data(N, 3),), plate=pixels != "none", local=("z",))
 
 
 ZOO["vae"] = autoencoder
@@ -496,7 +511,14 @@ def subsampled_groups():
 
 @case
 def groups_as_points():
-    return auto_case(groups, data(5, 3), 2, points=2, options={"data_plates": ["groups"]})
+    return auto_case(
+        groups,
+        data(5, 3),
+        2,
+        points=2,
+        options={"data_plates": ["groups"]},
+        local=auto_sites("effect"),
+    )
 
 
 @case
@@ -532,13 +554,13 @@ def coins_guide(y, batch=None, infer=None):
 
 @case
 def subsampled_bernoulli():
-    return Case(coins, coins_guide, (data(), 3), points=3)
+    return Case(coins, coins_guide, (data(), 3), points=3, local=("z",))
 
 
 @case
 def bernoulli_with_baseline():
     infer = {"baseline": {"use_decaying_avg_baseline": True}}
-    return Case(coins, functools.partial(coins_guide, infer=infer), (data(),))
+    return Case(coins, functools.partial(coins_guide, infer=infer), (data(),), local=("z",))
 
 
 def mixture(y):
@@ -648,13 +670,25 @@ GUIDES = {
     "AutoCallable": laplace_and_callable,
     "easyguide": easy,
 }
+LOCAL_SCHOOLS = {
+    **dict.fromkeys(["AutoNormal", "AutoGuideList"], auto_sites("theta")),
+    **dict.fromkeys([name for name in GUIDES if name.endswith("Messenger")], ("theta",)),
+    "easyguide": ("theta", "local"),
+}
 POINT_ESTIMATES = {"AutoDelta", "AutoLaplaceApproximation"}
 
 
 def guide_case(name):
     warns = "same likelihood" if name in POINT_ESTIMATES | {"AutoCallable"} else None
     engine = "plate" if name == "AutoNormalizingFlow" else "vmap"  # splines index by masks
-    return Case(schools, GUIDES[name](schools), (data(),), engine=engine, warns=warns)
+    return Case(
+        schools,
+        GUIDES[name](schools),
+        (data(),),
+        engine=engine,
+        warns=warns,
+        local=LOCAL_SCHOOLS.get(name, ()),
+    )
 
 
 ZOO.update({name: functools.partial(guide_case, name) for name in GUIDES})
@@ -665,7 +699,7 @@ def auto_discrete_parallel():
     guide = auto.AutoGuideList(model := config_enumerate(coins))
     guide.append(auto.AutoNormal(poutine.block(model, hide=["z"])))
     guide.append(auto.AutoDiscreteParallel(poutine.block(model, expose=["z"])))
-    return Case(model, guide, (data(),), warns="use TraceEnum_ELBO")
+    return Case(model, guide, (data(),), warns="use TraceEnum_ELBO", local=("z",))
 
 
 @case

@@ -18,7 +18,7 @@ _HOMES = {
     "PointwiseLoss": "losses",
     "PAC2Bayes": "losses",
     "PACmBayes": "losses",
-    "Terms": "objective.step",
+    "Terms": "objective.terms",
     "Explanation": "structure.explanation",
     "Evaluation": "scoring.evaluate",
     "Fit": "training.fit",

@@ -8,7 +8,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
 from pyro_pac2m._internals import vmap
-from pyro_pac2m.base import PointwiseLoss
+from pyro_pac2m.losses import PointwiseLoss
 from pyro_pac2m.messages import warn
 
 
@@ -24,7 +24,10 @@ def arrange(losses: dict[str, Any], model_subsamples: bool) -> tuple[dict[str, A
     if not compiled:
         return losses, True
     draws = {
-        loss._settings() if isinstance(loss, PointwiseLoss) else None for loss in losses.values()
+        (loss.num_particles, loss.vectorize_particles, loss.particle_chunk)
+        if isinstance(loss, PointwiseLoss)
+        else None
+        for loss in losses.values()
     }
     if len(draws) == 1 or not model_subsamples:
         return losses, False

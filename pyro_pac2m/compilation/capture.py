@@ -10,10 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from pyro_pac2m._internals.autograd import quiet_gradients
 from pyro_pac2m.compilation.assumptions import Assumptions
-
-
-class NotCompilable(Exception):
-    """Why a step must run eagerly."""
+from pyro_pac2m.messages import NotCompilable
 
 
 def capture(

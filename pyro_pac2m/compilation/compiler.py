@@ -1,24 +1,20 @@
 """Finds the graph that fits a call, makes one when that pays, and otherwise says why not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyro.distributions as dist
 import torch
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
-from pyro_pac2m.compilation.capture import NotCompilable
-from pyro_pac2m.compilation.graph import Graph, Step
+from pyro_pac2m.compilation.graph import Graph, KnownGradients, TensorStep
 from pyro_pac2m.compilation.watch import Watch
-from pyro_pac2m.engines.base import Loop
 from pyro_pac2m.isolation.random_state import TorchState
 from pyro_pac2m.isolation.reachable import SCALARS
-from pyro_pac2m.messages import first_line, warn
+from pyro_pac2m.messages import NotCompilable, first_line, warn
 from pyro_pac2m.structure.program import Call
-
-if TYPE_CHECKING:
-    from pyro_pac2m.base import PointwiseLoss
 
 _MAX_GRAPHS = 8
 # Calls in a row without a graph, before the warning, and before we stop trying.
@@ -35,7 +31,9 @@ class _Entry:
     candidate: Watch | None = None
 
 
-class GraphCache:
+class Compiler:
+    """The graphs of one loss object."""
+
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
         self._num_graphs = self._misses = 0
@@ -43,66 +41,73 @@ class GraphCache:
         #: How many steps have run compiled.
         self.compiled_steps = 0
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return GraphCache, ()  # a copied or pickled loss starts afresh
+    def step(
+        self,
+        call: Call,
+        form: Any,
+        weights: dict[str, float],
+        make_step: Callable[[Call], TensorStep | None],
+    ) -> KnownGradients | None:
+        """Run the call compiled, or return None to have it run eagerly.
 
-    def step(self, loss: "PointwiseLoss", call: Call) -> Step | None:
-        """Run the call compiled, or return None to have it run eagerly."""
+        :param form: Equal for steps that differ in their ``weights`` alone.
+        :param make_step: Gives the function to compile, or None if it is too early for that.
+        """
         if not torch.is_grad_enabled():
             return None
         if not all(getattr(handler, "param_only", False) for handler in _PYRO_STACK):
             self._warn("a Pyro handler around the step could change the model")
             return None
-        weights = loss._weights()
         tensors: list[Tensor] = []
         objects: list[Any] = []
-        signature = [call.model, call.guide, loss._settings(), loss._options(), len(weights)]
+        signature = [call.model, call.guide, form, torch.get_default_dtype()]
         signature += [torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
-        signature += [dist.is_validation_enabled(), torch.get_default_dtype()]
         signature += [torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()]
+        signature.append(dist.is_validation_enabled())
         try:
             _describe((call.args, call.kwargs), signature, tensors, objects)
-            graph = self._find(loss, call, signature, tensors, objects)
-            if graph is None:
-                return None
-            graph.runs += 1
-            if graph.runs & (graph.runs - 1) == 0:
-                graph.verify(loss, call, tensors)
-            start = TorchState()
-            step = graph.run(tensors, weights)
+            graph, entry = self._find(signature)
+            if entry is not None and (step := make_step(call)) is not None:
+                graph = self._compile(entry, step, call, weights, tensors, [form, *objects])
+            result = None if graph is None else self._run(graph, call, tensors, weights)
         except Exception as error:
             self._entries, self._is_closed = [], True
             self._warn(str(error) if isinstance(error, NotCompilable) else _failure(error))
             return None
-        if step is None:
+        return result
+
+    def _run(
+        self, graph: Graph, call: Call, tensors: list[Tensor], weights: dict[str, float]
+    ) -> KnownGradients | None:
+        graph.runs += 1
+        if graph.runs & (graph.runs - 1) == 0:
+            graph.verify(call, tensors, weights)
+        start = TorchState()
+        result = graph.run(tensors, weights)
+        if result is None:
             # The eager step gets the same draws, and raises the real error if there is one.
             start.restore_torch()
             graph.misses += 1
             if graph.misses > max(_MAX_BROKEN_ASSUMPTIONS, graph.runs // 2):
-                self._entries, self._is_closed = [], True
-                self._warn("the model reads a tensor's value in Python, and that value changes")
+                raise NotCompilable(
+                    "the model reads a tensor's value in Python, and that value changes"
+                )
             return None
         graph.announce_params()
-        loss._parts, self._misses = step.parts, 0
+        self._misses = 0
         self.compiled_steps += 1
-        return step
+        return result
 
-    def _find(
-        self,
-        loss: "PointwiseLoss",
-        call: Call,
-        signature: list[Any],
-        tensors: list[Tensor],
-        objects: list[Any],
-    ) -> Graph | None:
+    def _find(self, signature: list[Any]) -> tuple[Graph | None, _Entry | None]:
+        """The graph that fits, or else the entry to compile for, or neither."""
         entry = next((entry for entry in self._entries if entry.signature == signature), None)
         change: str | None = "the shape or value of an argument"
         for graph in entry.graphs if entry else ():
             change = graph.change()
             if change is None:
-                return graph
+                return graph, None
         if self._is_closed:
-            return None
+            return None, None
         self._misses += 1
         if self._misses > _PATIENCE or self._num_graphs == _MAX_GRAPHS:
             self._warn(f"{change} keeps changing (pass what changes as a tensor argument)")
@@ -111,36 +116,29 @@ class GraphCache:
             self._entries.append(_Entry(signature))
             unused = [entry for entry in self._entries if not entry.graphs]
             self._entries = [e for e in self._entries if e.graphs or e in unused[-_GIVE_UP:]]
-            return None
-        return None if self._is_closed else self._compile(loss, call, entry, tensors, objects)
+        return None, None if self._is_closed else entry
 
     def _compile(
         self,
-        loss: "PointwiseLoss",
-        call: Call,
         entry: _Entry,
+        step: TensorStep,
+        call: Call,
+        weights: dict[str, float],
         tensors: list[Tensor],
         objects: list[Any],
     ) -> Graph | None:
-        plan = loss._plan(call)
-        if loss.particle_chunk is not None and loss.particle_chunk < plan.count:
-            raise NotCompilable("a graph cannot recompute the chunks of particle_chunk")
-        if isinstance(plan.engine, Loop) and plan.count > 1:
-            raise NotCompilable(f"the particles run in a loop ({plan.reason})")
         # After a change, wait for one eager step: a value that changes on each is not worth it.
-        is_steady = entry.candidate is not None and entry.candidate.change() is None
-        try:
-            if plan.engine is None:
+        watch = entry.candidate
+        if watch is None or watch.change() is not None:
+            try:
+                watch = entry.candidate = Watch(lambda: step(call, weights), call, objects)
+            except NotCompilable:
+                raise
+            except Exception:
+                return None  # such as a cleared parameter store: the eager step mends or reports it
+            if entry.graphs:
                 return None
-            entry.candidate = entry.candidate if is_steady else Watch(plan, call, objects)
-        except NotCompilable:
-            raise
-        except Exception:
-            return None  # such as a cleared parameter store: the eager step mends or reports it
-        if entry.graphs and not is_steady:
-            return None
-        assert entry.candidate is not None
-        entry.graphs.insert(0, Graph(loss, plan, call, tensors, entry.candidate))
+        entry.graphs.insert(0, Graph(step, call, weights, tensors, watch))
         entry.candidate = None
         self._num_graphs += 1
         return entry.graphs[0]

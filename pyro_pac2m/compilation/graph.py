@@ -1,47 +1,48 @@
 """One compiled step, and its checks against the eager one."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from pyro_pac2m._internals.autograd import leaves_of, quiet_gradients
-from pyro_pac2m.compilation.capture import NotCompilable, capture
+from pyro_pac2m.compilation.capture import capture
 from pyro_pac2m.compilation.kernel import Kernel
 from pyro_pac2m.compilation.watch import Watch
-from pyro_pac2m.engines.runner import Plan
 from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.objective.step import Parts
+from pyro_pac2m.messages import NotCompilable
 from pyro_pac2m.structure.program import Call
 
-if TYPE_CHECKING:
-    from pyro_pac2m.base import PointwiseLoss
+#: From a call and weights to a loss, tensors to report, and conditions that must hold.
+TensorStep = Callable[[Call, dict[str, Any]], tuple[Tensor, list[Tensor], list[Tensor]]]
 
 
 @dataclass
-class Step:
+class KnownGradients:
     """A loss whose gradients are already known."""
 
     value: float
     summary: Tensor
-    parts: Parts
+    reported: list[Tensor]
     inputs: list[Tensor]
     gradients: list[Tensor]
     #: How many of the inputs, from the first, are Pyro parameters.
     num_params: int
 
     def backward(self, retain_graph: bool | None) -> None:
+        """Add the gradients to ``.grad``, through any hooks."""
         torch.autograd.backward(self.inputs, self.gradients, retain_graph=retain_graph)
 
     def differentiable_loss(self) -> Tensor:
-        return _KnownGradients.apply(self.summary[1], self.gradients, *self.inputs)
+        """The loss as a tensor with these gradients."""
+        return _WithGradients.apply(self.summary[1], self.gradients, *self.inputs)
 
 
-class _KnownGradients(torch.autograd.Function):
+class _WithGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
         ctx.gradients = gradients
@@ -57,10 +58,15 @@ class Graph:
     """Its inputs are the parameters, the tensor arguments (trainable ones first), the weights."""
 
     def __init__(
-        self, loss: "PointwiseLoss", plan: Plan, call: Call, tensors: list[Tensor], watch: Watch
+        self,
+        step: TensorStep,
+        call: Call,
+        weights: dict[str, float],
+        tensors: list[Tensor],
+        watch: Watch,
     ) -> None:
         self._watch, self.runs, self.misses = watch, 0, 0
-        self._plan, self._weights = plan, loss._weights()
+        self._step, self._weights = step, weights
         self._order = sorted(range(len(tensors)), key=lambda i: not tensors[i].requires_grad)
 
         def rebuild(arguments: list[Tensor]) -> Call:
@@ -70,39 +76,36 @@ class Graph:
         # Copies, so that an argument is not mistaken for the same tensor in a closure.
         arguments = [_cut(tensors[i]) for i in self._order]
         with sandbox(call):
-            example = loss._outcome(plan, plan.run_engine(rebuild(arguments)), {**self._weights})
-        self._params = [p for p in leaves_of([example.loss]) if all(p is not a for a in arguments)]
+            example = step(rebuild(arguments), weights)[0]
+        self._params = [p for p in leaves_of([example]) if all(p is not a for a in arguments)]
         registered = set(watch.params.values())
         self._params.sort(key=lambda param: param not in registered)
         self._num_registered = len(registered.intersection(self._params))
         if not self._params:
             raise NotCompilable("the loss has no parameter to train")
         self._num_differentiable = len(self._params) + sum(t.requires_grad for t in tensors)
-        self._weight_tensors = [example.loss.new_tensor(w) for w in self._weights.values()]
+        self._weight_tensors = [example.new_tensor(w) for w in self._weights.values()]
         first, last = len(self._params), len(self._params) + len(arguments)
 
-        def step(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-            weights = dict(zip(self._weights, inputs[last:], strict=True))
-            outcome = loss._outcome(plan, plan.run_engine(rebuild(inputs[first:last])), {**weights})
-            is_valid = loss._is_valid(outcome.points)
-            return outcome.loss, list(outcome.parts), [] if is_valid is None else [is_valid]
+        def flat_step(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+            return step(rebuild(inputs[first:last]), dict(zip(weights, inputs[last:], strict=True)))
 
         with sandbox(call):
             carried = [slot.now() for slot in watch.rewritten]
             inputs = [*self._params, *arguments, *self._weight_tensors]
-            graph = capture(step, inputs, self._num_differentiable)
+            graph = capture(flat_step, inputs, self._num_differentiable)
         constants = {id(t) for t in (*graph.buffers(), *graph.parameters(), *vars(graph).values())}
         for slot, value in zip(watch.rewritten, carried, strict=True):
             if isinstance(value, Tensor) and id(value) in constants:
                 raise NotCompilable(f"the model carries '{slot.key}' from one run to the next")
-        self._kernel = Kernel(graph, self._params, inputs[first:], example.loss.is_cuda)
+        self._kernel = Kernel(graph, self._params, inputs[first:], example.is_cuda)
         self._param_sites = [_param_site(name, param) for name, param in watch.params.items()]
 
     def change(self) -> str | None:
         """What has changed since the graph was captured, if anything."""
         return self._watch.change() if self._kernel.fits() else "a tensor's shape, dtype or device"
 
-    def run(self, tensors: list[Tensor], weights: dict[str, float]) -> Step | None:
+    def run(self, tensors: list[Tensor], weights: dict[str, float]) -> KnownGradients | None:
         """The step, or None if something that the graph assumes does not hold for it."""
         if weights != self._weights:
             self._weights = weights
@@ -114,8 +117,10 @@ class Graph:
         holds, value = summary.tolist()
         if not holds:
             return None
-        parts, inputs = Parts(*rest[count:]), self._params + arguments
-        return Step(value, summary, parts, inputs[:count], rest[:count], self._num_registered)
+        inputs = (self._params + arguments)[:count]
+        return KnownGradients(
+            value, summary, rest[count:], inputs, rest[:count], self._num_registered
+        )
 
     def announce_params(self) -> None:
         """SVI learns from its trace which parameters to step."""
@@ -124,22 +129,22 @@ class Graph:
             for site in self._param_sites:
                 handler.trace.add_node(site["name"], **site)
 
-    def verify(self, loss: "PointwiseLoss", call: Call, tensors: list[Tensor]) -> None:
+    def verify(self, call: Call, tensors: list[Tensor], weights: dict[str, float]) -> None:
         """Raise :class:`NotCompilable` unless the eager path gives the same on the same draws."""
         with sandbox(call):
-            step = self.run(tensors, loss._weights())
-        if step is None:
+            known = self.run(tensors, weights)
+        if known is None:
             return
         with sandbox(call):
-            eager = loss._outcome(self._plan, self._plan.run_engine(call), {**loss._weights()})
-            expected = quiet_gradients(eager.loss, step.inputs)
-        is_coarse = torch.is_autocast_enabled(eager.loss.device.type)
-        rounding = (1e-2 if is_coarse else 1e-4) * (
-            1 + sum(abs(float(t)) for t in eager.parts.terms())
-        )
-        agrees = not abs(step.value - eager.loss.item()) > rounding and all(
+            loss, reported, _ = self._step(call, weights)
+            expected = quiet_gradients(loss, known.inputs)
+        is_coarse = torch.is_autocast_enabled(loss.device.type)
+        # Terms that cancel in the loss still round. Rows of particles are averaged.
+        sizes = [t.abs().sum() / (len(t) if t.dim() > 1 else 1) for t in (loss.detach(), *reported)]
+        rounding = (1e-2 if is_coarse else 1e-4) * (1 + float(max(sizes)))
+        agrees = not abs(known.value - loss.item()) > rounding and all(
             not (got - want).norm() > (0.1 if is_coarse else 0.01) * want.norm() + rounding / 10
-            for got, want in zip(step.gradients, expected, strict=True)
+            for got, want in zip(known.gradients, expected, strict=True)
         )
         if not agrees:
             raise NotCompilable(

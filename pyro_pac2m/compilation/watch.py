@@ -1,5 +1,6 @@
 """Notices when Python state that a graph has baked in changes."""
 
+from collections.abc import Callable
 from operator import attrgetter, getitem, is_
 from typing import Any
 
@@ -8,10 +9,9 @@ import pyro
 from pyro import poutine
 from torch import Tensor
 
-from pyro_pac2m.compilation.capture import NotCompilable
-from pyro_pac2m.engines.runner import Plan
 from pyro_pac2m.isolation.reachable import SCALARS, Reachable, Slot
 from pyro_pac2m.isolation.sandbox import sandbox
+from pyro_pac2m.messages import NotCompilable
 from pyro_pac2m.structure.program import Call, params_in
 
 _requires_grad = attrgetter("requires_grad")
@@ -20,12 +20,12 @@ _requires_grad = attrgetter("requires_grad")
 class Watch:
     """All that the model and guide can reach, but for what each run writes anew."""
 
-    def __init__(self, plan: Plan, call: Call, objects: list[Any]) -> None:
+    def __init__(self, run: Callable[[], Any], call: Call, objects: list[Any]) -> None:
         roots = [call.model, call.guide, *objects]
         with sandbox(call), poutine.trace(param_only=True) as params:
-            plan.run_engine(call)
+            run()
             before = Reachable(roots)
-            plan.run_engine(call)
+            run()
             rewritten = [slot for slot in before.slots if not _holds(slot)]
             _refuse_python_effects(before, rewritten)
         #: The unconstrained parameters that a run uses, by name.

@@ -1,7 +1,7 @@
 """Chooses the engine for a model, and falls back to the loop whenever it is in doubt."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from pyro_pac2m.engines.chunks import run_in_chunks
 from pyro_pac2m.engines.guard import OUTSIDE_RANDOMNESS, Disagreement, Objection, check_engine
 from pyro_pac2m.isolation.random_state import RandomState, preserved_random_state
 from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.messages import first_line, warn
+from pyro_pac2m.messages import NotCompilable, first_line, warn
 from pyro_pac2m.structure import same_data
 from pyro_pac2m.structure.dependencies import Dependencies, Provenance, tensors_in
 from pyro_pac2m.structure.minibatch import Minibatch
@@ -35,7 +35,19 @@ class Settings:
     num_particles: int
     vectorize: bool | None = None
     chunk: int | None = None
+    max_plate_nesting: float = math.inf
     is_training: bool = True
+
+
+@dataclass(frozen=True)
+class Particles:
+    """The sites of one step, with what is known of the model."""
+
+    sites: list[Site]
+    count: int
+    dependencies: Dependencies
+    #: Whether the particles are an ensemble's members, rather than draws.
+    is_ensemble: bool
 
 
 class Plan:
@@ -56,12 +68,23 @@ class Plan:
     def count(self) -> int:
         return self.program.ensemble_size or self.settings.num_particles
 
-    def run(self, call: Call, particles: range | None = None) -> list[Site]:
+    def run(self, call: Call, particles: range | None = None) -> Particles:
         """The sites of ``particles`` (by default all), on one minibatch."""
         self.prepare(call)
         sites = self._run_or_fall_back(call, particles)
         self.vet(call, sites)
-        return sites
+        return self._particles(sites)
+
+    def _particles(self, sites: list[Site]) -> Particles:
+        return Particles(sites, self.count, self.dependencies, bool(self.program.ensemble_size))
+
+    def fixed(self) -> Callable[[Call], Particles] | None:
+        """:meth:`run` without its checks, for a graph. None until an engine has been chosen."""
+        if self.settings.chunk is not None and self.settings.chunk < self.count:
+            raise NotCompilable("a graph cannot recompute the chunks of particle_chunk")
+        if isinstance(self.engine, Loop) and self.count > 1:
+            raise NotCompilable(f"the particles run in a loop ({self.reason})")
+        return (lambda call: self._particles(self.run_engine(call))) if self.engine else None
 
     def run_engine(
         self, call: Call, particles: range | None = None, engine: Engine | None = None
@@ -226,7 +249,7 @@ def shapes_of(call: Call) -> Hashable:
     return tuple(tensor.shape for tensor in tensors_in([call.args, call.kwargs]))
 
 
-class Plans:
+class Runners:
     """The plans of one loss object, which may serve several models."""
 
     _CAPACITY = 16
@@ -234,20 +257,16 @@ class Plans:
     def __init__(self) -> None:
         self._plans: list[tuple[Any, Plan]] = []
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Plans, ()  # a copied or pickled loss starts afresh
-
-    def get(self, call: Call, settings: Settings, max_plate_nesting: float) -> Plan:
+    def get(self, call: Call, settings: Settings) -> Plan:
         key = (
             *map(identity, (call.model, call.guide)),
             _kind([call.args, call.kwargs]),
             settings,
-            max_plate_nesting,
         )
         for known, plan in self._plans:
             if known == key:
                 return plan
-        plan = Plan(Program(max_plate_nesting), settings)
+        plan = Plan(Program(settings.max_plate_nesting), settings)
         self._plans = [(key, plan), *self._plans[: self._CAPACITY - 1]]
         return plan
 

@@ -3,14 +3,16 @@
 import torch
 
 from pyro_pac2m.engines.runner import Plan
+from pyro_pac2m.objective.step import Estimate
 from pyro_pac2m.structure.points import Points
 from pyro_pac2m.structure.program import Call
 from pyro_pac2m.structure.roles import Role
 from pyro_pac2m.structure.sites import Kind, Site
 
 
-def why_no_gain(plan: Plan, call: Call, sites: list[Site], points: Points) -> str | None:
+def why_no_gain(plan: Plan, call: Call, estimate: Estimate) -> str | None:
     """Why this loss will do little or nothing beyond the ELBO, with the cure."""
+    points, sites = estimate.points, estimate.particles.sites
     data = [p for p in points.layout.placements if p.role is Role.DATA]
     if not data:
         return (
@@ -53,7 +55,25 @@ def _particles_agree(plan: Plan, call: Call, sites: list[Site], points: Points) 
     )
 
 
+def log_max_message(estimate: Estimate, log_max: float) -> str:
+    """Names the point that lies furthest above ``log_max``."""
+    points = estimate.points
+    assert estimate.is_too_likely is not None
+    best = points.log_lik.detach().amax(0)
+    worst = int(best.where(estimate.is_too_likely, -torch.inf).argmax())
+    group = next(key for key, span in points.spans.items() if span.start <= worst < span.stop)
+    members = [p for p in points.layout.placements if p.group == group]
+    name = next(p.site.name for p in members if p.role is Role.DATA)
+    has_locals = any(p.role is Role.LOCAL for p in members)
+    return (
+        f"A point at site '{name}' has log-likelihood {best[worst].item():.6g}"
+        + (" (with log p - log q of its local latents)" if has_locals else "")
+        + f", above log_max={log_max:g}. Raise log_max, or leave it at None."
+    )
+
+
 def nan_message(sites: list[Site]) -> str:
+    """Pyro's warning about a NaN loss, with the sites to blame."""
     dense = [site for site in sites if site.log_prob is not None]
     names = [s.name for s in dense if s.scaled().isnan().any()]
     names = names or [s.name for s in dense if s.scaled().isinf().any()]

@@ -1,10 +1,9 @@
 """Gradient terms for guide sites that cannot be reparameterised."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from pyro_pac2m.bounds import Bound, mean_without_each
 from pyro_pac2m.structure.dependencies import Dependencies
 from pyro_pac2m.structure.plates import Plates, cell_shape, compact, project
 from pyro_pac2m.structure.points import Points
@@ -16,12 +15,12 @@ def score_surrogate(
     points: Points,
     dependencies: Dependencies,
     kl_weight: Tensor | float,
-    advantage: Callable[[Tensor], Tensor | None],
+    bound: Bound,
 ) -> Tensor | None:
     """A term whose gradient, added to the bound's pathwise one, makes that unbiased.
 
-    The mean term gets Trace_ELBO's plate-wise estimator. The correction gets one of its own, for
-    which ``advantage`` tells how much each particle adds to each point's correction.
+    The mean term gets Trace_ELBO's plate-wise estimator. The correction gets one of its own, from
+    how much each particle adds to it at each point.
     """
     placements = points.layout.placements
     scored = [p for p in placements if p.site.score_function is not None]
@@ -30,7 +29,7 @@ def score_surrogate(
     count = len(points.log_lik)
     with torch.no_grad():
         rewards = _mean_term_rewards(placements, dependencies, kl_weight, count)
-        gains = _correction_rewards(points, advantage(points.log_lik.detach()))
+        gains = _correction_rewards(points, bound)
     total = points.kl.new_zeros(())
     for placement in scored:
         site, plates = placement.site, placement.plates
@@ -75,10 +74,12 @@ def _mean_term_rewards(
     return rewards
 
 
-def _correction_rewards(points: Points, advantage: Tensor | None) -> dict[Plates, Tensor]:
-    if advantage is None:
+def _correction_rewards(points: Points, bound: Bound) -> dict[Plates, Tensor]:
+    log_lik = points.log_lik.detach()
+    if type(bound) is Bound or len(log_lik) == 1:
         return {}
-    weighted = advantage * points.weight
+    in_mean_term = log_lik.mean(0) - mean_without_each(log_lik)
+    weighted = (bound.advantage(log_lik) - in_mean_term) * points.weight
     return {
         plates: weighted[:, points.spans[key]].reshape(len(weighted), *cell_shape(plates))
         for key, plates in points.layout.groups.items()

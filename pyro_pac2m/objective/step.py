@@ -1,100 +1,107 @@
-"""From the sites of all particles to a loss with the right gradient."""
+"""One step: from a call to a loss with the right gradient."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyro_pac2m._internals.stored import by_public_name
-from pyro_pac2m.bounds import log_mean_exp
+from pyro_pac2m.bounds import Bound
+from pyro_pac2m.engines.runner import Particles
 from pyro_pac2m.objective.score_function import score_surrogate
-from pyro_pac2m.structure.dependencies import Dependencies
+from pyro_pac2m.objective.terms import Summands
 from pyro_pac2m.structure.enumeration import sum_out
 from pyro_pac2m.structure.points import Points, assemble
+from pyro_pac2m.structure.program import Call
 from pyro_pac2m.structure.roles import Selection, assign_roles
-from pyro_pac2m.structure.sites import Site
 
-#: The weights that a user may change between steps. A compiled graph gets them as tensors.
-Weights = dict[str, Tensor | float]
-
-
-class Terms(NamedTuple):
-    """The parts of a loss, as detached scalars on the scale of the whole data set.
-
-    ``loss = -expected_log_likelihood - correction + kl_weight * kl``
-    """
-
-    #: The ELBO's data term, with log p - log q of the local latents.
-    expected_log_likelihood: Tensor
-    #: What the bound adds to that, ``variance_weight`` included.
-    correction: Tensor
-    #: The parameters' KL divergence from the prior, less the regularisers.
-    kl: Tensor
-    #: The log predictive density of the training data. Watch this rather than the loss.
-    log_predictive: Tensor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return by_public_name(self, *self)
+# A log-probability of zero can come out a little above it.
+_LOG_MAX_SLACK = 1e-5
 
 
-class Parts(NamedTuple):
-    """What the terms are computed from, detached. Most steps never ask for them."""
+class Estimate(NamedTuple):
+    """A step's loss, and what it was made of."""
 
-    log_lik: Tensor
-    weight: Tensor
-    per_point: Tensor
-    kl: Tensor
-    unattached: Tensor
-
-    def terms(self) -> Terms:
-        mean = self.log_lik.mean(0)
-        return Terms(
-            expected_log_likelihood=(self.weight * mean).sum() + self.unattached,
-            correction=(self.weight * (self.per_point - mean)).sum(),
-            kl=self.kl,
-            log_predictive=(self.weight * log_mean_exp(self.log_lik)).sum(),
-        )
-
-
-class Bound(Protocol):
-    def _bound(self, log_lik: Tensor, weights: Weights, ddof: int) -> Tensor: ...
-    def _advantage(self, log_lik: Tensor, weights: Weights) -> Tensor | None: ...
-
-
-@dataclass
-class Outcome:
     loss: Tensor
-    parts: Parts
+    summands: Summands
+    #: For each point, whether it is above the bound's ``log_max``. None if there is no such limit.
+    is_too_likely: Tensor | None
     points: Points
+    particles: Particles
 
 
-def read_points(
-    sites: list[Site], count: int, dependencies: Dependencies, selection: Selection
-) -> Points:
-    for site in sites:
-        if site.log_prob is not None and site.log_prob.element_size() < 4:
-            site.log_prob = site.log_prob.float()  # autocast's types lose the variance
-    return assemble(assign_roles(sum_out(sites, count), dependencies, selection), count)
+@dataclass(frozen=True)
+class Objective:
+    """``-Σ_i w_i · bound(l[:, i]) + kl_weight · KL``, over the points that ``selection`` makes."""
+
+    bound: Bound
+    kl_weight: Tensor | float = 1.0
+    selection: Selection = Selection()
+
+    def weights(self) -> dict[str, Any]:
+        """The numbers that a user may change on every step, by name."""
+        of_bound = {name: getattr(self.bound, name) for name in self.bound.annealed}
+        return {"kl_weight": self.kl_weight, **of_bound}
+
+    def with_weights(self, weights: dict[str, Any]) -> "Objective":
+        """The same objective, with other values for its :meth:`weights`."""
+        of_bound = {name: weights[name] for name in self.bound.annealed}
+        return replace(self, bound=replace(self.bound, **of_bound), kl_weight=weights["kl_weight"])
+
+    def points(self, particles: Particles) -> Points:
+        """Each point's log-likelihood under each particle."""
+        sites, count = particles.sites, particles.count
+        for site in sites:
+            if site.log_prob is not None and site.log_prob.element_size() < 4:
+                site.log_prob = site.log_prob.float()  # autocast's types lose the variance
+        layout = assign_roles(sum_out(sites, count), particles.dependencies, self.selection)
+        return assemble(layout, count)
+
+    def __call__(self, particles: Particles) -> Estimate:
+        devices = (s.log_prob.device.type for s in particles.sites if s.log_prob is not None)
+        device = next(devices, "cpu")
+        is_coarse = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if is_coarse else nullcontext():
+            return self._estimate(particles)
+
+    def _estimate(self, particles: Particles) -> Estimate:
+        bound = self.bound.for_ensemble() if particles.is_ensemble else self.bound
+        points = self.points(particles)
+        per_point, kl = bound(points.log_lik), points.kl.mean()
+        loss = self.kl_weight * kl - (points.weight * per_point).sum()
+        outside_points = kl.new_zeros(())
+        if points.outside_points is not None:
+            outside_points = points.outside_points.mean()
+            loss = loss - outside_points
+        surrogate = score_surrogate(points, particles.dependencies, self.kl_weight, bound)
+        if surrogate is not None:
+            loss = loss - _GradientOnly.apply(surrogate)
+        summands = (points.log_lik, points.weight, per_point, kl, outside_points)
+        is_too_likely = None
+        if bound.log_max is not None:
+            excess = points.log_lik.detach().amax(0) - bound.log_max
+            is_too_likely = (points.weight > 0) & (excess > _LOG_MAX_SLACK)
+        detached = Summands(*(summand.detach() for summand in summands))
+        return Estimate(loss, detached, is_too_likely, points, particles)
 
 
-def evaluate_objective(
-    bound: Bound, points: Points, dependencies: Dependencies, weights: Weights, ddof: int
-) -> Outcome:
-    log_lik, weight, kl_weight = points.log_lik, points.weight, weights["kl_weight"]
-    per_point, kl = bound._bound(log_lik, weights, ddof), points.kl.mean()
-    loss = kl_weight * kl - (weight * per_point).sum()
-    unattached = kl.new_zeros(())
-    if points.unattached is not None:
-        unattached = points.unattached.mean()
-        loss = loss - unattached
-    surrogate = score_surrogate(
-        points, dependencies, kl_weight, lambda detached: bound._advantage(detached, weights)
-    )
-    if surrogate is not None:
-        loss = loss - _GradientOnly.apply(surrogate)
-    parts = (part.detach() for part in (log_lik, weight, per_point, kl, unattached))
-    return Outcome(loss, Parts(*parts), points)
+@dataclass(frozen=True)
+class Step:
+    """``(call, weights) -> estimate``. Eager and compiled steps are this one function."""
+
+    objective: Objective
+    run: Callable[[Call], Particles]
+
+    def __call__(self, call: Call, weights: dict[str, Any] | None = None) -> Estimate:
+        objective = self.objective if weights is None else self.objective.with_weights(weights)
+        return objective(self.run(call))
+
+    def tensors(self, call: Call, weights: dict[str, Any]) -> tuple[Tensor, list, list]:
+        """For a compiler: the loss, its summands, and conditions that the step needs to hold."""
+        loss, summands, is_too_likely, *_ = self(call, weights)
+        return loss, list(summands), [] if is_too_likely is None else [~is_too_likely.any()]
 
 
 class _GradientOnly(torch.autograd.Function):

@@ -69,7 +69,7 @@ class Scorer:
         for start in range(0, self.num_samples, self._chunk):
             with sandbox(call), torch.set_grad_enabled(self._survey.needs_autograd):
                 torch.manual_seed(self._seeds[start])
-                sites = self._plan.run(call, range(start, start + self._chunk))
+                sites = self._plan.run(call, range(start, start + self._chunk)).sites
                 points = assemble(self._survey.layout(sites, self._chunk), self._chunk)
             draws = range(start, min(start + self._chunk, self.num_samples))
             replicates = {

@@ -24,26 +24,27 @@ class Points:
     #: ``[K]``: log q - log p of the parameters, less the regularisers.
     kl: Tensor
     #: ``[K]``: terms of local latents that belong to no point, and count as in the ELBO.
-    unattached: Tensor | None
+    outside_points: Tensor | None
     layout: Layout
     #: Where each group lies along N.
     spans: dict[GroupKey, slice]
 
 
 def assemble(layout: Layout, count: int) -> Points:
+    """Add up the sites of ``count`` particles as ``layout`` places them."""
     dense = [p for p in layout.placements if p.site.log_prob is not None]
     example = dense[0].site.log_prob if dense else None
     like = torch.zeros(()) if example is None else example.new_zeros(())
     guided = {p.site.name for p in layout.placements if p.site.in_guide}
     members: dict[GroupKey, list[Placement]] = {key: [] for key in layout.groups}
-    kl, unattached = like.expand(count), []
+    kl, outside_points = like.expand(count), []
     for placement in dense:
         site = placement.site
         if placement.group is None:
             kl = kl + _total(site) if site.in_guide else kl - _total(site)
         elif site.kind is Kind.LATENT and site.name not in guided:
             # Drawn from its prior, so log p - log q is zero. Trace_ELBO counts log p all the same.
-            unattached.append(_total(site))
+            outside_points.append(_total(site))
         else:
             members[placement.group].append(placement)
 
@@ -53,14 +54,14 @@ def assemble(layout: Layout, count: int) -> Points:
         shape = cell_shape(plates)
         log_liks.append(log_lik.expand(count, *shape).reshape(count, -1))
         weights.append(weight.expand(shape).reshape(-1))
-        unattached += rest
+        outside_points += rest
         spans[key] = slice(start, start + math.prod(shape))
         start = spans[key].stop
     return Points(
         log_lik=_join(log_liks) if log_liks else like.new_zeros(count, 0),
         weight=_join(weights) if weights else like.new_zeros(0),
         kl=kl,
-        unattached=reduce(add, unattached) if unattached else None,
+        outside_points=reduce(add, outside_points) if outside_points else None,
         layout=layout,
         spans=spans,
     )
@@ -82,9 +83,9 @@ def _group(members: list[Placement], plates: Plates) -> tuple[Tensor, Tensor, li
 
     A point's weight is the largest of its data's, and all other scales count relative to it.
     """
-    offers = [_weight(p, plates) for p in members if p.role is Role.DATA]
-    fixed = max((offer for offer in offers if isinstance(offer, float)), default=0.0)
-    varying = [offer for offer in offers if isinstance(offer, Tensor)]
+    site_weights = [_weight(p, plates) for p in members if p.role is Role.DATA]
+    fixed = max((w for w in site_weights if isinstance(w, float)), default=0.0)
+    varying = [w for w in site_weights if isinstance(w, Tensor)]
     if not varying:
         log_lik = _sum_in_cells(members, plates, unit=fixed)
         return log_lik, log_lik.new_full((), fixed), []

@@ -18,16 +18,18 @@ from tqdm.auto import tqdm
 
 from pyro_pac2m._internals.stored import Stored
 from pyro_pac2m.arguments import checked_count, checked_number
-from pyro_pac2m.base import PointwiseLoss
+from pyro_pac2m.bounds import Bound
 from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.engines.runner import Runners, Settings
 from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.losses import PAC2Bayes, PACmBayes
+from pyro_pac2m.losses import PAC2Bayes, PointwiseLoss
+from pyro_pac2m.objective.step import Objective, Step
 from pyro_pac2m.scoring.evaluate import Evaluation, Function, evaluate, seeded
 from pyro_pac2m.structure.program import Call
 from pyro_pac2m.structure.roles import Selection
 from pyro_pac2m.training.optimisers import FusedAdam, TorchOptimiser, Update, take_step
 
-_CHECKPOINTS = 50
+_CHECKPOINTS, _MONITOR_DRAWS = 50, 16
 # A change over the last fifth of training, in nats a point, that counts as still moving.
 _DRIFT = 0.01
 
@@ -111,7 +113,7 @@ def fit(
     num_steps = checked_count("num_steps", num_steps)
     loss = prepare_loss(PAC2Bayes() if loss is None else loss, compile)
     update = make_update(optim, lr, final_lr, num_steps)
-    selection = loss._selection() if isinstance(loss, PointwiseLoss) else Selection()
+    selection = loss.stepper.objective.selection if isinstance(loss, PointwiseLoss) else Selection()
     with seeded(seed), tqdm(total=num_steps, disable=not progress) as bar:
         return run_training(
             model, guide, Batches.of(data), loss, update, num_steps, seed, selection, bar
@@ -128,7 +130,7 @@ def prepare_loss(loss: Any, compile: bool) -> Any:
             f"compile=True cannot compile {type(loss).__name__}. For a compiled ELBO, use "
             "PAC2Bayes(variance_weight=0)."
         )
-    loss = copy.deepcopy(loss)
+    loss = copy.copy(loss)
     loss.compile = True
     return loss
 
@@ -188,14 +190,14 @@ class _Monitor:
 
     def __init__(self, call: Call, selection: Selection) -> None:
         self._call = call
-        self._probe = PACmBayes(data_plates=selection.plates, data_sites=selection.sites)
+        runner = Runners().get(call, Settings(_MONITOR_DRAWS))
+        self._step = Step(Objective(Bound(), selection=selection), runner.run)
 
     def log_predictive(self) -> float:
-        plan = self._probe._plan(self._call)
+        """The batch's log predictive density per point."""
         with sandbox(self._call), seeded(0), torch.no_grad():
             try:
-                sites = plan.run(self._call)
-                outcome = self._probe._outcome(plan, sites, {"kl_weight": 1.0})
+                summands = self._step(self._call).summands
             except (ValueError, RuntimeError):
                 return math.nan  # another loss may train a model that has no points
-            return float(outcome.parts.terms().log_predictive / outcome.points.weight.sum())
+            return float(summands.terms().log_predictive / summands.weight.sum())

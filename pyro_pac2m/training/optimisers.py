@@ -14,7 +14,7 @@ from torch.optim.adam import adam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pyro_pac2m._internals.autograd import has_hooks
-from pyro_pac2m.base import PointwiseLoss
+from pyro_pac2m.losses import PointwiseLoss
 from pyro_pac2m.structure.program import Call, params_in
 
 _ADAM: Any = {
@@ -91,7 +91,7 @@ Update = FusedAdam | TorchOptimiser | PyroOptim
 def take_step(loss: Any, update: Update, call: Call) -> float:
     """As ``SVI.step``, but a NaN loss raises before it reaches the parameters."""
     compiles = isinstance(loss, PointwiseLoss) and loss.compile
-    if compiles and (step := loss._compiled(call)):
+    if compiles and (step := loss.stepper.compiled(call)):
         value, params = step.value, step.inputs[: step.num_params]
         if isinstance(update, FusedAdam) and not any(map(has_hooks, params)):
             update.apply(params, step.gradients[: step.num_params])
@@ -99,7 +99,7 @@ def take_step(loss: Any, update: Update, call: Call) -> float:
         step.backward(loss.retain_graph)
     else:
         with poutine.trace(param_only=True) as captured:
-            value = loss._eager(call, backward=True)[1] if compiles else _loss_and_grads(loss, call)
+            value = _loss_and_grads(loss, call)
         params = list(dict.fromkeys(params_in(captured.trace).values()))
     try:
         if math.isnan(value):
@@ -116,7 +116,11 @@ def take_step(loss: Any, update: Update, call: Call) -> float:
 
 def _loss_and_grads(loss: Any, call: Call) -> float:
     model, guide, args, kwargs = call
-    if isinstance(loss, ELBO):
+    if isinstance(loss, PointwiseLoss) and loss.compile:  # its graph has declined this step
+        tensor, value = loss.stepper.eager(call)
+        if tensor.requires_grad:
+            tensor.backward(retain_graph=loss.retain_graph)
+    elif isinstance(loss, ELBO):
         value = loss.loss_and_grads(model, guide, *args, **kwargs)  # type: ignore[attr-defined]
     else:
         value = loss(model, guide, *args, **kwargs)

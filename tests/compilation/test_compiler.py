@@ -21,8 +21,8 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.optim import Adam
 from torch import nn
 
-from harness import assert_unchanged, snapshot
-from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, fit
+from harness import assert_unchanged, compiled_steps, snapshot
+from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, PointwiseLoss, fit
 from pyro_pac2m.compilation import kernel
 from zoo import ZOO, N, Network, data, location, location_guide, standard
 
@@ -63,7 +63,7 @@ class Twins:
 
     @property
     def compiled_steps(self):
-        return self.compiled._graphs.compiled_steps
+        return compiled_steps(self.compiled)
 
 
 def shifted(shift):
@@ -129,7 +129,7 @@ def test_inductor_fit_takes_the_steps_of_the_eager_fit():
         )
         results.append((snapshot(), result.history["loss"].tolist()))
     torch.testing.assert_close(*results)
-    assert result.loss._graphs.compiled_steps == 19
+    assert compiled_steps(result.loss) == 19
 
 
 def test_inductor_without_a_compiler_runs_eagerly(tmp_path):
@@ -168,6 +168,36 @@ def test_idioms(name):
     assert twins.compiled_steps == 2
 
 
+@pytest.mark.parametrize("name", ["plain", "subsampled_bernoulli"])
+def test_a_bounds_settings_and_parameters_are_never_stale(name):
+    case, box = ZOO[name](), SimpleNamespace(share=0.5)
+
+    def bound(log_lik):
+        heat = pyro.param("heat", torch.tensor(0.5))
+        return box.share * (heat * log_lik).logsumexp(0) / heat
+
+    twins = Twins(case.model, case.guide, PointwiseLoss, bound=bound)
+    twins.step(*case.args, times=6)
+    pyro.param("heat").unconstrained().data += 1
+    twins.step(*case.args)
+    assert twins.compiled_steps == 6
+    box.share = 0.25
+    twins.step(*case.args, times=3)
+    assert twins.compiled_steps == 8
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("tight", False), ("log_max", 0.0), ("num_particles", 3)]
+)
+def test_a_losss_settings_are_never_stale(name, value):
+    twins = Twins(location)
+    twins.step(data(), times=6)
+    for loss in (twins.compiled, twins.eager):
+        setattr(loss, name, value)
+    twins.step(data(), times=3)
+    assert twins.compiled_steps == 7
+
+
 def test_svi_steps_the_parameters():
     results = []
     for compile in (False, True):
@@ -194,7 +224,7 @@ def test_gradients_reach_the_arguments_through_the_elbo_module():
                 torch.autograd.grad(value, [upstream, pyro.param("loc").unconstrained()])
             )
         torch.testing.assert_close(*results)
-    assert losses[1]._graphs.compiled_steps == 2
+    assert compiled_steps(losses[1]) == 2
 
 
 def changes(monkeypatch):
@@ -355,7 +385,7 @@ def test_a_gradient_hook_runs_once_a_step(compile, how):
             value.backward()
         assert len(seen) == step + 1 and loc.grad.item() == pytest.approx(0.1 * seen[-1])
         loc.grad = None
-    assert loss._graphs.compiled_steps == 4 * compile
+    assert compiled_steps(loss) == 4 * compile
 
 
 @pytest.mark.parametrize("after_accumulation", [False, True])
@@ -373,7 +403,7 @@ def test_fit_runs_a_hook_that_came_after_the_graph(after_accumulation):
         loc.register_hook(torch.zeros_like)
     fit(location, location_guide, (data(),), **options)
     assert loc == before["loc"] and snapshot()["scale"] != before["scale"]
-    assert options["loss"]._graphs.compiled_steps == 7
+    assert compiled_steps(options["loss"]) == 7
 
 
 def test_a_handler_around_the_step_is_honoured():
@@ -411,7 +441,7 @@ def test_inductor_moves_running_statistics_once_a_step():
         guide = AutoNormal(normalised)
         for _ in range(6):
             loss.loss_and_grads(normalised, guide, data(N, 2), data())
-        assert loss._graphs.compiled_steps == 5 * compile
+        assert compiled_steps(loss) == 5 * compile
         return model.norm.state_dict()
 
     torch.testing.assert_close(run(True), run(False))

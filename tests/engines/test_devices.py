@@ -7,8 +7,9 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness import ENGINES, LOSSES, Draws
+from harness import ENGINES, LOSSES, Draws, compiled_steps
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, evaluate, fit
+from pyro_pac2m.compilation import kernel
 from zoo import ZOO, N, data, standard
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -50,7 +51,7 @@ def test_under_autocast_the_bound_is_float32(make, float32):
     with torch.autocast("cpu", torch.bfloat16):
         value = loss.differentiable_loss(model, guide, data(N, 3))
         assert loss.explain(model, guide, data(N, 3)).engine == "vmap"
-    assert value.dtype is loss._parts.per_point.dtype is torch.float32
+    assert value.dtype is loss.stepper.summands.per_point.dtype is torch.float32
 
 
 def on_its_datas_device(y):
@@ -73,8 +74,9 @@ def test_it_is_the_elbo_on_the_datas_device(y, vectorize):
 
 
 @pytest.mark.parametrize("kind", [AutoNormal, AutoEnsemble])
-def test_fit_and_evaluate_stay_on_the_datas_device(y, kind):
+def test_a_compiled_fit_and_its_score_stay_on_the_datas_device(y, kind, monkeypatch):
+    monkeypatch.setattr(kernel, "_build", lambda graph, inputs: graph)  # spares the CPU its C++
     guide = kind(on_its_datas_device)
-    result = fit(on_its_datas_device, guide, (y,), num_steps=6, progress=False, compile=y.is_cuda)
-    assert result.loss._graphs.compiled_steps == 5 * y.is_cuda
+    result = fit(on_its_datas_device, guide, (y,), num_steps=6, progress=False, compile=True)
+    assert compiled_steps(result.loss) == 5
     assert evaluate(on_its_datas_device, guide, (y,)).pointwise.device == y.device

@@ -281,4 +281,4 @@ def test_a_model_that_is_scaled_anew_each_step_is_probed_once():
     loss, guide = PAC2Bayes(variance_weight=0), AutoDelta(location)
     for scale in (0.1, 0.2, 0.3):
         loss.loss(poutine.scale(location, scale), poutine.scale(guide, scale), data())
-    assert len(loss._plans._plans) == 1
+    assert len(loss.stepper._runners._plans) == 1

@@ -1,15 +1,16 @@
-"""Every idiom, on every engine that applies, against Pyro's ELBO and against the loop."""
+"""Every idiom, on every engine that applies, against Pyro's own ELBO and traces."""
 
+import math
 import warnings
+from collections import defaultdict
 
+import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO
 
-from harness import LOSSES, Draws, K, gradients
+from harness import FORMULAS, LOSSES, Draws, K, gradients
 from pyro_pac2m import PAC2Bayes
-from pyro_pac2m.structure.program import Call
-from pyro_pac2m.structure.stacking import stack
 from zoo import ZOO
 
 
@@ -36,14 +37,74 @@ def test_without_the_variance_term_it_is_the_elbo(case):
         draws.assert_matches(draws.elbo(elbo))
 
 
+def data_of(trace):
+    """For each set of cells: the scaled log-prob, scale and size of each observed site."""
+    groups = defaultdict(list)
+    for name in trace.observation_nodes:
+        site = trace.nodes[name]
+        fn, frames, log_prob = site["fn"], site["cond_indep_stack"], site["log_prob"]
+        while isinstance(fn, torch.distributions.Independent | dist.MaskedDistribution):
+            fn = fn.base_dist
+        if isinstance(fn, dist.Delta) or (isinstance(fn, dist.Unit) and not frames):
+            continue
+        if not frames and isinstance(fn, dist.Normal | dist.Bernoulli):  # each element is a point
+            log_prob = site["scale"] * fn.log_prob(site["value"])
+        cells = tuple((f.name, f.counter) for f in frames) or name
+        dims = [f.dim for f in frames if f.vectorized] if frames else range(log_prob.dim())
+        count = math.prod(log_prob.shape[dim] for dim in dims)
+        groups[cells].append((log_prob, torch.as_tensor(site["scale"]) + 0.0, count))
+    return list(groups.values())
+
+
+def points_of(case, model_trace, guide_trace):
+    """One particle's log-likelihood of each point, and the points' weights."""
+    log_liks, weights = [], []
+    for sites in data_of(model_trace):
+        log_probs, scales, (num_cells, *_) = zip(*sites, strict=True)
+        local = [model_trace.nodes[n]["log_prob"] for n in case.local if n in model_trace]
+        local += [-guide_trace.nodes[n]["log_prob"] for n in case.local]
+        count = local[0].numel() if local else num_cells
+        is_masked = sum(term.reshape(count, -1).sum(1) for term in log_probs) == 0
+        weights.append(max(scales) * ~is_masked)
+        total = sum(term.reshape(count, -1).sum(1) for term in (*log_probs, *local))
+        log_liks.append(total / max(scales))
+    return torch.cat(log_liks), torch.cat(weights)
+
+
+def corrections_without_each(make, point):
+    """What the other particles alone add to the mean; for PAC2Bayes at the same M and h."""
+    others = [torch.cat([point[:k], point[k + 1 :]]) for k in range(K)]
+    if make is not PAC2Bayes:
+        return torch.stack([FORMULAS[make](rest) - rest.mean() for rest in others])
+    variances = torch.stack([(rest - point.max()).exp().var() for rest in [point, *others]])
+    return (FORMULAS[make](point) - point.mean()) * variances[1:] / variances[0].clamp(min=1e-300)
+
+
+def score_term(make, traces, log_lik, corrections, weights):
+    """Zero, with the score-function gradient of the corrections."""
+    baselines = torch.stack([corrections_without_each(make, point) for point in log_lik.T], 1)
+    total = torch.zeros(())
+    for reward, (_, guide) in zip(
+        (weights * (corrections - baselines)).detach(), traces, strict=True
+    ):
+        for site in (guide.nodes[name] for name in guide.stochastic_nodes):
+            if not site["fn"].has_rsample:
+                total = total + (reward * site["fn"].log_prob(site["value"])).sum()
+    return total - total.detach()
+
+
 @pytest.mark.parametrize("make", LOSSES)
-def test_each_engine_gives_the_loss_of_plain_runs(case, make):
-    call = Call(case.model, case.guide, case.args, {})
+def test_the_loss_is_the_elbo_less_each_points_correction(case, make):
     for vectorize in engines(case):
         loss = make(K, vectorize_particles=vectorize, **case.options)
         draws = Draws(loss, case.model, case.guide, *case.args)
-        plan = loss._plan(call)
-        runs = draws.each(lambda *_, program=plan.program: program.run(call))
-        draws.assert_matches(loss._outcome(plan, stack(runs, [1] * K), loss._weights()).loss)
         assert torch.isfinite(gradients(draws.loss, draws.params)).all()
         assert loss.terms.correction >= -1e-9
+        if case.enumerates:
+            continue  # a trace has no sum over a latent; structure/test_points.py writes those out
+        traces = draws.traces()
+        log_liks, (weights, *_) = zip(*(points_of(case, *pair) for pair in traces), strict=True)
+        log_lik = torch.stack(log_liks)
+        corrections = torch.stack([FORMULAS[make](point) - point.mean() for point in log_lik.T])
+        score = score_term(make, traces, log_lik, corrections, weights)
+        draws.assert_matches(draws.elbo() - weights @ corrections - score)

@@ -11,10 +11,17 @@ from pyro.infer import Trace_ELBO
 from pyro.poutine.messenger import Messenger
 
 from harness import FORMULAS, paper_formula
-from pyro_pac2m import PAC2Bayes, PACmBayes
+from pyro_pac2m import PAC2Bayes, PACmBayes, PointwiseLoss
 
 Y = [0.0, 1.0]
+
+
+def risk_averse(log_lik):
+    return log_lik.mean(0) - 0.3 * log_lik.var(0) + 0.1 * log_lik[0].tanh()
+
+
 CASES = {
+    "custom": (partial(PointwiseLoss, bound=risk_averse), risk_averse),
     "mean": (partial(PAC2Bayes, variance_weight=0), torch.mean),
     "PAC2": (
         partial(PAC2Bayes, tight=False, log_max=3.0),

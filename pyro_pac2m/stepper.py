@@ -1,0 +1,100 @@
+"""Takes the steps of one loss object, eagerly or compiled."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from pyro_pac2m.bounds import Bound
+from pyro_pac2m.engines.runner import Runners, Settings
+from pyro_pac2m.isolation.random_state import preserved_random_state
+from pyro_pac2m.messages import warn
+from pyro_pac2m.objective import advice
+from pyro_pac2m.objective.step import Objective, Step
+from pyro_pac2m.objective.terms import Summands
+from pyro_pac2m.structure.explanation import Explanation, site_table
+from pyro_pac2m.structure.program import Call
+
+if TYPE_CHECKING:
+    from pyro_pac2m.compilation.compiler import Compiler
+    from pyro_pac2m.compilation.graph import KnownGradients, TensorStep
+
+
+class Stepper:
+    """What a loss remembers between steps: its runners, its graphs and its last summands."""
+
+    def __init__(self, objective: Objective, settings: Settings) -> None:
+        self.summands: Summands | None = None
+        self.has_advised = False
+        self.compiler: Compiler | None = None
+        self._runners = Runners()
+        self.configure(objective, settings, compiles=False)
+
+    def configure(self, objective: Objective, settings: Settings, compiles: bool) -> None:
+        """Use these from the next step on."""
+        self.objective, self._settings, self._compiles = objective, settings, compiles
+        self._weights = objective.weights()
+        #: All that shapes a graph. The weights do not, since they are among its inputs.
+        self._form = objective.with_weights(dict.fromkeys(self._weights)), settings
+
+    def eager(self, call: Call) -> tuple[Tensor, float]:
+        """The loss as a tensor and as a number."""
+        runner = self._runners.get(call, self._settings)
+        estimate = Step(self.objective, runner.run)(call)
+        has_correction = type(self.objective.bound) is not Bound
+        if not self.has_advised and estimate.particles.count > 1 and has_correction:
+            self.has_advised = True
+            if message := advice.why_no_gain(runner, call, estimate):
+                warn(message)
+
+        # One read from the device, and before any gradient is touched.
+        loss = estimate.loss
+        if estimate.is_too_likely is None:
+            value = loss.item()
+        else:
+            is_broken = estimate.is_too_likely.any().to(loss)
+            value, fails = torch.stack([loss.detach(), is_broken]).tolist()
+            if fails:
+                raise ValueError(
+                    advice.log_max_message(estimate, self.objective.bound.log_max or 0.0)
+                )
+        if math.isnan(value):
+            warn(advice.nan_message(estimate.particles.sites), UserWarning)
+        self.summands = estimate.summands
+        return loss, value
+
+    def compiled(self, call: Call) -> "KnownGradients | None":
+        """The step from a compiled graph, or None if it must run eagerly."""
+        if not self._compiles:
+            return None
+        if self.compiler is None:
+            from pyro_pac2m.compilation.compiler import Compiler
+
+            self.compiler = Compiler()
+        result = self.compiler.step(call, self._form, self._weights, self._fixed_step)
+        if result is not None:
+            self.summands = Summands(*result.reported)
+        return result
+
+    def _fixed_step(self, call: Call) -> "TensorStep | None":
+        """The step on the engine that has been chosen, or None while there is none."""
+        run = self._runners.get(call, self._settings).fixed()
+        return None if run is None else Step(self.objective, run).tensors
+
+    def explain(self, call: Call) -> Explanation:
+        """How the call is read, found without moving the random state."""
+        runner = self._runners.get(call, self._settings)
+        with preserved_random_state():
+            estimate = Step(self.objective, runner.run)(call)
+            points, count = estimate.points, estimate.particles.count
+            warning = advice.why_no_gain(runner, call, estimate) if count > 1 else None
+        return Explanation(
+            sites=site_table(points),
+            num_points=int((points.weight > 0).sum()),
+            total_weight=float(points.weight.detach().sum()),
+            num_particles=count,
+            engine=runner.engine.name if runner.engine else "loop",
+            reason=runner.reason,
+            warning=warning,
+        )
