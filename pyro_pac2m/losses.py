@@ -13,7 +13,7 @@ from torch import Tensor
 from pyro_pac2m import bounds
 from pyro_pac2m._internals.stored import Stored
 from pyro_pac2m.arguments import checked_count, checked_number, checked_weight
-from pyro_pac2m.engines.runner import Settings
+from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.objective.step import Objective
 from pyro_pac2m.objective.terms import Summands, Terms
 from pyro_pac2m.stepper import Stepper
@@ -158,7 +158,7 @@ class PointwiseLoss(Stored, ELBO):
     def _checked_bound(self) -> bounds.Bound:
         if not callable(self.bound) or isinstance(self.bound, type):
             raise TypeError(f"bound must be a function from [K, N] to [N], not {self.bound!r}.")
-        return bounds.Custom(self.bound)
+        return self.bound if isinstance(self.bound, bounds.Bound) else bounds.Custom(self.bound)
 
     def _objective(self) -> Objective:
         selection = Selection.of(self.data_plates, self.data_sites)

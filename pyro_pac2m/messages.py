@@ -3,6 +3,7 @@
 import inspect
 import os
 import warnings
+from typing import Any
 
 import pyro
 import torch
@@ -10,6 +11,7 @@ import torch
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (__file__, pyro.__file__, torch.__file__)
 )
+_RELAYS = ("pyro_pac2m.", "torch.overrides", "torch._tensor", "torch.utils._device", "torch.fx.")
 
 
 class PAC2Warning(UserWarning):
@@ -26,6 +28,14 @@ def warn(message: str, category: type[Warning] = PAC2Warning) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
+
+
+def calling_module() -> str:
+    """From inside a torch function mode: the module whose code called the function."""
+    frame: Any = inspect.currentframe()
+    while (name := frame.f_globals.get("__name__", "")).startswith(_RELAYS):
+        frame = frame.f_back
+    return name
 
 
 def first_line(error: BaseException) -> str:

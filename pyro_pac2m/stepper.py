@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m.bounds import Bound
-from pyro_pac2m.engines.runner import Runners, Settings
-from pyro_pac2m.isolation.random_state import preserved_random_state
+from pyro_pac2m.engines.choice import Settings
+from pyro_pac2m.engines.runner import Runners
+from pyro_pac2m.isolation.random_state import PrivateStream
 from pyro_pac2m.messages import warn
 from pyro_pac2m.objective import advice
 from pyro_pac2m.objective.step import Objective, Step
@@ -41,12 +43,13 @@ class Stepper:
     def eager(self, call: Call) -> tuple[Tensor, float]:
         """The loss as a tensor and as a number."""
         runner = self._runners.get(call, self._settings)
-        estimate = Step(self.objective, runner.run)(call)
-        has_correction = type(self.objective.bound) is not Bound
-        if not self.has_advised and estimate.particles.count > 1 and has_correction:
-            self.has_advised = True
-            if message := advice.why_no_gain(runner, call, estimate):
-                warn(message)
+        with Restoring():
+            estimate = Step(self.objective, runner.run)(call)
+            has_correction = type(self.objective.bound) is not Bound
+            if not self.has_advised and estimate.particles.count > 1 and has_correction:
+                message, self.has_advised = advice.why_no_gain(call, estimate), True
+                if message:
+                    warn(message)
 
         # One read from the device, and before any gradient is touched.
         loss = estimate.loss
@@ -69,10 +72,15 @@ class Stepper:
         if not self._compiles:
             return None
         if self.compiler is None:
-            from pyro_pac2m.compilation.compiler import Compiler
-
+            try:
+                from pyro_pac2m.compilation.compiler import Compiler
+            except ImportError as error:
+                self._compiles = False
+                warn(f"compile=True is set, but steps run eagerly in this torch ({error}).")
+                return None
             self.compiler = Compiler()
-        result = self.compiler.step(call, self._form, self._weights, self._fixed_step)
+        with Restoring():
+            result = self.compiler.step(call, self._form, self._weights, self._fixed_step)
         if result is not None:
             self.summands = Summands(*result.reported)
         return result
@@ -85,16 +93,16 @@ class Stepper:
     def explain(self, call: Call) -> Explanation:
         """How the call is read, found without moving the random state."""
         runner = self._runners.get(call, self._settings)
-        with preserved_random_state():
+        with Restoring(), PrivateStream():
             estimate = Step(self.objective, runner.run)(call)
             points, count = estimate.points, estimate.particles.count
-            warning = advice.why_no_gain(runner, call, estimate) if count > 1 else None
+            warning = advice.why_no_gain(call, estimate) if count > 1 else None
         return Explanation(
             sites=site_table(points),
             num_points=int((points.weight > 0).sum()),
             total_weight=float(points.weight.detach().sum()),
             num_particles=count,
-            engine=runner.engine.name if runner.engine else "loop",
-            reason=runner.reason,
+            engine=estimate.particles.choice.engine.name,
+            reason=estimate.particles.choice.reason,
             warning=warning,
         )

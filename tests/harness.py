@@ -13,7 +13,8 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
 from pyro_pac2m import PAC2Bayes, PACmBayes
-from pyro_pac2m.engines.base import ParticlePlate, Vmap, everywhere
+from pyro_pac2m.engines import runner
+from pyro_pac2m.engines.draws import RecordedDraws
 from pyro_pac2m.engines.noise import ReplayedNoise
 from pyro_pac2m.structure.program import params_in
 
@@ -64,20 +65,21 @@ class Draws:
                 self.loss = loss.differentiable_loss(model, guide, *args, **kwargs)
         self.params = list(params_in(params.trace).values())
 
+    def again(self, loss):
+        """Run ``loss`` on the same draws and minibatch."""
+        model, guide, args, kwargs = self.call
+        torch.set_rng_state(self._state)
+        with Pin():
+            self.loss = loss.differentiable_loss(model, guide, *args, **kwargs)
+
     @contextmanager
     def _recording(self):
-        engine = {"vmap": Vmap, "plate": ParticlePlate}.get(self.explanation.engine)
-        if engine is None:
-            yield
-            return
-        run = engine.run
+        def recorded(particles):
+            draws = RecordedDraws(particles)
+            self._tape = draws.record
+            return draws
 
-        def recorded(engine, program, call, particles, total, tape=None):
-            return run(
-                engine, program, call, particles, total, self._tape if tape is None else tape
-            )
-
-        with patch.object(engine, "run", recorded):
+        with patch.object(runner, "Draws", recorded):
             yield
 
     def each(self, function):
@@ -89,7 +91,7 @@ class Draws:
             warnings.simplefilter("ignore")
             for k in range(self.count):
                 noise = ReplayedNoise(self._tape, k, self.count)
-                with nullcontext() if is_loop else everywhere(noise):
+                with nullcontext() if is_loop else noise:
                     results.append(function(*self.call))
         return results
 
@@ -134,3 +136,8 @@ def assert_unchanged(before):
 def compiled_steps(loss):
     compiler = loss.stepper.compiler
     return 0 if compiler is None else compiler.compiled_steps
+
+
+def load_store(path):
+    """``ParamStoreDict.load``, which in Pyro 1.9.1 trips over torch's safe loading."""
+    pyro.get_param_store().set_state(torch.load(path, weights_only=False))

@@ -1,5 +1,5 @@
 import math
-from decimal import Decimal, localcontext
+from decimal import Context, Decimal, localcontext
 
 import pytest
 import torch
@@ -51,7 +51,7 @@ def test_a_constant_passes_through(seed):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-11)])
 def test_h_keeps_its_digits_near_zero_and_far_below(level, dtype, tolerance):
     log_lik = torch.tensor([-level, -3 * level], dtype=dtype)
-    with localcontext(prec=80):
+    with localcontext(Context(prec=80)):
         first, second = (Decimal(value).exp() for value in log_lik.tolist())
         mean = (first + second) / 2
         h = mean.ln() / (1 - mean) ** 2 + 1 / (mean * (1 - mean))

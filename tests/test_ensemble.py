@@ -7,7 +7,7 @@ from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import init_to_feasible, init_to_value
 from pyro.optim import Adam
 
-from harness import ENGINES, FORMULAS, expected_loss, gradients
+from harness import ENGINES, FORMULAS, expected_loss, gradients, load_store
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, evaluate, fit
 from zoo import ZOO, N, data, location, regression, schools
 
@@ -124,7 +124,7 @@ def test_it_saves_and_loads_under_fixed_names(tmp_path):
     torch.save(guide, tmp_path / "guide")
 
     pyro.clear_param_store()
-    pyro.get_param_store().load(tmp_path / "store")
+    load_store(tmp_path / "store")
     from_store = AutoEnsemble(regression, 4)
     assert PAC2Bayes().loss(regression, from_store, *args) == want
 

@@ -15,7 +15,10 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
         shutil.copy(ROOT / name, source)
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--no-index", "--target", target, source], check=True)
-    program = "import sys, pyro_pac2m; print(pyro_pac2m.__file__, 'matplotlib' in sys.modules)"
+    program = (
+        "import sys, pyro_pac2m; lazy = {'matplotlib', 'pyro_pac2m.compilation.compiler'}\n"
+        "print(pyro_pac2m.__file__, bool(lazy & set(sys.modules)))"
+    )
     output = subprocess.check_output([sys.executable, "-c", program], cwd=target, text=True)
     assert output.split() == [str(target / "pyro_pac2m" / "__init__.py"), "False"]
     assert (target / "pyro_pac2m" / "py.typed").exists()

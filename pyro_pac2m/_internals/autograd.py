@@ -1,4 +1,7 @@
-"""Gradients for our own checks and graphs, which the user's hooks must not see."""
+"""Gradients for our own checks and graphs, which the user's hooks must not see.
+
+A tensor's hooks have no public list. Without it they would fire on each of our checks.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -21,6 +24,7 @@ def leaves_of(outputs: Iterable[Tensor]) -> list[Tensor]:
 
 
 def has_hooks(tensor: Tensor) -> bool:
+    """Whether the user has registered a gradient hook on it."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 

@@ -1,61 +1,78 @@
-"""All that touches the private side of ``torch.func.vmap``."""
+"""The private side of ``torch.func.vmap``.
 
-import gc
+The public function cannot draw random numbers for a chunk of particles, replay them, or return
+Pyro's sites. Without these names the vmap engine steps aside.
+"""
+
+import threading
 from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
 
-is_batched = _functorch.is_batchedtensor
+_C: Any = getattr(torch._C, "_functorch", None)
+_NEEDED = (
+    *("is_batchedtensor", "get_unwrapped", "maybe_get_bdim", "_add_batch_dim", "current_level"),
+    *("_vmap_increment_nesting", "_vmap_decrement_nesting"),
+    *("get_dynamic_layer_stack_depth", "pop_dynamic_layer_stack", "push_dynamic_layer_stack"),
+)
+_thread = threading.local()
+
+is_batched: Callable[[Tensor], bool] = getattr(_C, "is_batchedtensor", lambda tensor: False)
 
 
-class outside_vmap:
-    """Random operations inside this block run plainly, once."""
+def missing_name() -> str | None:
+    """A name that this module needs and this torch lacks, if there is one."""
+    paths = [f"_C._functorch.{name}" for name in _NEEDED]
+    for path in [*paths, "_functorch.vmap.lazy_load_decompositions"]:
+        try:
+            attrgetter(path)(torch)
+        except AttributeError:
+            return f"torch.{path}"
+    return None
 
-    def __enter__(self) -> None:
-        self._layers = []
-        while _functorch.peek_interpreter_stack() is not None:
-            self._layers.append(_functorch.pop_dynamic_layer_stack())
 
-    def __exit__(self, *exception: object) -> None:
-        while self._layers:
-            _functorch.push_dynamic_layer_stack(self._layers.pop())
+def is_active() -> bool:
+    """Whether this thread is inside :func:`run`."""
+    return getattr(_thread, "is_active", False)
+
+
+def run(function: Callable[[Tensor], Any], index: Tensor) -> Any:
+    """Call ``function`` once for all of ``index``. It must not return batched tensors."""
+    torch._functorch.vmap.lazy_load_decompositions()
+    was_active, depth = is_active(), _C.get_dynamic_layer_stack_depth()
+    try:
+        _thread.is_active = True
+        _C._vmap_increment_nesting(len(index), "error")
+        return function(batch(index))
+    finally:
+        _thread.is_active = was_active
+        while _C.get_dynamic_layer_stack_depth() > depth:
+            _C._vmap_decrement_nesting()
+
+
+def outside(function: Callable[..., Any], *args: Any) -> Any:
+    """Call ``function`` as if there were no vmap, so that its random operations run once."""
+    layers = []
+    try:
+        while is_active() and _C.get_dynamic_layer_stack_depth():
+            layers.append(_C.pop_dynamic_layer_stack())
+        return function(*args)
+    finally:
+        while layers:
+            _C.push_dynamic_layer_stack(layers.pop())
 
 
 def unbatch(tensor: Tensor) -> Tensor:
     """The plain tensor behind one seen under vmap: particles first, size 1 if they share it."""
     if not is_batched(tensor):
         return tensor.unsqueeze(0)
-    plain, dim = _functorch.get_unwrapped(tensor), _functorch.maybe_get_bdim(tensor)
+    plain, dim = _C.get_unwrapped(tensor), _C.maybe_get_bdim(tensor)
     return plain if dim == 0 else plain.movedim(dim, 0)
 
 
 def batch(tensor: Tensor) -> Tensor:
     """The inverse of :func:`unbatch`."""
-    return _functorch._add_batch_dim(tensor, 0, _functorch.current_level())
-
-
-def run(function: Callable[[Tensor], None], index: Tensor) -> None:
-    """Call ``function`` once for all of ``index``, and leave no batched tensor behind.
-
-    A batched tensor that the model keeps (on ``self``, in a cache) would crash the next plain
-    run. Each such tensor becomes the last particle's value, as a loop would have left it. With
-    the collector paused, all of them are among its youngest objects.
-    """
-    collecting = gc.isenabled()
-    gc.disable()
-    counts = gc.get_count()[1:]
-    _functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
-    try:
-        lazy_load_decompositions()
-        with vmap_increment_nesting(len(index), "error"):  # torch.func.vmap, less its pytrees
-            function(batch(index))
-    finally:
-        _functorch._set_vmap_fallback_warning_enabled(True)  # type: ignore[attr-defined]
-        candidates = gc.get_objects(0) if gc.get_count()[1:] == counts else gc.get_objects()
-        for escaped in [x for x in candidates if type(x) is Tensor and is_batched(x)]:
-            torch._C._swap_tensor_impl(escaped, unbatch(escaped)[-1])
-        if collecting:
-            gc.enable()
+    return _C._add_batch_dim(tensor, 0, _C.current_level())

@@ -13,14 +13,19 @@ from pyro.infer import Trace_ELBO
 from pyro.optim import PyroOptim
 from tqdm.auto import tqdm
 
+from pyro_pac2m._internals.interrupts import Restoring
+from pyro_pac2m._internals.pyro_runtime import fresh_copy
 from pyro_pac2m.arguments import checked_count
 from pyro_pac2m.comparison.folds import Split, make_splits
 from pyro_pac2m.comparison.result import Comparison, Run
 from pyro_pac2m.comparison.same_batches import SameBatches, arrange
 from pyro_pac2m.data.batches import Batch, Batches
+from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
 from pyro_pac2m.messages import first_line
-from pyro_pac2m.scoring.evaluate import Function, score, seeded
+from pyro_pac2m.scoring.evaluate import score
+from pyro_pac2m.scoring.stream import Function
+from pyro_pac2m.scoring.survey import Request
 from pyro_pac2m.structure.minibatch import Minibatch
 from pyro_pac2m.structure.program import Call, Program, params_in
 from pyro_pac2m.structure.roles import Selection
@@ -72,6 +77,7 @@ def compare(
     checked_count("num_samples", num_samples)
     make_update(optim, lr, final_lr, num_steps)
     selection = Selection.of(data_plates, data_sites)
+    request = Request(local, selection)
     if losses is None:
         losses = _default_losses(num_particles, selection)
     if not isinstance(losses, Mapping) or not losses:
@@ -82,22 +88,27 @@ def compare(
     reference = _reference(losses, reference)
     seed_list = _seeds(seeds)
     splits = make_splits(train, test, folds, groups)
-    subsamples = _rehearse(make, splits[0], seed_list[0], local, selection)
+    subsamples = _rehearse(make, splits[0], seed_list[0], request)
     losses, pins_batches = arrange(dict(losses), subsamples)
 
     def run(name: str, seed: int, fold: int, bar: Any) -> Run:
         split = splits[fold]
-        with pyro.get_param_store().scope() as store, seeded(seed):
+        with Restoring(), pyro.get_param_store().scope() as store, Seeded(seed):
             model, guide = make()
             _run_once(model, guide, _first(split.train, seed))  # so that all start alike
             try:
                 fit = run_training(
                     *(model, guide, split.train, copy.deepcopy(losses[name])),
-                    make_update(_fresh(optim), lr, final_lr, num_steps),
+                    make_update(
+                        fresh_copy(optim) if isinstance(optim, PyroOptim) else optim,
+                        lr,
+                        final_lr,
+                        num_steps,
+                    ),
                     *(num_steps, seed, selection, bar),
                     around_step=partial(SameBatches, seed) if pins_batches else None,
                 )
-                result = score(model, guide, split.test, num_samples, local, selection, seed)
+                result = score(model, guide, split.test, num_samples, request, seed)
                 if result.pointwise.isnan().any():
                     raise FloatingPointError("the held-out score is NaN")
             except Exception as error:
@@ -145,14 +156,6 @@ def _seeds(seeds: int | Iterable[int]) -> list[int]:
     return listed
 
 
-def _fresh(optim: Any) -> Any:
-    if not isinstance(optim, PyroOptim):
-        return optim
-    optim = copy.copy(optim)
-    optim.optim_objs, optim.grad_clip, optim._state_waiting_to_be_consumed = {}, {}, {}
-    return optim
-
-
 def _first(batches: Batches, seed: int) -> Batch:
     stream: Any = batches.forever(seed)
     first = next(stream)
@@ -163,18 +166,18 @@ def _first(batches: Batches, seed: int) -> Batch:
 def _run_once(model: Function, guide: Function, batch: Batch) -> dict[torch.Tensor, str]:
     """Initialise the parameters, and return their names."""
     with poutine.trace(param_only=True) as params:
-        Program().run(Call(model, guide, *batch))
+        Program().run_until_known(Call(model, guide, *batch))
     return {param: name for name, param in params_in(params.trace).items()}
 
 
-def _rehearse(make: Make, split: Split, seed: int, local: str, selection: Selection) -> bool:
+def _rehearse(make: Make, split: Split, seed: int, request: Request) -> bool:
     """Raise, before any time is spent, what would spoil every run. True if the model subsamples."""
-    with pyro.get_param_store().scope(), seeded(seed):
+    with Restoring(), pyro.get_param_store().scope(), Seeded(seed):
         pair, batch = _made(make), _first(split.train, seed)
         with Minibatch() as minibatch:
             first = _run_once(*pair, batch)
-        _check_scoring(*pair, split, seed, local, selection)
-    with pyro.get_param_store().scope(), seeded(seed):
+        _check_scoring(*pair, split, seed, request)
+    with Restoring(), pyro.get_param_store().scope(), Seeded(seed):
         second = _run_once(*_made(make), _first(split.train, seed))
     for param, name in first.items():
         if param in second:
@@ -197,10 +200,10 @@ def _made(make: Make) -> tuple[Function, Function]:
 
 
 def _check_scoring(
-    model: Function, guide: Function, split: Split, seed: int, local: str, selection: Selection
+    model: Function, guide: Function, split: Split, seed: int, request: Request
 ) -> None:
     def num_points(part: Batches) -> int:
-        return len(score(model, guide, _first(part, seed), 2, local, selection, seed).pointwise)
+        return len(score(model, guide, _first(part, seed), 2, request, seed).pointwise)
 
     held = num_points(split.test)
     if split.whole is None:

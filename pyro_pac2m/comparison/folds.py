@@ -6,11 +6,10 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from pyro_pac2m.arguments import checked_count
 from pyro_pac2m.data.batches import Batch, Batches
-from pyro_pac2m.structure.dependencies import tensors_in
+from pyro_pac2m.tensors import map_tensors, tensors_in
 
 
 class Split(NamedTuple):
@@ -62,4 +61,4 @@ def _take(batch: Batch, rows: np.ndarray, num_rows: int) -> Batch:
     def take(tensor: Tensor) -> Tensor:
         return tensor[torch.from_numpy(rows)] if tensor.shape[:1] == (num_rows,) else tensor
 
-    return tree_map_only(Tensor, take, batch)
+    return map_tensors(take, batch)

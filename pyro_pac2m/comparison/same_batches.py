@@ -58,8 +58,9 @@ class SameBatches(Messenger):
             self._indices[name] = msg["value"]
             return
         if name not in self._indices and batch_size is not None and batch_size < size:
-            with vmap.outside_vmap():
-                order = torch.randperm(size, generator=self._generator, device="cpu")
+            order = vmap.outside(
+                lambda: torch.randperm(size, generator=self._generator, device="cpu")
+            )
             self._indices[name] = order[:batch_size].to(msg["fn"].device)
         if name in self._indices and (msg["done"] or batch_size is not None):
             msg["value"], msg["done"] = self._indices[name], True

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from pyro_pac2m._internals.autograd import quiet_gradients
+from pyro_pac2m._internals.tracing import make_fx
 from pyro_pac2m.compilation.assumptions import Assumptions
 from pyro_pac2m.messages import NotCompilable
 

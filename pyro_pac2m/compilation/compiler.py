@@ -6,9 +6,9 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
-from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
+from pyro_pac2m._internals.pyro_runtime import HANDLERS
 from pyro_pac2m.compilation.graph import Graph, KnownGradients, TensorStep
 from pyro_pac2m.compilation.watch import Watch
 from pyro_pac2m.isolation.random_state import TorchState
@@ -55,7 +55,7 @@ class Compiler:
         """
         if not torch.is_grad_enabled():
             return None
-        if not all(getattr(handler, "param_only", False) for handler in _PYRO_STACK):
+        if not all(getattr(handler, "param_only", False) for handler in HANDLERS):
             self._warn("a Pyro handler around the step could change the model")
             return None
         tensors: list[Tensor] = []
@@ -80,13 +80,14 @@ class Compiler:
         self, graph: Graph, call: Call, tensors: list[Tensor], weights: dict[str, float]
     ) -> KnownGradients | None:
         graph.runs += 1
-        if graph.runs & (graph.runs - 1) == 0:
-            graph.verify(call, tensors, weights)
         start = TorchState()
-        result = graph.run(tensors, weights)
+        if graph.runs & (graph.runs - 1) == 0:
+            result = graph.run_and_verify(call, tensors, weights)
+        else:
+            result = graph.run(tensors, weights)
         if result is None:
             # The eager step gets the same draws, and raises the real error if there is one.
-            start.restore_torch()
+            start.restore()
             graph.misses += 1
             if graph.misses > max(_MAX_BROKEN_ASSUMPTIONS, graph.runs // 2):
                 raise NotCompilable(

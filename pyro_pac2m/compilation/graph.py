@@ -1,21 +1,23 @@
 """One compiled step, and its checks against the eager one."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from pyro_pac2m._internals.autograd import leaves_of, quiet_gradients
+from pyro_pac2m._internals.pyro_runtime import HANDLERS
 from pyro_pac2m.compilation.capture import capture
 from pyro_pac2m.compilation.kernel import Kernel
 from pyro_pac2m.compilation.watch import Watch
+from pyro_pac2m.isolation.random_state import TorchState
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import NotCompilable
 from pyro_pac2m.structure.program import Call
+from pyro_pac2m.tensors import map_tensors
 
 #: From a call and weights to a loss, tensors to report, and conditions that must hold.
 TensorStep = Callable[[Call, dict[str, Any]], tuple[Tensor, list[Tensor], list[Tensor]]]
@@ -71,7 +73,7 @@ class Graph:
 
         def rebuild(arguments: list[Tensor]) -> Call:
             in_order = (arguments[self._order.index(i)] for i in range(len(arguments)))
-            return Call(call.model, call.guide, *_substitute((call.args, call.kwargs), in_order))
+            return Call(call.model, call.guide, *map_tensors(lambda _: next(in_order), call[2:]))
 
         # Copies, so that an argument is not mistaken for the same tensor in a closure.
         arguments = [_cut(tensors[i]) for i in self._order]
@@ -125,17 +127,19 @@ class Graph:
     def announce_params(self) -> None:
         """SVI learns from its trace which parameters to step."""
         handler: Any
-        for handler in _PYRO_STACK:
+        for handler in HANDLERS:
             for site in self._param_sites:
                 handler.trace.add_node(site["name"], **site)
 
-    def verify(self, call: Call, tensors: list[Tensor], weights: dict[str, float]) -> None:
-        """Raise :class:`NotCompilable` unless the eager path gives the same on the same draws."""
-        with sandbox(call):
-            known = self.run(tensors, weights)
+    def run_and_verify(
+        self, call: Call, tensors: list[Tensor], weights: dict[str, float]
+    ) -> KnownGradients | None:
+        """:meth:`run`, which raises :class:`NotCompilable` unless the eager step agrees."""
+        start = TorchState()
+        known = self.run(tensors, weights)
         if known is None:
-            return
-        with sandbox(call):
+            return None
+        with sandbox(call, start):
             loss, reported, _ = self._step(call, weights)
             expected = quiet_gradients(loss, known.inputs)
         is_coarse = torch.is_autocast_enabled(loss.device.type)
@@ -147,18 +151,12 @@ class Graph:
             for got, want in zip(known.gradients, expected, strict=True)
         )
         if not agrees:
+            start.restore()
             raise NotCompilable(
                 "the compiled step no longer matches the eager one, so the model reads some state "
                 "that the graph has frozen"
             )
-
-
-def _substitute(value: Any, tensors: Iterator[Tensor]) -> Any:
-    if type(value) is dict:
-        return {key: _substitute(item, tensors) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(_substitute(item, tensors) for item in value)
-    return next(tensors) if isinstance(value, Tensor) else value
+        return known
 
 
 def _cut(tensor: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-import torch._inductor
 from torch import Tensor
 from torch.fx import GraphModule, Node
+
+from pyro_pac2m._internals.tracing import compile_graph
 
 # torch's own generator gives the compiled step the very draws of the eager one.
 _OPTIONS: dict[str, Any] = {
@@ -29,7 +30,9 @@ class Kernel:
         self._layout = self._current_layout()
         with torch.no_grad():
             inputs = [tensor.detach() for tensor in (*params, *examples, *self._constants)]
-            self._run = _build_for_cuda(graph) if is_cuda else _build(graph, inputs)
+            self._run = (
+                _build_for_cuda(graph) if is_cuda else compile_graph(graph, inputs, _OPTIONS)
+            )
 
     def __call__(self, arguments: list[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad():
@@ -63,13 +66,6 @@ def _is_literal(node: Node, tensor: Tensor) -> bool:
     """A Python number, as in ``Normal(0.0, 1.0)``. Baked in, it needs no check in each step."""
     is_fresh = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
     return is_fresh and tensor.dim() == 0
-
-
-def _build(graph: GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Tensor]]:
-    """``torch.compile``'s back end alone: its front end's checks are a fifth of a small step."""
-    return torch._inductor.standalone_compile(
-        graph, inputs, dynamic_shapes="from_example_inputs", options={"config_patches": _OPTIONS}
-    )
 
 
 def _build_for_cuda(graph: GraphModule) -> Callable[..., Sequence[Tensor]]:

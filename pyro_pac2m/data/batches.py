@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyro
 import torch
 from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
-from pyro_pac2m.isolation.random_state import RandomState, preserved_random_state
+from pyro_pac2m.isolation.random_state import Seeded
 
 _ARRAYS = (Tensor, np.ndarray, pd.DataFrame, pd.Series)
 
@@ -65,22 +64,15 @@ class Batches:
             return
         generator = getattr(self._source, "generator", None)
         generator_state = None if generator is None else generator.get_state()
-        with preserved_random_state():
-            seed_everything(seed)
-            state = RandomState()
+        seeded = Seeded(seed)
         try:
             while True:
-                with preserved_random_state():
-                    state.restore()
-                    batch, state = next(stream), RandomState()
+                with seeded:
+                    batch = next(stream)
                 yield batch
         finally:
             if generator is not None:
                 generator.set_state(generator_state)
-
-
-def seed_everything(seed: int) -> None:
-    pyro.set_rng_seed(seed % 2**32)
 
 
 def _batch(item: Any, name: str) -> Batch:

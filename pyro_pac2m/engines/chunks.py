@@ -1,96 +1,81 @@
 """Runs particles a few at a time, and recomputes their activations in the backward pass."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
-import torch
-from pyro.poutine.runtime import _PYRO_STACK
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from pyro_pac2m.engines.base import Engine, Loop
+from pyro_pac2m._internals.dispatch import DispatchMode
+from pyro_pac2m._internals.interrupts import Restoring
+from pyro_pac2m._internals.pyro_runtime import HANDLERS
+from pyro_pac2m.engines.draws import ChunkDraws
+from pyro_pac2m.engines.engine import Engine, Loop, joined
 from pyro_pac2m.engines.guard import close
-from pyro_pac2m.isolation.random_state import RandomState, preserved_random_state
+from pyro_pac2m.isolation.random_state import OtherState, TorchState
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.structure.minibatch import Minibatch
-from pyro_pac2m.structure.program import Call, Program
-from pyro_pac2m.structure.sites import Site
-from pyro_pac2m.structure.stacking import stack
+from pyro_pac2m.structure.program import Call, Program, Run
 
 
 def run_in_chunks(
     engine: Engine, program: Program, call: Call, total: int, size: int, minibatch: Minibatch
-) -> list[Site]:
-    chunks = split(total, size)
-    start, runs = _Start(minibatch), []
-    for particles in chunks:
-        if isinstance(engine, Loop):  # the other engines pick their rows from one shared stream
-            start = _Start(minibatch)
-        chunk = _Chunk(engine, program, call, particles, total, start)
-        if torch.is_grad_enabled():
-            runs.append(checkpoint(chunk, use_reentrant=False, early_stop=False))
-        else:
-            runs.append(chunk())
-    return stack(runs, [len(particles) for particles in chunks])
-
-
-def split(total: int, size: int) -> list[range]:
-    return [range(start, min(start + size, total)) for start in range(0, total, size)]
-
-
-class _Start:
-    """All that a run depends on beside its arguments: random state and Pyro's handlers."""
-
-    def __init__(self, minibatch: Minibatch) -> None:
-        self._minibatch, self._drawn = minibatch, set(minibatch.drawn)
-        self._random, self._handlers = RandomState(), list(_PYRO_STACK)
-
-    @contextmanager
-    def resumed(self) -> Iterator[None]:
-        self._random.restore()
-        self._minibatch.drawn = set(self._drawn)
-        outer, _PYRO_STACK[:] = list(_PYRO_STACK), self._handlers
-        try:
-            yield
-        finally:
-            _PYRO_STACK[:] = outer
+) -> Run:
+    """Run ``total`` particles, with the activations of ``size`` alive at a time."""
+    shared: dict[int, Tensor] = {}
+    parts = [range(start, min(start + size, total)) for start in range(0, total, size)]
+    runs = []
+    for particles in parts:
+        chunk = _Chunk(engine, program, call, ChunkDraws(particles, total, shared), minibatch)
+        # A rerun that stopped early would count as failed.
+        with Restoring(), set_checkpoint_early_stop(False):
+            runs.append(checkpoint(chunk, use_reentrant=False, preserve_rng_state=False))
+    return joined(runs, [len(particles) for particles in parts])
 
 
 class _Chunk:
-    def __init__(
-        self,
-        engine: Engine,
-        program: Program,
-        call: Call,
-        particles: range,
-        total: int,
-        start: _Start,
-    ) -> None:
-        self._engine, self._call, self._start = engine, call, start
-        self._arguments = (program, call, particles, total)
-        self._first_totals: list[torch.Tensor] | None = None
+    """Called for the forward pass, and again for each backward pass."""
 
-    def __call__(self) -> list[Site]:
-        is_rerun = self._first_totals is not None
-        with ExitStack() as contexts:
-            if is_rerun:
-                is_loop = isinstance(self._engine, Loop)
-                contexts.enter_context(sandbox(self._call) if is_loop else preserved_random_state())
-            with self._start.resumed():
-                sites = self._engine.run(*self._arguments)
+    def __init__(
+        self, engine: Engine, program: Program, call: Call, draws: ChunkDraws, minibatch: Minibatch
+    ) -> None:
+        self._engine, self._program, self._call, self._draws = engine, program, call, draws
+        self._minibatch, self._drawn = minibatch, set(minibatch.drawn)
+        self._handlers, self._totals = list(HANDLERS), list[Tensor]()
+        self._is_loop, self._has_run = isinstance(engine, Loop), False
+        self._start = (TorchState(), OtherState()) if self._is_loop else None
+
+    def __call__(self) -> Run:
+        if self._has_run:
+            return self._again()
+        self._has_run = True
+        # Torch computes some operations otherwise under a mode, and the rerun will have one.
+        with DispatchMode() if self._is_loop else ExitStack():
+            run = self._engine.run(self._program, self._call, self._draws)
+        self._totals = _totals(run) if self._is_loop else []
+        return run
+
+    def _again(self) -> Run:
+        self._draws.rewind()
+        with Restoring(), ExitStack() as contexts:
+            contexts.callback(HANDLERS.__setitem__, slice(None), list(HANDLERS))
+            HANDLERS[:] = self._handlers
+            if self._start is not None:
+                self._minibatch.drawn = set(self._drawn)  # to use the same random numbers
+                contexts.enter_context(sandbox(self._call, self._start[0]))
+                if self._engine.draws_outside_torch:
+                    contexts.callback(OtherState().restore)
+                    self._start[1].restore()
+            run = self._engine.run(self._program, self._call, self._draws)
         # The guard has vouched for the other engines; the loop also gets models with a memory.
-        totals = [
-            site.log_prob.detach().sum()
-            for site in sites
-            if site.log_prob is not None and isinstance(self._engine, Loop)
-        ]
-        if self._first_totals is None:
-            self._first_totals = totals
-        elif len(totals) != len(self._first_totals) or not all(
-            map(close, totals, self._first_totals)
-        ):
+        totals = _totals(run) if self._is_loop else []
+        if len(totals) != len(self._totals) or not all(map(close, totals, self._totals)):
             raise RuntimeError(
                 "particle_chunk runs the model again in the backward pass, and this model gave "
                 "another result then, because it changes its own state or has a random generator "
                 "of its own. Use particle_chunk=None."
             )
-        return sites
+        return run
+
+
+def _totals(run: Run) -> list[Tensor]:
+    return [site.log_prob.detach().sum() for site in run.sites if site.log_prob is not None]

@@ -1,20 +1,22 @@
 """Checks a fast engine against the loop, on the same draws, in value and gradient."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
 from pyro_pac2m._internals.autograd import leaves_of, quiet_gradients
-from pyro_pac2m.engines.base import Engine, everywhere
+from pyro_pac2m.engines.draws import RecordedDraws
+from pyro_pac2m.engines.engine import Engine, ParticlePlate, joined
 from pyro_pac2m.engines.noise import ReplayedNoise
-from pyro_pac2m.isolation.random_state import RandomState
+from pyro_pac2m.isolation.random_state import OtherState
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import first_line
+from pyro_pac2m.structure.analysis import analyse
 from pyro_pac2m.structure.minibatch import Minibatch
 from pyro_pac2m.structure.program import Call, Program
+from pyro_pac2m.structure.reruns import reruns
 from pyro_pac2m.structure.sites import Site
-from pyro_pac2m.structure.stacking import stack
-
-OUTSIDE_RANDOMNESS = "the model draws from Python's or NumPy's generator"
 
 
 class Objection(Exception):
@@ -27,18 +29,17 @@ class Disagreement(Objection):
 
 def check_engine(engine: Engine, program: Program, call: Call, count: int, gradients: bool) -> None:
     """Raise :class:`Objection` unless ``engine`` gives what ``count`` plain runs give."""
-    tape: list[Tensor] = []
-    minibatch = Minibatch()
-    with torch.inference_mode(False), torch.set_grad_enabled(gradients):
+    draws, minibatch, other = RecordedDraws(range(count)), Minibatch(), OtherState()
+    is_inferring = torch.is_inference_mode_enabled()
+    with torch.inference_mode(False) if is_inferring else nullcontext():
         try:
-            with sandbox(call), minibatch:
-                before = RandomState()
-                fast = engine.run(program, call, range(count), count, tape)
-                if before.moved_outside_torch():
-                    raise Disagreement(OUTSIDE_RANDOMNESS)
+            with sandbox(call), torch.set_grad_enabled(gradients), minibatch:
+                fast = engine.run(program, call, draws).sites
                 fast_gradients = _gradients(fast, count)
-            with sandbox(call), minibatch:
-                plain = replay(program, call, tape, count)
+            if other.has_moved() and draws_outside_torch(program, call):
+                raise Disagreement("the model draws from Python's or NumPy's generator")
+            with sandbox(call), torch.set_grad_enabled(gradients), minibatch:
+                plain = _replay(program, call, draws.record, count)
                 plain_gradients = _gradients(plain, count)
         except Objection:
             raise
@@ -50,14 +51,29 @@ def check_engine(engine: Engine, program: Program, call: Call, count: int, gradi
             raise Disagreement("a gradient differs from the loop's")
     if len(fast_gradients) != len(plain_gradients):
         raise Disagreement("a gradient differs from the loop's")
+    # Under a plate, Python would decide for all particles at once, though maybe not yet.
+    if isinstance(engine, ParticlePlate) and (read := analyse(program, call).steering):
+        raise Disagreement(f"the model reads the value of '{min(read)}' in Python")
 
 
-def replay(program: Program, call: Call, tape: list[Tensor], count: int) -> list[Site]:
+def draws_outside_torch(program: Program, call: Call) -> bool:
+    """Whether the model uses Python's or NumPy's generator. Other threads may move those too."""
+    state = OtherState()
+    first, *others = reruns(program, call, same_latents=False, same_noise=True)
+    try:
+        for other in others:
+            _compare_values(first, other)
+    except Disagreement:
+        return state.has_moved()
+    return False
+
+
+def _replay(program: Program, call: Call, record: list[Tensor], count: int) -> list[Site]:
     runs = []
     for particle in range(count):
-        with everywhere(ReplayedNoise(tape, particle, count)):
+        with ReplayedNoise(record, particle, count):
             runs.append(program.run(call, particle))
-    return stack(runs, [1] * count)
+    return joined(runs, [1] * count).sites
 
 
 def close(first: Tensor, second: Tensor, loose: bool = False) -> bool:
@@ -66,9 +82,10 @@ def close(first: Tensor, second: Tensor, loose: bool = False) -> bool:
     if torch.finfo(second.dtype).bits < 32 or torch.is_autocast_enabled(second.device.type):
         tolerance = 1e-2
     tolerance *= 20 if loose else 1
+    first, second = torch.broadcast_tensors(first.to(second), second)
     finite = second.detach().nan_to_num(0.0, 0.0, 0.0).abs()
     floor = tolerance * (1e-2 + (float(finite.max()) if finite.numel() else 0.0))
-    return torch.allclose(first.to(second), second, rtol=tolerance, atol=floor, equal_nan=True)
+    return torch.allclose(first, second, rtol=tolerance, atol=floor, equal_nan=True)
 
 
 def _terms(site: Site) -> list[Tensor]:

@@ -1,66 +1,81 @@
 """Takes over torch's random operations, to draw for many particles, or to replay such draws."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributions.dirichlet
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyro_pac2m._internals import vmap
+from pyro_pac2m._internals.dispatch import GAMMA_SAMPLERS, without_function_modes
+from pyro_pac2m.engines.draws import Draws, Sampler
+from pyro_pac2m.engines.substitutes import FUNCTIONS
 
-_FILLS = {
-    getattr(Tensor, name + "_")
-    for name in ("normal", "uniform", "exponential", "cauchy", "log_normal", "geometric", "random")
-} | {Tensor.bernoulli_}
-_FACTORIES: dict[Any, Any] = {
-    torch.rand: torch.rand_like,
-    torch.randn: torch.randn_like,
-}
-_LIKES = {torch.rand_like, torch.randn_like, torch.randint_like}
-# How many random numbers these use depends on their arguments' values.
-_REJECTION_SAMPLERS = {torch._standard_gamma, torch.poisson, torch.binomial}
-_ELEMENTWISE = _REJECTION_SAMPLERS | {torch.bernoulli, Tensor.bernoulli, torch.normal}
-_DIRICHLET = torch.distributions.dirichlet._Dirichlet
-
-
-class TapeMismatch(Exception):
-    """A replayed run asked for other draws than the recorded one made."""
+_FILLS = "normal uniform exponential cauchy log_normal geometric random bernoulli"
+_FACTORIES: dict[Any, Any] = {torch.rand: torch.rand_like, torch.randn: torch.randn_like}
 
 
 class Noise(TorchFunctionMode):
     """Reduces every random operation to :meth:`draw`."""
 
-    def draw(
-        self, sampler: Callable[..., Tensor], *inputs: Tensor, rejects: bool = False
-    ) -> Tensor:
-        """Call ``sampler``, which accepts any leading dims on its inputs and keeps them."""
+    def draw(self, sampler: Sampler, *inputs: Tensor, reads_inputs: bool = False) -> Tensor:
+        """Call ``sampler``, which unless ``reads_inputs`` takes only its inputs' shape and type."""
         raise NotImplementedError
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = _HANDLERS.get(func)
-        if handler is None:
-            return func(*args, **(kwargs or {}))
-        return handler(self, func, *args, **(kwargs or {}))
+        if func in _RANDOM:
+            given = {key: value for key, value in (kwargs or {}).items() if value is not None}
+            return _RANDOM[func](self, func, *args, **given)
+        if func in FUNCTIONS and vmap.is_active():
+            return FUNCTIONS[func](func, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
 
-    @contextmanager
-    def owning_dirichlet(self) -> Iterator[None]:
-        """Dirichlet and Beta draw through an autograd function, which no mode sees."""
-        noise = self
 
-        class Dirichlet:
-            @staticmethod
-            def apply(concentration: Tensor) -> Tensor:
-                return noise.draw(_DIRICHLET.apply, concentration, rejects=True)
+class FreshNoise(Noise):
+    """Takes its numbers from ``draws``, under vmap or a particle plate."""
 
-        module: Any = torch.distributions.dirichlet
-        previous, module._Dirichlet = module._Dirichlet, Dirichlet
-        try:
-            yield
-        finally:
-            module._Dirichlet = previous
+    def __init__(self, draws: Draws, is_vmapped: bool) -> None:
+        super().__init__()
+        self._draws, self._is_vmapped = draws, is_vmapped
+
+    def draw(self, sampler: Sampler, *inputs: Tensor, reads_inputs: bool = False) -> Tensor:
+        with without_function_modes():
+            inputs = inputs if reads_inputs else tuple(map(Tensor.detach, inputs))
+            if not self._is_vmapped:
+                return self._draws.take(sampler, inputs, reads_inputs)
+            plain = [vmap.unbatch(tensor) for tensor in inputs]
+            rows = [t.expand(len(self._draws.particles), *t.shape[1:]) for t in plain]
+            differs = reads_inputs and any(map(vmap.is_batched, inputs))
+            return vmap.batch(vmap.outside(self._draws.take, sampler, rows, differs))
+
+    def standard_normal(self, like: Tensor) -> Tensor:
+        """Under vmap, a plain ``[particles, *like.shape]``: the draws of :meth:`draw`, sooner."""
+        with without_function_modes():
+            shape = (len(self._draws.particles), *like.shape)
+            template = torch.empty(shape, dtype=like.dtype, device=like.device)
+            return vmap.outside(self._draws.take, _standard_normal, [template], False)
+
+
+class ReplayedNoise(Noise):
+    """Gives a plain run the draws that ``particle`` had in a recorded run of ``total``."""
+
+    def __init__(self, record: list[Tensor], particle: int, total: int) -> None:
+        super().__init__()
+        self._record, self._particle, self._total = iter(record), particle, total
+
+    def draw(self, sampler: Sampler, *inputs: Tensor, reads_inputs: bool = False) -> Tensor:
+        with without_function_modes():
+            drawn, recorded = sampler(*inputs), next(self._record, None)
+            if recorded is None or recorded.numel() != drawn.numel() * self._total:
+                raise RuntimeError("the particles do not each get random numbers of their own")
+            # Writing beneath autograd keeps the implicit gradients of Gamma and Dirichlet.
+            drawn.data.copy_(recorded.reshape(self._total, *drawn.shape)[self._particle])
+            return drawn
+
+
+def _standard_normal(like: Tensor) -> Tensor:
+    return torch.randn(like.shape, dtype=like.dtype, device=like.device)
 
 
 def _fill(noise: Noise, func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -81,17 +96,25 @@ def _factory(noise: Noise, func: Any, *size: Any, generator: Any = None, **kwarg
 
 
 def _elementwise(noise: Noise, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Bernoulli and Normal are spelled as torch computes them, from noise that chunks can share."""
     if kwargs or not args or not all(isinstance(arg, Tensor) for arg in args):
         return func(*args, **kwargs)
     inputs = torch.broadcast_tensors(*args) if len(args) > 1 else args
-    return noise.draw(func, *inputs, rejects=func in _REJECTION_SAMPLERS)
+    if func in (torch.bernoulli, Tensor.bernoulli):
+        return (_like(noise, torch.rand_like, inputs[0]) < inputs[0]).to(inputs[0].dtype)
+    if func is torch.normal and len(inputs) == 2:
+        return (noise.draw(_standard_normal, inputs[0]) * inputs[1] + inputs[0]).detach()
+    return noise.draw(func, *inputs, reads_inputs=True)
 
 
 def _multinomial(noise: Noise, func: Any, probs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     def sampler(p: Tensor) -> Tensor:
         return func(p.reshape(-1, p.shape[-1]), *args, **kwargs).reshape(*p.shape[:-1], -1)
 
-    return noise.draw(sampler, probs)
+    if args[:1] == (1,) and "generator" not in kwargs:  # torch's own race of exponentials
+        times = noise.draw(lambda like: like.new_empty(like.shape).exponential_(), probs)
+        return (probs / times).argmax(-1, keepdim=True)
+    return noise.draw(sampler, probs, reads_inputs=True)
 
 
 def _dropout(
@@ -103,96 +126,12 @@ def _dropout(
     return x.mul_(keep) if inplace else x * keep
 
 
-def _new(noise: Noise, func: Any, template: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """``rsample`` makes its buffers with ``Tensor.new``, which vmap lacks."""
-    return func(vmap.unbatch(template), *args, **kwargs)
-
-
-def _data(noise: Noise, func: Any, tensor: Tensor) -> Tensor:
-    """vmap forbids ``Tensor.data``, which Pyro's enumeration reads."""
-    return tensor.detach() if vmap.is_batched(tensor) else func(tensor)
-
-
-_HANDLERS: dict[Any, Callable[..., Tensor]] = {
-    **dict.fromkeys(_FILLS, _fill),
-    **dict.fromkeys(_LIKES, _like),
+_RANDOM: dict[Any, Callable[..., Tensor]] = {
+    **{getattr(Tensor, name + "_"): _fill for name in _FILLS.split()},
+    **dict.fromkeys([torch.rand_like, torch.randn_like, torch.randint_like], _like),
     **dict.fromkeys(_FACTORIES, _factory),
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
-    torch.multinomial: _multinomial,
-    Tensor.multinomial: _multinomial,
+    **dict.fromkeys([torch.bernoulli, Tensor.bernoulli, torch.normal], _elementwise),
+    **dict.fromkeys([*GAMMA_SAMPLERS, torch.poisson, torch.binomial], _elementwise),
+    **dict.fromkeys([torch.multinomial, Tensor.multinomial], _multinomial),
     torch.nn.functional.dropout: _dropout,
-    Tensor.new: _new,
-    Tensor.data.__get__: _data,  # type: ignore[attr-defined]
 }
-
-
-class FreshNoise(Noise):
-    """Draws for a run of ``particles`` out of ``total``, under vmap or a particle plate.
-
-    A chunk draws for all particles and keeps its own rows. Started from one random state, the
-    chunks therefore see the draws that a single run would.
-    """
-
-    def __init__(self, particles: range, total: int, vmapped: bool, tape: list | None) -> None:
-        super().__init__()
-        self._particles, self._total, self._vmapped, self._tape = particles, total, vmapped, tape
-
-    def draw(
-        self, sampler: Callable[..., Tensor], *inputs: Tensor, rejects: bool = False
-    ) -> Tensor:
-        with torch._C.DisableTorchFunction():
-            if not self._vmapped:
-                return self._draw_rows(sampler, inputs, rejects)
-            plain = [vmap.unbatch(tensor) for tensor in inputs]
-            rows = tuple(t.expand(len(self._particles), *t.shape[1:]) for t in plain)
-            with vmap.outside_vmap():
-                drawn = self._draw_rows(sampler, rows, rejects and any(len(t) > 1 for t in plain))
-            return vmap.batch(drawn)
-
-    def standard_normal(self, like: Tensor) -> Tensor:
-        """Under vmap, a plain ``[particles, *like.shape]``: the draws of :meth:`draw`, sooner."""
-        particles = self._particles
-        with torch._C.DisableTorchFunction(), vmap.outside_vmap():
-            drawn = torch.randn(self._total, *like.shape, dtype=like.dtype, device=like.device)
-            if len(particles) < self._total:
-                drawn = drawn[particles.start : particles.stop].clone()
-        if self._tape is not None:
-            self._tape.append(drawn.clone())
-        return drawn
-
-    def _draw_rows(
-        self, sampler: Callable[..., Tensor], inputs: tuple[Tensor, ...], rejects: bool
-    ) -> Tensor:
-        particles, first = self._particles, inputs[0]
-        if len(particles) == self._total:
-            drawn = sampler(*inputs)
-        elif rejects or first.shape[:1] != (len(particles),):
-            # No chunk can know the others' draws here, so each moves to a stream of its own.
-            seeds = torch.randint(2**62, (self._total,), device="cpu")
-            torch.manual_seed(int(seeds[particles.start]))
-            drawn = sampler(*inputs)
-        else:
-            rows = (torch.arange(self._total, device=first.device) - particles.start) % len(first)
-            drawn = sampler(*(t[rows] for t in inputs))[particles.start : particles.stop].clone()
-        if self._tape is not None:
-            self._tape.append(drawn.detach().clone())
-        return drawn
-
-
-class ReplayedNoise(Noise):
-    """Gives a plain run the draws that ``particle`` had in a recorded run of ``total``."""
-
-    def __init__(self, tape: list[Tensor], particle: int, total: int) -> None:
-        super().__init__()
-        self._tape, self._particle, self._total = iter(tape), particle, total
-
-    def draw(
-        self, sampler: Callable[..., Tensor], *inputs: Tensor, rejects: bool = False
-    ) -> Tensor:
-        with torch._C.DisableTorchFunction():
-            drawn, recorded = sampler(*inputs), next(self._tape, None)
-            if recorded is None or recorded.numel() != drawn.numel() * self._total:
-                raise TapeMismatch("the particles do not each get random numbers of their own")
-            # Writing beneath autograd keeps the implicit gradients of Gamma and Dirichlet.
-            drawn.data.copy_(recorded.reshape(self._total, *drawn.shape)[self._particle])
-            return drawn

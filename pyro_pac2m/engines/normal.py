@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import Independent
 
 from pyro_pac2m._internals import vmap
+from pyro_pac2m._internals.pyro_runtime import validates
 from pyro_pac2m.engines.noise import FreshNoise
 
 _LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
@@ -43,11 +44,9 @@ def log_prob(message: Any, fn: Any, in_guide: bool) -> Tensor | None:
     plain = _plain(value), _plain(normal.loc), scale
     if not value.dtype == normal.loc.dtype == scale.dtype:
         return None
-    if normal._validate_args and message["is_observed"] and plain[0].isnan().any():
+    if validates(normal) and message["is_observed"] and plain[0].isnan().any():
         return None  # Pyro has the message for it
-    with vmap.outside_vmap():
-        result = _LogProb.apply(*plain, event_dims)
-    return vmap.batch(result)
+    return vmap.batch(vmap.outside(_LogProb.apply, *plain, event_dims))
 
 
 def _plain(tensor: Tensor) -> Tensor:

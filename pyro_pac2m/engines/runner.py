@@ -1,42 +1,30 @@
-"""Chooses the engine for a model, and falls back to the loop whenever it is in doubt."""
+"""Runs one model and guide step after step, and turns to the loop whenever it is in doubt."""
 
+import logging
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
+from types import FunctionType
 from typing import Any
 
-import torch
-from pyro.poutine.scale_messenger import ScaleMessenger
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyro_pac2m.engines.base import Engine, Loop, ParticlePlate, Vmap
+from pyro_pac2m.engines.choice import Choice, Settings, choose_engine
 from pyro_pac2m.engines.chunks import run_in_chunks
-from pyro_pac2m.engines.guard import OUTSIDE_RANDOMNESS, Disagreement, Objection, check_engine
-from pyro_pac2m.isolation.random_state import RandomState, preserved_random_state
-from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.messages import NotCompilable, first_line, warn
-from pyro_pac2m.structure import same_data
-from pyro_pac2m.structure.dependencies import Dependencies, Provenance, tensors_in
+from pyro_pac2m.engines.draws import Draws
+from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate, joined
+from pyro_pac2m.isolation.random_state import OtherState, PrivateStream, TorchState
+from pyro_pac2m.messages import NotCompilable, first_line
+from pyro_pac2m.structure.analysis import Analyses, Description, may_have_locals
 from pyro_pac2m.structure.minibatch import Minibatch
-from pyro_pac2m.structure.mixing import mixed_latents
-from pyro_pac2m.structure.program import Call, Program
-from pyro_pac2m.structure.sites import Kind, Site
-from pyro_pac2m.structure.stacking import stack
+from pyro_pac2m.structure.program import Call, Outdated, Program, Run
+from pyro_pac2m.structure.reruns import check_same_data
+from pyro_pac2m.structure.sites import Site
 
-# vmap keeps particles apart by construction, so a few show all that many would.
-_VMAP_PROBE = 3
-_VMAPS = (Vmap(), Vmap(watches_all=True), Vmap(watches_all=True, has_shortcuts=False))
-_MAX_FAILURES = 3
-
-
-@dataclass(frozen=True)
-class Settings:
-    num_particles: int
-    vectorize: bool | None = None
-    chunk: int | None = None
-    max_plate_nesting: float = math.inf
-    is_training: bool = True
+_LOG = logging.getLogger("pyro_pac2m")
+_MAX_FAILURES, _MAX_RELATIVES, _MAX_RUNNERS = 3, 3, 16
 
 
 @dataclass(frozen=True)
@@ -45,248 +33,205 @@ class Particles:
 
     sites: list[Site]
     count: int
-    dependencies: Dependencies
-    #: Whether the particles are an ensemble's members, rather than draws.
-    is_ensemble: bool
+    description: Description
+    program: Program
+    choice: Choice
 
 
-class Plan:
-    """What is known about running one model and guide on one kind of arguments."""
+class Runner:
+    """Keeps an engine and the analyses for one model, guide and kind of arguments."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        self.program, self.settings = program, settings
-        self.engine: Engine | None = None
-        self.reason = ""
-        self.dependencies = Dependencies()
-        self._varying_sites: set[str] = set()
-        self._checked_factors = False
-        self._steps = self._failures = 0
-        self._plate_shapes: set[Hashable] = set()
-        self._start = RandomState()
-
-    @property
-    def count(self) -> int:
-        return self.program.ensemble_size or self.settings.num_particles
+        self._program, self._settings = program, settings
+        self._choice: Choice | None = None
+        self._analyses, self._description = Analyses(), Description()
+        self._steps = self._failures = self._checked_at = 0
+        self._checked_forms: set[Hashable] = set()
 
     def run(self, call: Call, particles: range | None = None) -> Particles:
         """The sites of ``particles`` (by default all), on one minibatch."""
-        self.prepare(call)
-        sites = self._run_or_fall_back(call, particles)
-        self.vet(call, sites)
-        return self._particles(sites)
-
-    def _particles(self, sites: list[Site]) -> Particles:
-        return Particles(sites, self.count, self.dependencies, bool(self.program.ensemble_size))
+        self._steps += 1
+        start, minibatch, choice = TorchState(), Minibatch(), self._choice
+        run = partial(self._run, call, particles, minibatch)
+        result = choice and self._as_before(choice.engine, call, run)
+        if result is None:
+            if choice is not None:
+                start.restore()
+            result, choice = self._afresh(call, run, start)
+        assert choice is not None
+        self._report_loop(choice)
+        lists = isinstance(choice.engine, ParticlePlate)
+        if self._settings.is_training:  # scoring has analysed the model beforehand
+            self._description = self._analyses.describe(call, result, start, minibatch)
+            lists = lists or may_have_locals(result.sites)
+        elif self._steps == 1:
+            check_same_data(result, call)
+        self._program = replace(result.program, lists_operations=lists)
+        return Particles(result.sites, self._count, self._description, self._program, choice)
 
     def fixed(self) -> Callable[[Call], Particles] | None:
         """:meth:`run` without its checks, for a graph. None until an engine has been chosen."""
-        if self.settings.chunk is not None and self.settings.chunk < self.count:
+        choice, description, count = self._choice, self._description, self._count
+        if choice is None:
+            return None
+        if (self._settings.chunk or count) < count:
             raise NotCompilable("a graph cannot recompute the chunks of particle_chunk")
-        if isinstance(self.engine, Loop) and self.count > 1:
-            raise NotCompilable(f"the particles run in a loop ({self.reason})")
-        return (lambda call: self._particles(self.run_engine(call))) if self.engine else None
+        if isinstance(choice.engine, Loop) and count > 1:
+            raise NotCompilable(f"the particles run in a loop ({choice.reason})")
+        program = replace(self._program, lists_operations=False)
 
-    def run_engine(
-        self, call: Call, particles: range | None = None, engine: Engine | None = None
-    ) -> list[Site]:
-        engine = engine or self.engine
-        assert engine is not None
-        chunk = self.settings.chunk
-        with Minibatch() as minibatch:
-            if particles is not None:
-                return engine.run(self.program, call, particles, len(particles))
-            if chunk is not None and chunk < self.count:
-                return run_in_chunks(engine, self.program, call, self.count, chunk, minibatch)
-            if not isinstance(engine, Loop):
-                return engine.run(self.program, call, range(self.count), self.count)
-            runs: list[list[Site]] = []
-            while len(runs) < self.count:  # an ensemble tells its size in the first run
-                runs.append(self.program.run(call, len(runs)))
-            return stack(runs, [1] * len(runs))
+        def run(call: Call) -> Particles:
+            description.fits(call)  # the graph then assumes the values that this reads
+            with Minibatch():
+                sites = choice.engine.run(program, call, Draws(range(count))).sites
+            return Particles(sites, count, description, program, choice)
 
-    def prepare(self, call: Call) -> None:
-        """Choose the engine, if there is none or it is due for another check."""
-        self._steps += 1
-        if self.settings.vectorize is False and self.settings.chunk is None:
-            self.engine, self.reason = Loop(), "vectorize_particles=False asks for it"
-        elif self.engine is None:
-            self._warm_up(call)
-            self._choose(call)
-        elif isinstance(self.engine, ParticlePlate):
+        return run
+
+    @property
+    def _count(self) -> int:
+        return self._program.ensemble_size or self._settings.num_particles
+
+    def _as_before(self, engine: Engine, call: Call, run: Callable[[Engine], Run]) -> Run | None:
+        """The run, or None if the engine can no longer be trusted with this model."""
+        other = None if isinstance(engine, Loop) else OtherState()
+        try:
+            result = run(engine)
+        except Exception as error:
+            if other is None and not isinstance(error, Outdated):
+                raise
+            return None
+        is_doubled = self._steps >= 2 * self._checked_at
+        is_due = other is not None and is_doubled and other.has_moved()
+        if isinstance(engine, ParticlePlate):
             # Particles that a model mixes may agree at the start, or mix at some sizes only.
-            is_due = self._steps & (self._steps - 1) == 0
-            is_new = self.settings.vectorize is None and shapes_of(call) not in self._plate_shapes
-            if is_due or is_new:
-                with sandbox(call), Minibatch():
-                    self.program.run(call)  # a bad batch is no fault of the engine
-                self._choose(call)
+            is_new = self._form(call, result) not in self._checked_forms
+            is_due |= is_new or self._steps & (self._steps - 1) == 0
+        if is_due:
+            self._checked_at = self._steps
+            if self._choose(call).engine != engine:
+                return None
+            self._checked_forms.add(self._form(call, result))
+        return result
+
+    def _afresh(
+        self, call: Call, run: Callable[[Engine], Run], start: TorchState
+    ) -> tuple[Run, Choice]:
+        """Do as on a first step, so that the result does not depend on earlier ones."""
+        other = OtherState()
+        if self._settings.vectorize is not False or self._settings.chunk is not None:
+            self._warm_up(call)
+        choice, has_failed = self._choose(call), False
+        if choice.engine.draws_outside_torch:
+            other.restore()
+        while True:
+            try:
+                result = run(choice.engine)
+                break
+            except Outdated as news:
+                self._program = news.program
+            except Exception as error:
+                if isinstance(choice.engine, Loop):
+                    raise  # the model's own fault, in the words that the user knows
+                reason = f"the fast engine failed during training ({first_line(error)})"
+                choice, has_failed = Choice(Loop(), reason), True
+            start.restore()
+        self._checked_forms.add(self._form(call, result))
+        if has_failed:
+            self._failures += 1
+            self._choice = choice if self._failures >= _MAX_FAILURES else None
+        return result, choice
+
+    def _run(
+        self, call: Call, particles: range | None, minibatch: Minibatch, engine: Engine
+    ) -> Run:
+        program, count, chunk = self._program, self._count, self._settings.chunk
+        minibatch.drawn.clear()
+        with minibatch:
+            if particles is None and chunk is not None and chunk < count:
+                return run_in_chunks(engine, program, call, count, chunk, minibatch)
+            if particles is None and isinstance(engine, Loop):
+                runs = [program.run(call)]  # an ensemble tells its size in the first run
+                count = runs[0].program.ensemble_size or self._settings.num_particles
+                runs += [runs[0].program.run(call, index) for index in range(1, count)]
+                return joined(runs, [1] * count)
+            return engine.run(program, call, Draws(particles or range(count)))
+
+    def _choose(self, call: Call) -> Choice:
+        self._choice = choose_engine(self._program, call, self._settings)
+        if self._settings.vectorize and "not plate" in self._choice.reason:
+            self._settings = replace(self._settings, vectorize=None)  # the user has been told
+        return self._choice
 
     def _warm_up(self, call: Call) -> None:
         """One plain run, which initialises parameters and shows the user's own errors."""
+        program = self._program
         try:
-            with preserved_random_state(), Minibatch():
-                self.program.run(call)
+            with PrivateStream(), Minibatch():
+                self._program = program.run_until_known(call).program
         except Exception as error:
             # Told the nesting, a vectorised Trace_ELBO never runs a model without its plate.
-            has_nesting = math.isfinite(self.program.declared_nesting)
-            if not (self.settings.vectorize and has_nesting) or self.program.needs_plate:
+            if not (self._settings.vectorize and math.isfinite(program.declared_nesting)):
                 raise
-            self.program.needs_plate = True
             try:
-                self._warm_up(call)
+                with PrivateStream(), Minibatch():
+                    self._program = replace(program, needs_plate=True).run_until_known(call).program
             except Exception:
-                self.program.needs_plate = False
                 raise error from None
 
-    def vet(self, call: Call, sites: list[Site]) -> None:
-        """Study, once, each site that needs more than its trace to be read rightly."""
-        varying = {site.name for site in sites if site.varies}
-        if not varying <= self._varying_sites:
-            same_data.check_observations(self.program, call)
-            self._varying_sites |= varying
-        if not self._checked_factors and any(s.kind is Kind.FACTOR and s.plates for s in sites):
-            same_data.check_factors(self.program, call)
-            self._checked_factors = True
-        known = self.dependencies.parents
-        if any(_needs_study(s) and (s.in_guide, s.name) not in known for s in sites):
-            self.study(call, sites)
-            if self.settings.is_training:
-                self.dependencies.mixed |= mixed_latents(
-                    self.program, call, sites, self.dependencies
-                )
+    def _report_loop(self, choice: Choice) -> None:
+        """Logged rather than warned of, since the model is in order and the result is right."""
+        is_forced = self._settings.vectorize is not False and self._count > 1
+        if isinstance(choice.engine, Loop) and is_forced and self._settings.reports_loop:
+            self._settings = replace(self._settings, reports_loop=False)
+            _LOG.warning("The particles run in a loop, which is slow (%s).", choice.reason)
 
-    def study(self, call: Call, sites: list[Site]) -> list[Site]:
-        """Learn which sites read which, from one plain run on the minibatch that ``sites`` had."""
-        provenance = Provenance()
-        with sandbox(call), Minibatch(), provenance.messenger:
-            self._start.restore()
-            with provenance:
-                run = self.program.run(call)
-            provenance.record(run, (call.args, call.kwargs), into=self.dependencies)
-        for site in sites:
-            self.dependencies.parents.setdefault((site.in_guide, site.name), frozenset())
-        return run
-
-    def _run_or_fall_back(self, call: Call, particles: range | None) -> list[Site]:
-        self._start = RandomState()
-        if isinstance(self.engine, Loop):
-            return self.run_engine(call, particles)
-        try:
-            sites = self.run_engine(call, particles)
-            if not self._start.moved_outside_torch():
-                return sites
-            reason = OUTSIDE_RANDOMNESS
-        except Exception as error:
-            reason = first_line(error)
-        # If the fault is the model's, the loop raises it in the words that the user knows.
-        self._start.restore()
-        with preserved_random_state(), Minibatch():
-            self.program.run(call)
-        sites = self.run_engine(call, particles, Loop())
-        self._failures += 1
-        self.engine = Loop() if self._failures >= _MAX_FAILURES else None
-        self.reason = f"the fast engine failed during training ({reason})"
-        return sites
-
-    def _choose(self, call: Call) -> None:
-        self.engine = None
-        if self.count == 1:
-            self.engine, self.reason = Loop(), "there is one particle"
-        elif self.settings.vectorize is False:
-            self.engine, self.reason = Loop(), "vectorize_particles=False asks for it"
-        elif self.settings.vectorize:
-            self._choose_requested_plate(call)
-        else:
-            self._choose_fastest(call)
-
-    def _check(self, engine: Engine, call: Call) -> None:
-        count = min(self.count, self.settings.chunk or self.count)
-        count = _VMAP_PROBE if isinstance(engine, Vmap) else count
-        gradients = self.settings.is_training or torch.is_grad_enabled()
-        check_engine(engine, self.program, call, count, gradients)
-
-    def _choose_fastest(self, call: Call) -> None:
-        objections: dict[str, str] = {}
-        vmaps = () if self.program.needs_plate else _VMAPS
-        for engine in (*vmaps, ParticlePlate()):
-            try:
-                self._check(engine, call)
-            except Objection as objection:
-                objections[engine.name] = f"not {engine.name}: {objection}"
-                continue
-            objections.pop(engine.name, None)
-            self._plate_shapes.add(shapes_of(call))
-            self.engine = engine
-            self.reason = "; ".join(["it matches the loop on the same draws", *objections.values()])
-            return
-        self.engine, self.reason = Loop(), "; ".join(objections.values())
-
-    def _choose_requested_plate(self, call: Call) -> None:
-        try:
-            self._check(ParticlePlate(), call)
-        except Objection as objection:
-            self._choose_without_plate(call, objection)
-        else:
-            self.engine, self.reason = ParticlePlate(), "vectorize_particles=True asks for it"
-
-    def _choose_without_plate(self, call: Call, objection: Objection) -> None:
-        self.settings = replace(self.settings, vectorize=None)
-        self._choose_fastest(call)
-        assert self.engine is not None
-        outcome = "gives wrong results" if isinstance(objection, Disagreement) else "fails"
-        warn(
-            f"vectorize_particles=True {outcome} for this model ({objection}), so the "
-            f"{self.engine.name} engine runs it instead. Leave vectorize_particles at None, or "
-            "make the model broadcast over a leading particle dim."
-        )
-
-
-def _needs_study(site: Site) -> bool:
-    return site.kind is Kind.LATENT and (bool(site.plates) or site.score_function is not None)
-
-
-def shapes_of(call: Call) -> Hashable:
-    return tuple(tensor.shape for tensor in tensors_in([call.args, call.kwargs]))
+    def _form(self, call: Call, run: Run) -> Hashable:
+        return run.operations, None if self._settings.vectorize else call.shapes()
 
 
 class Runners:
-    """The plans of one loss object, which may serve several models."""
-
-    _CAPACITY = 16
+    """The runners of one loss object, which may serve several models."""
 
     def __init__(self) -> None:
-        self._plans: list[tuple[Any, Plan]] = []
+        self._runners: list[tuple[Any, Any, Runner]] = []
 
-    def get(self, call: Call, settings: Settings) -> Plan:
-        key = (
-            *map(identity, (call.model, call.guide)),
-            _kind([call.args, call.kwargs]),
-            settings,
-        )
-        for known, plan in self._plans:
+    def get(self, call: Call, settings: Settings) -> Runner:
+        """The runner for this call. Calls that differ on every step come to share one."""
+        key = (*map(_identity, call[:2]), _kind(call[2:], str), settings)
+        for known, _, runner in self._runners:
             if known == key:
-                return plan
-        plan = Plan(Program(settings.max_plate_nesting), settings)
-        self._plans = [(key, plan), *self._plans[: self._CAPACITY - 1]]
-        return plan
+                return runner
+        family = (*map(_origin, call[:2]), _kind(call[2:], type), settings)
+        relatives = [runner for _, known, runner in self._runners if known == family]
+        if len(relatives) >= _MAX_RELATIVES:
+            return relatives[0]
+        runner = Runner(Program(declared_nesting=settings.max_plate_nesting), settings)
+        self._runners = [(key, family, runner), *self._runners[: _MAX_RUNNERS - 1]]
+        return runner
 
 
-def identity(fn: Any) -> Any:
+def _identity(fn: Any) -> Any:
+    return fn, getattr(getattr(fn, "__self__", fn), "training", None)
+
+
+def _origin(fn: Any) -> Any:
     """What stays the same when a training loop wraps its model anew for each step."""
-    wrapping: Any = getattr(fn.func, "args", ()) if isinstance(fn, partial) else ()
-    if len(wrapping) == 2 and isinstance(wrapping[0], ScaleMessenger):
-        return identity(wrapping[1])
-    owner = getattr(fn, "__self__", fn)
-    return fn, getattr(owner, "training", None)
+    if isinstance(fn, partial):
+        has_handler = len(fn.args) == 2 and isinstance(fn.args[0], Messenger)
+        return _origin(fn.args[1] if has_handler else fn.func)
+    return fn.__code__ if isinstance(fn, FunctionType) else _identity(fn)
 
 
-def _kind(value: Any) -> Any:
+def _kind(value: Any, of_text: Callable[[str], Any]) -> Any:
     """The side of an argument that may steer a model's control flow."""
     if isinstance(value, Tensor):
         return value.dim(), value.dtype, value.device
     if isinstance(value, dict):
-        return [(key, _kind(item)) for key, item in value.items()]
+        return [(key, _kind(item, of_text)) for key, item in value.items()]
     if isinstance(value, list | tuple):
-        kinds = [_kind(item) for item in value[:8]]
+        kinds = [_kind(item, of_text) for item in value[:8]]
         return kinds if any(kind != kinds[0] for kind in kinds) else kinds[:1]
-    return value if isinstance(value, bool | str | None) else type(value)
+    if isinstance(value, str):
+        return of_text(value)
+    return value if isinstance(value, bool | None) else type(value)

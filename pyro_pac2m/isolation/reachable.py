@@ -6,6 +6,8 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from operator import getitem, is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,10 +37,18 @@ class Slot(NamedTuple):
 
     @property
     def address(self) -> tuple[int, Any]:
+        """The same for the same slot, whenever it is found."""
         owner = self.container.owner if isinstance(self.container, _View) else self.container
         return id(owner), self.key
 
+    def holds(self) -> bool:
+        """Whether it still has that value."""
+        now = self.now()
+        is_same_scalar = isinstance(now, SCALARS) and type(now) is type(self.value)
+        return now is self.value or bool(is_same_scalar and now == self.value)
+
     def now(self) -> Any:
+        """The current value, or None if the slot is gone."""
         try:
             return self.container[self.key]
         except (LookupError, ValueError, AttributeError):
@@ -77,23 +87,71 @@ class _Attributes(_View):
 
 
 class Reachable:
-    """The slots and the sized containers that ``roots`` lead to, without entering ``skip``."""
+    """The slots and the containers that ``roots`` lead to, without entering those to ``skip``."""
 
     def __init__(self, roots: Iterable[Any], skip: Callable[[Slot], bool] | None = None) -> None:
         self.slots: list[Slot] = []
-        self.containers: list[tuple[Any, int]] = []
+        self.skipped: list[Slot] = []
+        self.containers: list[Any] = []
         seen: dict[int, Any] = {}
-        pending = list(roots)
+        pending = deque(roots)
         while pending and len(self.slots) < _MAX_SLOTS:
-            item = pending.pop()
-            if isinstance(item, _OPAQUE) or id(item) in seen:
+            item = pending.popleft()
+            if _is_opaque(type(item)) or id(item) in seen:
                 continue
             seen[id(item)] = item
             if isinstance(item, dict | list | deque | set):
-                self.containers.append((item, len(item)))
-            slots = [slot for slot in _slots(item) if not (skip and skip(slot))]
-            self.slots += slots
-            pending += [slot.value for slot in slots] + _parts(item)
+                self.containers.append(item)
+                if not item:  # as most of a module's dicts are
+                    continue
+            for slot in _slots(item):
+                if skip and skip(slot):
+                    self.skipped.append(slot)
+                else:
+                    self.slots.append(slot)
+                    pending.append(slot.value)
+            pending += _parts(item)
+
+
+class Snapshot:
+    """Tells quickly what has changed among the reachable slots and containers."""
+
+    def __init__(self, reachable: Reachable) -> None:
+        self._slots, self._containers = reachable.slots, reachable.containers
+        self._columns = [[slot[column] for slot in self._slots] for column in range(3)]
+        self._lengths = list(map(len, self._containers))
+
+    def changed(self) -> list[Slot]:
+        """The slots that hold another object now, other than an equal number or string."""
+        containers, keys, values = self._columns
+        with suppress(LookupError, ValueError):
+            if all(map(is_, map(getitem, containers, keys), values)):
+                return []
+        changed = [slot for slot in self._slots if not slot.holds()]
+        if not changed:
+            self._columns[2] = [slot.now() for slot in self._slots]
+        return changed
+
+    def resized(self) -> list[tuple[Any, int]]:
+        """The containers whose length has changed, with the length that they had."""
+        if list(map(len, self._containers)) == self._lengths:
+            return []
+        pairs = zip(self._containers, self._lengths, strict=True)
+        return [(container, length) for container, length in pairs if len(container) != length]
+
+    def added(self) -> list[Slot]:
+        """The slots at the end of the containers that have grown."""
+        return [
+            Slot(container, key, None)
+            for container, length in self.resized()
+            if not isinstance(container, set)
+            for key in (list(container) if isinstance(container, dict) else range(len(container)))[
+                length:
+            ]
+        ]
+
+
+_is_opaque: Any = functools.lru_cache(1024)(lambda cls: issubclass(cls, _OPAQUE))
 
 
 def _is_library(module: str | None) -> bool:
@@ -103,9 +161,9 @@ def _is_library(module: str | None) -> bool:
 
 def _slots(item: Any) -> Iterator[Slot]:
     if isinstance(item, dict) and len(item) <= _MAX_ITEMS:
-        yield from (Slot(item, key, value) for key, value in item.items())
+        yield from (Slot(item, key, value) for key, value in list(item.items()))
     elif isinstance(item, list | deque) and len(item) <= _MAX_ITEMS:
-        yield from (Slot(item, key, value) for key, value in enumerate(item))
+        yield from (Slot(item, key, value) for key, value in enumerate(list(item)))
     elif isinstance(item, type) and not _is_library(item.__module__):
         names = (name for name in vars(item) if name == "__call__" or not name.startswith("__"))
         yield from (Slot(_Class(item), name, vars(item)[name]) for name in names)

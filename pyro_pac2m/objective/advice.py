@@ -2,17 +2,16 @@
 
 import torch
 
-from pyro_pac2m.engines.runner import Plan
 from pyro_pac2m.objective.step import Estimate
-from pyro_pac2m.structure.points import Points
+from pyro_pac2m.structure.analysis import analyse
 from pyro_pac2m.structure.program import Call
 from pyro_pac2m.structure.roles import Role
 from pyro_pac2m.structure.sites import Kind, Site
 
 
-def why_no_gain(plan: Plan, call: Call, estimate: Estimate) -> str | None:
+def why_no_gain(call: Call, estimate: Estimate) -> str | None:
     """Why this loss will do little or nothing beyond the ELBO, with the cure."""
-    points, sites = estimate.points, estimate.particles.sites
+    points = estimate.points
     data = [p for p in points.layout.placements if p.role is Role.DATA]
     if not data:
         return (
@@ -20,7 +19,7 @@ def why_no_gain(plan: Plan, call: Call, estimate: Estimate) -> str | None:
             "pyro.sample(..., obs=...), or name a likelihood's pyro.factor in data_sites=[...]."
         )
     name = data[0].site.name
-    if _particles_agree(plan, call, sites, points):
+    if _particles_agree(call, estimate):
         return (
             f"All particles give '{name}' the same likelihood, so this loss is the plain ELBO. "
             "The guide is a point estimate (AutoDelta, AutoLaplaceApproximation), or the model "
@@ -37,21 +36,22 @@ def why_no_gain(plan: Plan, call: Call, estimate: Estimate) -> str | None:
     return None
 
 
-def _particles_agree(plan: Plan, call: Call, sites: list[Site], points: Points) -> bool:
+def _particles_agree(call: Call, estimate: Estimate) -> bool:
+    points, sites, program = estimate.points, estimate.particles.sites, estimate.particles.program
     log_lik = points.log_lik.detach()
-    if plan.program.ensemble_size or not torch.allclose(log_lik, log_lik[:1], rtol=1e-6, atol=0):
+    if program.ensemble_size or not torch.allclose(log_lik, log_lik[:1], rtol=1e-6, atol=0):
         return False
     # They may agree only for now, as under a layer that starts at zero, or on a masked batch.
-    plan.study(call, sites)
+    description = analyse(program, call)
     guided = {site.name for site in sites if site.in_guide}
     random: set[str] = set()
     for site in sites:
         is_drawn_here = site.kind is Kind.LATENT and (site.in_guide or site.name not in guided)
-        if is_drawn_here and (not site.is_point_mass or random & plan.dependencies.of(site)):
+        if is_drawn_here and (not site.is_point_mass or random & description.of(site)):
             random.add(site.name)
     readers = (p.site for p in points.layout.placements if p.group is not None)
     return bool(points.weight.any()) and not any(
-        site.name in random or random & plan.dependencies.of(site) for site in readers
+        site.name in random or random & description.of(site) for site in readers
     )
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m.bounds import Bound, mean_without_each
-from pyro_pac2m.structure.dependencies import Dependencies
+from pyro_pac2m.structure.description import Description
 from pyro_pac2m.structure.plates import Plates, cell_shape, compact, project
 from pyro_pac2m.structure.points import Points
 from pyro_pac2m.structure.roles import Placement
@@ -13,7 +13,7 @@ from pyro_pac2m.structure.sites import Kind
 
 def score_surrogate(
     points: Points,
-    dependencies: Dependencies,
+    description: Description,
     kl_weight: Tensor | float,
     bound: Bound,
 ) -> Tensor | None:
@@ -28,7 +28,7 @@ def score_surrogate(
         return None
     count = len(points.log_lik)
     with torch.no_grad():
-        rewards = _mean_term_rewards(placements, dependencies, kl_weight, count)
+        rewards = _mean_term_rewards(placements, description, kl_weight, count)
         gains = _correction_rewards(points, bound)
     total = points.kl.new_zeros(())
     for placement in scored:
@@ -50,7 +50,7 @@ def _share(placement: Placement, kl_weight: Tensor | float) -> Tensor | float:
 
 
 def _mean_term_rewards(
-    placements: list[Placement], dependencies: Dependencies, kl_weight: Tensor | float, count: int
+    placements: list[Placement], description: Description, kl_weight: Tensor | float, count: int
 ) -> dict[Plates, Tensor]:
     # Trace_ELBO leaves out every site that only the guide has. Those that a score-function draw
     # affects must count, or the gradient is biased.
@@ -58,7 +58,7 @@ def _mean_term_rewards(
     affected: set[str] = set()
     for site in (p.site for p in placements if p.site.in_guide):
         is_draw = site.kind is Kind.LATENT and site.score_function is not None
-        if is_draw or affected & dependencies.of(site):
+        if is_draw or affected & description.of(site):
             affected.add(site.name)
     counted |= affected
 

@@ -56,7 +56,7 @@ class Objective:
         for site in sites:
             if site.log_prob is not None and site.log_prob.element_size() < 4:
                 site.log_prob = site.log_prob.float()  # autocast's types lose the variance
-        layout = assign_roles(sum_out(sites, count), particles.dependencies, self.selection)
+        layout = assign_roles(sum_out(sites, count), particles.description, self.selection)
         return assemble(layout, count)
 
     def __call__(self, particles: Particles) -> Estimate:
@@ -67,7 +67,7 @@ class Objective:
             return self._estimate(particles)
 
     def _estimate(self, particles: Particles) -> Estimate:
-        bound = self.bound.for_ensemble() if particles.is_ensemble else self.bound
+        bound = self.bound.for_ensemble() if particles.program.ensemble_size else self.bound
         points = self.points(particles)
         per_point, kl = bound(points.log_lik), points.kl.mean()
         loss = self.kl_weight * kl - (points.weight * per_point).sum()
@@ -75,7 +75,7 @@ class Objective:
         if points.outside_points is not None:
             outside_points = points.outside_points.mean()
             loss = loss - outside_points
-        surrogate = score_surrogate(points, particles.dependencies, self.kl_weight, bound)
+        surrogate = score_surrogate(points, particles.description, self.kl_weight, bound)
         if surrogate is not None:
             loss = loss - _GradientOnly.apply(surrogate)
         summands = (points.log_lik, points.weight, per_point, kl, outside_points)

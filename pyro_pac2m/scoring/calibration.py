@@ -6,6 +6,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_pac2m.scoring.stream import Chunk
+
 _LEVELS = torch.linspace(0, 1, 21, dtype=torch.float64)
 _BINS = 10
 # Replicates kept for one site, in numbers, but never fewer than this many draws.
@@ -17,32 +19,36 @@ Sums = dict[str, Tensor]
 
 
 class Calibration:
-    """Sums over observed elements. Feed it a batch's chunks, then call :meth:`end_batch`."""
+    """Reduces the replicates to sums over the observed elements."""
 
-    def __init__(self, labels: set[str]) -> None:
-        self._labels = labels
+    def __init__(self) -> None:
         self._observed: dict[str, Tensor] = {}
-        self._parts: dict[str, list[Tensor]] = defaultdict(list)
+        self._probs: dict[str, Tensor] = {}
+        self._draws: dict[str, list[Tensor]] = defaultdict(list)
         self.sums: Sums = {}
 
-    def add(self, replicates: dict[str, Tensor]) -> None:
-        for name, joined in replicates.items():
-            observed = self._observed[name] = joined[0, :, 0].clone()
-            parts = self._parts[name]
-            if name in self._labels:
-                parts[:] = [sum(parts, joined[..., 1:].sum(0))]
-            elif sum(map(len, parts)) < max(_MIN_DRAWS, _MAX_STORED // len(observed)):
-                parts.append(joined[..., 1].clone())
+    def add(self, chunk: Chunk) -> None:
+        for site in chunk.sites:
+            if site.varies or "observed" not in site.extras:
+                continue
+            name, observed = site.name, site.extras["observed"][0, :, 0]
+            self._observed[name] = observed.detach()
+            if "probs" in site.extras:
+                self._probs[name] = self._probs.get(name, 0) + chunk.rows(site.extras["probs"]).sum(
+                    0
+                )
+            elif sum(map(len, self._draws[name])) < max(_MIN_DRAWS, _MAX_STORED // len(observed)):
+                self._draws[name].append(chunk.rows(site.extras["draw"])[..., 0])
 
     def end_batch(self) -> None:
         for name, observed in self._observed.items():
-            for block in observed.isfinite().nonzero()[:, 0].split(_BLOCK):
-                if name in self._labels:
-                    self._add_labels(observed[block], self._parts[name][0][block])
+            for block in filter(len, observed.isfinite().nonzero()[:, 0].split(_BLOCK)):
+                if name in self._probs:
+                    self._add_labels(observed[block], self._probs[name][block])
                 else:
-                    draws = torch.cat([part[:, block] for part in self._parts[name]])
+                    draws = torch.cat([part[:, block] for part in self._draws[name]])
                     self._add_numbers(observed[block].double(), draws.T.double())
-        self._observed, self._parts = {}, defaultdict(list)
+        self._observed, self._probs, self._draws = {}, {}, defaultdict(list)
 
     def _count(self, **sums: Tensor) -> None:
         for name, value in sums.items():

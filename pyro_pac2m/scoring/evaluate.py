@@ -1,27 +1,22 @@
 """Held-out scores of a trained guide."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 
+from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m._internals.stored import Stored
-from pyro_pac2m.arguments import checked_count
-from pyro_pac2m.data.batches import Batch, Batches, seed_everything
-from pyro_pac2m.isolation.random_state import preserved_random_state
+from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.calibration import Calibration, Sums, curve, metrics
-from pyro_pac2m.scoring.stream import Scorer
+from pyro_pac2m.scoring.densities import Matrix, Scores
+from pyro_pac2m.scoring.stream import Function, Stream
+from pyro_pac2m.scoring.survey import Request
 from pyro_pac2m.structure.roles import Selection
-
-Function = Callable[..., Any]
-_JACKKNIFE_GROUPS = 10
 
 
 @dataclass(repr=False)
@@ -107,20 +102,11 @@ def log_likelihood(
     :param data_plates: As for :class:`PAC2Bayes`, like ``data_sites``.
     :param seed: If given, the result is repeatable and the global random state is left alone.
     """
-    selection = Selection.of(data_plates, data_sites)
-    with seeded(seed):
-        scorer, batches = _start(model, guide, data, num_samples, local, selection, False)
-        columns = []
-        for batch in batches:
-            log_lik = counted = None
-            for chunk in scorer.chunks(batch):
-                if log_lik is None:
-                    log_lik = chunk.log_lik.new_empty(scorer.num_samples, len(chunk.counted))
-                log_lik[chunk.draws.start : chunk.draws.stop] = chunk.log_lik
-                counted = chunk.counted if counted is None else counted | chunk.counted
-            assert log_lik is not None and counted is not None
-            columns.append(log_lik if counted.all() else log_lik[:, counted])
-    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+    request = Request(local, Selection.of(data_plates, data_sites), replicates=False)
+    with Restoring(), Seeded(seed):
+        stream = Stream(model, guide, data, num_samples, request)
+        stream.feed(matrix := Matrix(stream.num_samples))
+    return matrix.result()
 
 
 def evaluate(
@@ -139,9 +125,8 @@ def evaluate(
     The arguments are those of :func:`log_likelihood`. A :class:`PAC2Warning` says when more draws
     would change the answer.
     """
-    result = score(
-        model, guide, data, num_samples, local, Selection.of(data_plates, data_sites), seed
-    )
+    request = Request(local, Selection.of(data_plates, data_sites))
+    result = score(model, guide, data, num_samples, request, seed)
     if result.needs_more_samples:
         warn(
             f"More draws would change this score: with num_samples={result.num_samples}, elpd is "
@@ -156,88 +141,12 @@ def score(
     guide: Function,
     data: Any,
     num_samples: int,
-    local: str,
-    selection: Selection,
+    request: Request,
     seed: int | None,
 ) -> Evaluation:
-    with seeded(seed):
-        scorer, batches = _start(model, guide, data, num_samples, local, selection, True)
-        rounds = torch.arange(scorer.num_samples, device="cpu") // scorer.round
-        group_of_draw = rounds % _JACKKNIFE_GROUPS
-        calibration = Calibration(scorer.labels)
-        sums = torch.cat([_group_sums(scorer, b, group_of_draw, calibration) for b in batches], 1)
-    if not sums.shape[1]:
-        raise ValueError("Every point of these data is masked, so there is no score.")
-    pointwise = sums.logsumexp(0) - math.log(scorer.num_samples)
-    mcse, bias = _jackknife(sums, group_of_draw.bincount().tolist(), float(pointwise.sum()))
-    return Evaluation(
-        pointwise,
-        mcse,
-        bias,
-        scorer.num_samples,
-        **metrics(calibration.sums),
-        sums=calibration.sums,
-    )
-
-
-@contextmanager
-def seeded(seed: int | None) -> Iterator[None]:
-    if seed is None:
-        yield
-        return
-    with preserved_random_state():
-        seed_everything(checked_count("seed", seed, least=0))
-        yield
-
-
-def _start(
-    model: Function,
-    guide: Function,
-    data: Any,
-    num_samples: int,
-    local: str,
-    selection: Selection,
-    replicate: bool,
-) -> tuple[Scorer, Iterable[Batch]]:
-    num_samples = checked_count("num_samples", num_samples)
-    batches = iter(Batches.of(data))
-    first = next(batches)
-    scorer = Scorer(model, guide, first, num_samples, local, selection, replicate)
-    return scorer, chain([first], batches)
-
-
-def _group_sums(
-    scorer: Scorer, batch: Batch, group_of_draw: Tensor, calibration: Calibration
-) -> Tensor:
-    """``[groups, points]``: the log of the summed likelihood within each group of draws."""
-    sums = counted = None
-    for chunk in scorer.chunks(batch):
-        if sums is None:
-            shape = (int(group_of_draw.max()) + 1, len(chunk.counted))
-            sums = chunk.log_lik.new_full(shape, -math.inf, dtype=torch.float64)
-        groups = group_of_draw[chunk.draws.start : chunk.draws.stop]
-        for group in groups.unique().tolist():
-            sums[group] = sums[group].logaddexp(chunk.log_lik[groups == group].logsumexp(0))
-        counted = chunk.counted if counted is None else counted | chunk.counted
-        calibration.add(chunk.replicates)
-    calibration.end_batch()
-    assert sums is not None
-    return sums[:, counted]
-
-
-def _jackknife(sums: Tensor, sizes: list[int], elpd: float) -> tuple[float, float]:
-    """The standard error of elpd and its downward bias, from leaving out each group of draws.
-
-    All points share the draws, so their errors do not average out as independent ones would.
-    """
-    count = len(sizes)
-    if count == 1:
-        return math.nan, math.nan
-    estimates = torch.stack(
-        [
-            (torch.cat([sums[:g], sums[g + 1 :]]).logsumexp(0) - math.log(sum(sizes) - size)).sum()
-            for g, size in enumerate(sizes)
-        ]
-    )
-    error = math.sqrt(count - 1) * float(estimates.std(correction=0))
-    return error, (count - 1) * (elpd - float(estimates.mean()))
+    """:func:`evaluate`, without its warning."""
+    with Restoring(), Seeded(seed):
+        stream = Stream(model, guide, data, num_samples, request)
+        stream.feed(scores := Scores(stream), calibration := Calibration())
+    (pointwise, mcse, bias), sums = scores.summary(), calibration.sums
+    return Evaluation(pointwise, mcse, bias, stream.num_samples, **metrics(sums), sums=sums)

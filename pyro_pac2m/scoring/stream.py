@@ -1,80 +1,96 @@
-"""Per-point log-likelihoods of held-out data, a chunk of draws at a time."""
+"""Held-out data under a guide's draws, as a stream of chunks that reducers consume."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
-from pyro_pac2m.data.batches import Batch
-from pyro_pac2m.engines.runner import Plan, Settings
-from pyro_pac2m.isolation.random_state import preserved_random_state
+from pyro_pac2m.arguments import checked_count
+from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.engines.choice import Settings
+from pyro_pac2m.engines.runner import Runner
+from pyro_pac2m.isolation.random_state import PrivateStream
 from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.scoring.survey import Survey
-from pyro_pac2m.structure.points import assemble
+from pyro_pac2m.scoring.survey import Request, layout_of, survey
+from pyro_pac2m.structure.points import Points, assemble
 from pyro_pac2m.structure.program import Call
-from pyro_pac2m.structure.roles import Selection
+from pyro_pac2m.structure.sites import Site
 
+Function = Callable[..., Any]
 # What one chunk may allocate in all. Little of it is alive at one time.
 _CHUNK_BYTES = 200_000_000
 _MAX_CHUNK = 250
 
 
 class Chunk(NamedTuple):
+    """One batch under some of the draws."""
+
     draws: range
-    #: ``[draws, points]``, masked points included.
-    log_lik: Tensor
-    #: ``[points]``: which are not masked.
-    counted: Tensor
-    #: By site: ``[draws, elements, 1 + columns]``.
-    replicates: dict[str, Tensor]
+    sites: list[Site]
+    points: Points
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """A tensor of these sites or points, with one row for each of the draws."""
+        return tensor.detach()[: len(self.draws)].expand(len(self.draws), *tensor.shape[1:])
 
 
-class Scorer:
+class Reducer(Protocol):
+    """Keeps what it needs of each chunk."""
+
+    def add(self, chunk: Chunk) -> None:
+        """Take in the next draws of the current batch."""
+
+    def end_batch(self) -> None:
+        """The batch has had all its draws."""
+
+
+class Stream:
+    """The chunks of all batches. Each batch gets the same draws of the parameters."""
+
     def __init__(
-        self,
-        model: Callable[..., Any],
-        guide: Callable[..., Any],
-        first: Batch,
-        num_samples: int,
-        local: str,
-        selection: Selection,
-        replicate: bool,
+        self, model: Function, guide: Function, data: Any, num_samples: int, request: Request
     ) -> None:
-        self._model, self._guide = model, guide
-        self._survey = survey = Survey(local, selection, replicate)
-        program = survey.program
-        call = Call(model, guide, *first)
+        num_samples = checked_count("num_samples", num_samples)
+        calls = (Call(model, guide, *batch) for batch in Batches.of(data))
+        first = next(calls)
+        self._calls, self._request = chain([first], calls), request
         if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
-            with preserved_random_state(), suppress(Exception):  # the survey reports errors
+            with suppress(Exception), PrivateStream():  # the survey reports errors
                 guide(*first.args, **first.kwargs)
-        survey.update(call)
-        self.labels = program.labels
+        self._survey, self._shapes = survey(first, request), first.shapes()
 
         #: An ensemble's members take turns, so each round of this many draws is exact.
-        self.round = program.ensemble_size or 1
+        self.round = self._survey.program.ensemble_size or 1
         self.num_samples = math.ceil(num_samples / self.round) * self.round
-        largest = max(1, min(_MAX_CHUNK, _CHUNK_BYTES // max(1, survey.allocated)))
-        self._chunk = math.ceil(self.num_samples / math.ceil(self.num_samples / largest))
-        self._plan = Plan(program, Settings(self._chunk, is_training=False))
-        # Each batch gets the same draws of the parameters.
-        self._seeds = torch.randint(2**62, (self.num_samples,), device="cpu").tolist()
+        largest = max(1, min(_MAX_CHUNK, _CHUNK_BYTES // max(1, self._survey.allocated)))
+        self._size = math.ceil(self.num_samples / math.ceil(self.num_samples / largest))
+        self._seeds = torch.randint(2**62, (self.num_samples,), device="cpu")[
+            :: self._size
+        ].tolist()
+        self._runners: dict[Any, Runner] = {}
 
-    def chunks(self, batch: Batch) -> Iterator[Chunk]:
-        call = Call(self._model, self._guide, *batch)
-        self._survey.update(call)
-        for start in range(0, self.num_samples, self._chunk):
-            with sandbox(call), torch.set_grad_enabled(self._survey.needs_autograd):
-                torch.manual_seed(self._seeds[start])
-                sites = self._plan.run(call, range(start, start + self._chunk)).sites
-                points = assemble(self._survey.layout(sites, self._chunk), self._chunk)
-            draws = range(start, min(start + self._chunk, self.num_samples))
-            replicates = {
-                site.name: site.replicate.detach().expand(self._chunk, -1, -1)[: len(draws)]
-                for site in sites
-                if site.replicate is not None and site.replicate.numel() and not site.varies
-            }
-            yield Chunk(draws, points.log_lik.detach()[: len(draws)], points.weight > 0, replicates)
+    def feed(self, *reducers: Reducer) -> None:
+        """Give every chunk to every reducer."""
+        for call in self._calls:
+            if call.shapes() != self._shapes:  # another size may add sites
+                self._survey, self._shapes = survey(call, self._request), call.shapes()
+            for chunk in self._chunks(call):
+                for reducer in reducers:
+                    reducer.add(chunk)
+            for reducer in reducers:
+                reducer.end_batch()
+
+    def _chunks(self, call: Call) -> Iterator[Chunk]:
+        found, size = self._survey, self._size
+        settings = Settings(size, is_training=False, reports_loop=False)
+        runner = self._runners.setdefault(found.program, Runner(found.program, settings))
+        for start, seed in zip(range(0, self.num_samples, size), self._seeds, strict=True):
+            with sandbox(call, seed), torch.set_grad_enabled(found.needs_autograd):
+                sites = runner.run(call, range(start, start + size)).sites
+                points = assemble(layout_of(sites, size, found.description, self._request), size)
+            yield Chunk(range(start, min(start + size, self.num_samples)), sites, points)

@@ -8,11 +8,14 @@ from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Independent, TransformedDistribution
 
+from pyro_pac2m._internals.pyro_runtime import mask_of
+
 _WRAPPERS = (Independent, dist.MaskedDistribution, ExpandedDistribution)
 _NAN_MASKED = (dist.NanMaskedNormal, dist.NanMaskedMultivariateNormal)
 
 
 def core(fn: Any) -> Any:
+    """The distribution inside ``.to_event``, ``.mask`` and ``.expand``."""
     while isinstance(fn, _WRAPPERS):
         fn = fn.base_dist
     return fn
@@ -28,11 +31,12 @@ def own_mask(fn: Any, value: Tensor) -> Tensor | bool:
     if isinstance(fn, Independent):
         return _any_in_event(mask, fn.reinterpreted_batch_ndims)
     if isinstance(fn, dist.MaskedDistribution):
-        return both(mask, fn._mask)
+        return joint_mask(mask, mask_of(fn))
     return mask
 
 
-def both(first: Tensor | bool, second: Tensor | bool) -> Tensor | bool:
+def joint_mask(first: Tensor | bool, second: Tensor | bool) -> Tensor | bool:
+    """Where both masks are true."""
     if first is False or second is False:
         return False
     return second if first is True else first if second is True else first & second
@@ -46,7 +50,7 @@ def factorise(fn: Any) -> tuple[Any, int]:
     if isinstance(fn, dist.MaskedDistribution):
         base, freed = factorise(fn.base_dist)
         if freed:
-            return dist.MaskedDistribution(base, widen(fn._mask, freed)), freed
+            return dist.MaskedDistribution(base, widen(mask_of(fn), freed)), freed
     elif type(fn) in (TransformedDistribution, dist.TransformedDistribution):
         base, freed = factorise(fn.base_dist)
         if freed and all(t.domain.event_dim == t.codomain.event_dim == 0 for t in fn.transforms):

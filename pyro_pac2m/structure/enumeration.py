@@ -2,13 +2,13 @@
 
 from collections import OrderedDict
 from dataclasses import replace
-from typing import Any
 
 import torch
 from opt_einsum import get_symbol
 from pyro.ops.contract import contract_tensor_tree
 from torch import Tensor
 
+from pyro_pac2m._internals.pyro_runtime import DIM_NAMES
 from pyro_pac2m.structure.plates import Plates, cell_shape, compact, project, vectorised
 from pyro_pac2m.structure.sites import Kind, Site
 
@@ -50,12 +50,13 @@ def _contract(members: list[Site], count: int) -> Site:
     tree: OrderedDict[frozenset[str], list[Tensor]] = OrderedDict()
     for member in members:
         outer = symbol(_PARTICLES) + "".join(map(symbol, vectorised(member.plates)))
-        term: Any = _pack(member, count)
-        term._pyro_dims = outer + "".join(map(symbol, member.enum_ids))
+        term = _pack(member, count)
+        setattr(term, DIM_NAMES, outer + "".join(map(symbol, member.enum_ids)))
         tree.setdefault(frozenset(outer), []).append(term)
     enum_symbols = {symbol(i) for member in members for i in member.enum_ids}
     ((result,),) = contract_tensor_tree(tree, enum_symbols).values()
-    order = [result._pyro_dims.index(symbol(key)) for key in (_PARTICLES, *vectorised(plates))]
+    names = getattr(result, DIM_NAMES)
+    order = [names.index(symbol(key)) for key in (_PARTICLES, *vectorised(plates))]
 
     present = None
     if data and all(member.present is not None for member in data):

@@ -25,9 +25,9 @@ class DifferentData(ValueError):
 class Minibatch(Messenger):
     """Gives each plate the indices that it first had."""
 
-    def __init__(self) -> None:
+    def __init__(self, like: "Minibatch | None" = None) -> None:
         super().__init__()
-        self.indices: dict[tuple[str, int, int | None], Any] = {}
+        self.indices: dict[tuple[str, int, int | None], Any] = dict(like.indices) if like else {}
         #: The plates that have used their random numbers. A rerun forgets them, to use the same.
         self.drawn: set[tuple[str, int, int | None]] = set()
 
@@ -43,8 +43,7 @@ class Minibatch(Messenger):
             return
         if key not in self.drawn:
             self.drawn.add(key)
-            with vmap.outside_vmap():
-                self.indices.setdefault(key, fn.sample())
+            self.indices.setdefault(key, vmap.outside(fn.sample))
         msg["value"], msg["done"] = self.indices[key], True
 
 

@@ -2,22 +2,29 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import pyro
+import torch
 from pyro import poutine
 from pyro.infer.util import is_validation_enabled
+from pyro.poutine import Trace
 from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from pyro.util import check_if_enumerated, check_model_guide_match, check_site_shape
 from torch import Tensor
 
+from pyro_pac2m.structure.operations import Operations
 from pyro_pac2m.structure.sites import PARTICLE_PLATE, Kind, Lift, Shortcut, Site, read_site
+from pyro_pac2m.tensors import tensors_in
 
 #: The ``infer`` key of a guide site that picks one of this many ensemble members.
 ENSEMBLE_SIZE = "ensemble_size"
+#: Makes a context to run code in.
+Context = Callable[[], AbstractContextManager[Any]]
 
 
 class Call(NamedTuple):
@@ -28,8 +35,77 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def tensors(self) -> list[Tensor]:
+        """The tensors among the arguments."""
+        return list(tensors_in([self.args, self.kwargs]))
+
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Their shapes."""
+        return tuple(tuple(tensor.shape) for tensor in self.tensors())
+
+
+class Run(NamedTuple):
+    """What running a program gave."""
+
+    #: The guide's sites, and then the model's.
+    sites: list[Site]
+    #: The program, with what this run has shown of it.
+    program: "Program"
+    #: One number for each sequence of operations that the model performed, if they were listed.
+    operations: frozenset[int]
+
+
+class Outdated(Exception):
+    """A run has shown that it had to be made otherwise, namely as ``program``."""
+
+    def __init__(self, program: "Program") -> None:
+        super().__init__("the model's enumerated sites or ensemble have changed")
+        self.program = program
+
+
+@dataclass(frozen=True)
+class Tracer:
+    """How the guide's draws reach the model. This is as in training; scoring has its own."""
+
+    #: Whether to check that guide and model match, and their shapes, as Trace_ELBO does.
+    validates: bool = field(default=True, kw_only=True)
+    may_enumerate: bool = field(default=True, kw_only=True)
+
+    def trace(
+        self, call: Call, plate: Context, enumeration: Messenger | None, around_model: Any
+    ) -> tuple[Trace, Trace]:
+        """The model's trace and the guide's. ``around_model`` is a context for the model's code."""
+        model, guide, args, kwargs = call
+        inner: Any = poutine.unwrap(guide)
+        if isinstance(inner, Messenger):
+            with plate(), around_model:
+                guide(*args, **kwargs)
+            return inner.get_traces()  # type: ignore[attr-defined]
+        guide_trace = traced(guide, call, plate())
+        replay = poutine.replay(trace=guide_trace)
+        return traced(model, call, replay, enumeration, plate(), around_model), guide_trace
+
+    def extras(self, message: Any, lift: Lift) -> dict[str, Tensor]:
+        """Further tensors to keep with a site of the model, with the particles first."""
+        return {}
+
+
+def traced(function: Callable[..., Any], call: Call, *contexts: Any) -> Trace:
+    """The function's trace on the call's arguments, inside those contexts that are not None."""
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for context in filter(None, contexts):
+                stack.enter_context(context)
+            return function(*args, **kwargs)
+
+    handler = poutine.trace(wrapped)
+    handler(*call.args, **call.kwargs)  # which adds the sites' shapes to an error
+    return handler.trace
+
 
 def add_particle_dim(tensor: Tensor, event_dims: int) -> Tensor:
+    """The lift of a plain run."""
     return tensor.unsqueeze(0)
 
 
@@ -43,94 +119,93 @@ def particle_plate(size: int, nesting: int) -> tuple[Lift, Callable[[], Any]]:
     return lift, lambda: pyro.plate(PARTICLE_PLATE, size, dim=-1 - nesting)
 
 
+@dataclass(frozen=True)
 class Program:
-    """Runs calls to one model and guide, and remembers what those runs show of them."""
+    """How to run one model and guide."""
 
-    def __init__(self, max_plate_nesting: float = math.inf) -> None:
-        self.declared_nesting = max_plate_nesting
-        self.nesting = 0 if math.isinf(max_plate_nesting) else int(max_plate_nesting)
-        # None until a run has told. A model written for enumeration may need it from the start.
-        self.enumerates: bool | None = False if math.isinf(max_plate_nesting) else None
-        self.ensemble_size: int | None = None
-        #: For a model that runs only under a particle plate: a plain run then has one of size 1.
-        self.needs_plate = False
+    tracer: Tracer = Tracer()
+    declared_nesting: float = math.inf
+    deepest_plate: int = 0
+    #: None until a run has told.
+    enumerates: bool | None = None
+    ensemble_size: int | None = None
+    #: For a model that runs only under a particle plate: a plain run then has one of size 1.
+    needs_plate: bool = False
+    lists_operations: bool = True
+
+    @property
+    def nesting(self) -> int:
+        """The number of dims that the model's plates take."""
+        is_declared = math.isfinite(self.declared_nesting)
+        return int(self.declared_nesting) if is_declared else self.deepest_plate
 
     def run(
         self,
         call: Call,
         index: Tensor | int = 0,
         lift: Lift = add_particle_dim,
-        plate: Callable[[], AbstractContextManager[Any]] | None = None,
+        plate: Context | None = None,
         shortcut: Shortcut | None = None,
-    ) -> list[Site]:
-        """The guide's sites and then the model's, for the particle or particles ``index``."""
+    ) -> Run:
+        """Run the particle or particles ``index``."""
         if plate is None and self.needs_plate:
             lift, plate = particle_plate(1, self.nesting)
-        was_enumerating, nesting = self.enumerates is not False, self.nesting
+        # A model written for enumeration may need it from the start.
+        is_unknown = self.enumerates is None and math.isfinite(self.declared_nesting)
         enumeration = None
-        if was_enumerating:
-            enumeration = EnumMessenger(first_available_dim=-1 - nesting - (plate is not None))
-        with _Draws(self, index):
-            model_trace, guide_trace = self.trace(call, plate or nullcontext, enumeration)
+        if self.tracer.may_enumerate and (self.enumerates or is_unknown):
+            enumeration = EnumMessenger(first_available_dim=-1 - self.nesting - (plate is not None))
+        operations = Operations() if self.lists_operations else None
+        with _Members(index) as members:
+            model_trace, guide_trace = self.tracer.trace(
+                call, plate or nullcontext, enumeration, operations or nullcontext()
+            )
         guided, modelled = _samples(guide_trace), _samples(model_trace)
-        self.enumerates = bool(self.enumerates) or any(
-            self.should_enumerate(message) and message["name"] not in guide_trace
-            for message in modelled
+        asks = any(_asks_for_enumeration(m) and m["name"] not in guide_trace for m in modelled)
+        program = replace(
+            self,
+            deepest_plate=max([self.deepest_plate, *map(_depth, guided + modelled)]),
+            enumerates=bool(self.enumerates) or (asks and self.tracer.may_enumerate),
+            ensemble_size=members.size,
         )
-        if math.isinf(self.declared_nesting):
-            self.nesting = max([nesting, *map(_depth, guided + modelled)])
-        if self.enumerates and (not was_enumerating or self.nesting > nesting):
-            return self.run(call, index, lift, plate, shortcut)
+        lacked_dims = program.enumerates and (not enumeration or program.nesting > self.nesting)
+        if lacked_dims or (self.enumerates is not None and members.size != self.ensemble_size):
+            raise Outdated(program)
 
         is_plain = isinstance(index, int) and plate is None
-        if is_plain and is_validation_enabled():
-            self.check_match(model_trace, guide_trace)
+        validates = is_plain and self.tracer.validates and is_validation_enabled()
+        nesting = program.nesting if program.enumerates else self.declared_nesting
+        if validates:
+            check_model_guide_match(model_trace, guide_trace, nesting)
+            check_if_enumerated(guide_trace)
         sites = [read_site(message, True, lift, shortcut) for message in guided]
-        sites += [self.read_model_site(message, lift, shortcut) for message in modelled]
-        if is_plain and is_validation_enabled():
-            self.check_shapes(guided + modelled, sites)
-        return sites
+        for message in modelled:
+            sites.append(read_site(message, False, lift, shortcut))
+            sites[-1].extras = self.tracer.extras(message, lift)
+        if validates:
+            _check_shapes(guided + modelled, sites, nesting)
+        return Run(sites, program, frozenset([operations.digest()] if operations else []))
 
-    def trace(
-        self,
-        call: Call,
-        plate: Callable[[], AbstractContextManager[Any]],
-        enumeration: Messenger | None,
-    ) -> tuple[Any, Any]:
-        """The model's trace and the guide's."""
-        model, guide, args, kwargs = call
-        inner: Any = poutine.unwrap(guide)
-        if isinstance(inner, Messenger):
-            with plate():
-                guide(*args, **kwargs)
-            return inner.get_traces()  # type: ignore[attr-defined]
-        guide_trace = poutine.trace(inside(plate, guide)).get_trace(*args, **kwargs)
-        model = inside(plate, model)
-        replayed = poutine.replay(enumeration(model) if enumeration else model, trace=guide_trace)
-        return poutine.trace(replayed).get_trace(*args, **kwargs), guide_trace
+    def run_until_known(self, call: Call) -> Run:
+        """A plain run, repeated while it shows that the program is outdated."""
+        try:
+            return self.run(call)
+        except Outdated as news:
+            return news.program.run_until_known(call)
 
-    def read_model_site(self, message: Any, lift: Lift, shortcut: Shortcut | None) -> Site:
-        return read_site(message, False, lift, shortcut)
 
-    def should_enumerate(self, message: Any) -> bool:
-        return not message["is_observed"] and message["infer"].get("enumerate") == "parallel"
+def _asks_for_enumeration(message: Any) -> bool:
+    return not message["is_observed"] and message["infer"].get("enumerate") == "parallel"
 
-    def check_match(self, model_trace: Any, guide_trace: Any) -> None:
-        check_model_guide_match(model_trace, guide_trace, self._checked_nesting)
-        check_if_enumerated(guide_trace)
 
-    @property
-    def _checked_nesting(self) -> Any:
-        return self.nesting if self.enumerates else self.declared_nesting
-
-    def check_shapes(self, messages: list[Any], sites: list[Site]) -> None:
-        for message, site in zip(messages, sites, strict=True):
-            if site.log_prob is None:
-                continue
-            log_prob = site.log_prob[0]
-            if site.kind is Kind.OBSERVED and not site.plates:  # its elements were set apart
-                log_prob = log_prob.new_empty(getattr(message["fn"], "batch_shape", ()))
-            check_site_shape({**message, "log_prob": log_prob}, self._checked_nesting)
+def _check_shapes(messages: list[Any], sites: list[Site], nesting: Any) -> None:
+    for message, site in zip(messages, sites, strict=True):
+        if site.log_prob is None:
+            continue
+        log_prob = site.log_prob[0]
+        if site.kind is Kind.OBSERVED and not site.plates:  # its elements were set apart
+            log_prob = log_prob.new_empty(getattr(message["fn"], "batch_shape", ()))
+        check_site_shape({**message, "log_prob": log_prob}, nesting)
 
 
 def params_in(trace: Any) -> dict[str, Tensor]:
@@ -140,34 +215,29 @@ def params_in(trace: Any) -> dict[str, Tensor]:
     return {n: v.unconstrained() if hasattr(v, "unconstrained") else v for n, v in values.items()}
 
 
-def inside(context: Callable[[], AbstractContextManager[Any]], fn: Any) -> Callable[..., Any]:
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return fn(*args, **kwargs)
-
-    return fn if context is nullcontext else wrapped
-
-
-class _Draws(Messenger):
+class _Members(Messenger):
     """Makes an ensemble's members the particles, and marks the values that a site draws itself."""
 
-    def __init__(self, program: Program, index: Tensor | int) -> None:
+    def __init__(self, index: Tensor | int) -> None:
         super().__init__()
-        self._program, self._index = program, index
+        self._index = index
+        self.size: int | None = None
 
     def _pyro_sample(self, msg: Any) -> None:
         msg["drawn_from_fn"] = msg["value"] is None
         size = msg["infer"].get(ENSEMBLE_SIZE)
         if size is None:
             return
-        if self._program.ensemble_size not in (None, size):
+        if self.size not in (None, size):
             raise ValueError(
                 f"Site '{msg['name']}' has {size} ensemble members, where the guide had "
-                f"{self._program.ensemble_size}. Give all its ensembles the same num_members."
+                f"{self.size}. Give all its ensembles the same num_members."
             )
-        self._program.ensemble_size = size
+        self.size = size
         members = msg["fn"].enumerate_support(expand=False).reshape(-1)
-        msg["value"], msg["done"] = members[self._index % size], True
+        # In older versions of torch, vmap cannot index by a tensor that has no dims.
+        index = torch.as_tensor(self._index % size, device=members.device)
+        msg["value"], msg["done"] = members[index[None]][0], True
 
 
 def _samples(trace: Any) -> list[Any]:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import NamedTuple
 
-from pyro_pac2m.structure.dependencies import Dependencies
+from pyro_pac2m.structure.description import Description
 from pyro_pac2m.structure.plates import Plate, Plates, compact, vectorised
 from pyro_pac2m.structure.sites import Kind, Site
 
 
 class Role(enum.Enum):
+    """How a site counts in the loss."""
+
     DATA = "data"
     LOCAL = "local"
     PARAMETER = "parameter"
@@ -31,11 +33,14 @@ class Selection(NamedTuple):
 
     @classmethod
     def of(cls, plates: Iterable[str] | None, sites: Iterable[str] | None) -> "Selection":
+        """From the arguments as given, checked."""
         return cls(_names("data_plates", plates), _names("data_sites", sites))
 
 
 @dataclass
 class Placement:
+    """A site, with its role and its place among the points."""
+
     site: Site
     role: Role
     #: The site's plates, or for plate-free data those that stand for its elements.
@@ -47,25 +52,28 @@ class Placement:
 
 @dataclass
 class Layout:
+    """The placements of all sites."""
+
     placements: list[Placement]
     #: Each group's plates, in the order of its tensors' dims.
     groups: dict[GroupKey, Plates] = field(default_factory=dict)
 
 
-def assign_roles(sites: Sequence[Site], dependencies: Dependencies, selection: Selection) -> Layout:
+def assign_roles(sites: Sequence[Site], description: Description, selection: Selection) -> Layout:
+    """Place each site by the rules of the manual's page on data points."""
     data = _select_data(sites, selection)
     latents = [site for site in sites if site.kind is Kind.LATENT and site.plates]
-    encoded = [s for s in latents if not s.in_guide and dependencies.reads.get(s.name)]
+    encoded = [s for s in latents if not s.in_guide and description.amortised.get(s.name)]
     layout = Layout([Placement(site, _default_role(site), site.plates) for site in sites])
     for placement in layout.placements:
         site = placement.site
         if not site.in_guide and site.name in data:
             placement.role = Role.DATA
             if site.log_prob is not None:
-                encoders = [s for s in encoded if s.name in dependencies.of(site)]
+                encoders = [s for s in encoded if s.name in description.of(site)]
                 _place_data(placement, encoders, selection, layout)
     if latents:
-        _place_locals(layout, dependencies)
+        _place_locals(layout, description)
     _check_summed_sites(layout, selection)
     return layout
 
@@ -164,14 +172,15 @@ def _element_plates(site: Site, encoders: list[Site]) -> Plates:
 
 def _home(plates: Plates, layout: Layout) -> GroupKey | None:
     """The finest group of which each cell of ``plates`` lies in a single point."""
-    for size in range(len(plates), 0, -1):
-        for subset in map(frozenset, combinations(plates, size)):
-            if subset in layout.groups:
-                return subset
-    return None
+    if 2 ** len(plates) > len(layout.groups):  # try whichever are fewer
+        found = [key for key in layout.groups if key.issubset(plates)]
+    else:
+        subsets = (c for size in range(len(plates)) for c in combinations(plates, size + 1))
+        found = [key for key in map(frozenset, subsets) if key in layout.groups]
+    return min(found, key=lambda key: (-len(key), sorted(map(plates.index, key))), default=None)
 
 
-def _place_locals(layout: Layout, dependencies: Dependencies) -> None:
+def _place_locals(layout: Layout, description: Description) -> None:
     latents = [p for p in layout.placements if p.site.kind is Kind.LATENT]
     in_model = {p.site.name: p for p in latents if not p.site.in_guide}
     for placement in latents:
@@ -185,8 +194,9 @@ def _place_locals(layout: Layout, dependencies: Dependencies) -> None:
         notes[name] = why
 
     # A latent counts with one point only if nothing outside that point reads it.
-    for name in dependencies.mixed & homes.keys():
-        demote(name, "other cells of its plate read it")
+    for name in description.mixed.keys() & homes.keys():
+        if description.mixed[name] in {plate.name for plate in homes[name]}:
+            demote(name, "other cells of its plate read it")
     readers = [p for p in layout.placements if p.group is not None or p.site.kind is Kind.LATENT]
     remaining = -1
     while remaining != len(homes):
@@ -194,7 +204,7 @@ def _place_locals(layout: Layout, dependencies: Dependencies) -> None:
         for reader in readers:
             site = reader.site
             home = reader.group or homes.get(site.name)
-            parents = [name for name in dependencies.of(site) if name in homes]
+            parents = [name for name in description.of(site) if name in homes]
             for name in parents:
                 if homes[name] != home:
                     demote(name, f"'{site.name}' reads it from outside its point")
@@ -208,7 +218,7 @@ def _place_locals(layout: Layout, dependencies: Dependencies) -> None:
             placement.group, placement.note = homes.get(site.name), notes.get(site.name, "")
         elif placement.role is Role.REGULARISER and site.log_prob is not None:
             home = _home(site.plates, layout)
-            if home and any(homes.get(name) == home for name in dependencies.of(site)):
+            if home and any(homes.get(name) == home for name in description.of(site)):
                 placement.group = home
         if placement.group is not None and placement.role is not Role.DATA:
             placement.role = Role.LOCAL

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyro.distributions as dist
@@ -10,7 +10,8 @@ import torch
 from pyro.distributions.util import is_identically_zero, scale_and_mask
 from torch import Tensor
 
-from pyro_pac2m.structure.distributions import both, core, factorise, own_mask, widen
+from pyro_pac2m._internals.pyro_runtime import ENUMERATED_BY_DIM, ENUMERATION_DIM
+from pyro_pac2m.structure.distributions import core, factorise, joint_mask, own_mask, widen
 from pyro_pac2m.structure.plates import Plate, Plates
 
 PARTICLE_PLATE = "num_particles_vectorized"
@@ -22,6 +23,8 @@ Shortcut = Callable[[Any, Any, bool], Tensor | None]
 
 
 class Kind(enum.Enum):
+    """What a sample statement is, whatever role it then gets."""
+
     LATENT = enum.auto()
     ENUMERATED = enum.auto()
     OBSERVED = enum.auto()
@@ -48,6 +51,7 @@ class Site:
     varies: bool = False
     #: The value's shape without the particle dim and the event dims.
     value_shape: torch.Size | None = None
+    event_dims: int = 0
     is_point_mass: bool = False
     #: Pyro's score parts, for a guide site that is not fully reparameterised.
     score_function: Tensor | None = None
@@ -58,8 +62,8 @@ class Site:
     members: tuple[str, ...] = ()
     #: Why this site cannot serve as data, if its shape is not the one that its plates declare.
     shape_fault: str | None = None
-    #: The observed elements beside draws from the site's distribution. Only scoring asks for it.
-    replicate: Tensor | None = None
+    #: What scoring keeps beside the density, such as draws from the site's distribution.
+    extras: dict[str, Tensor] = field(default_factory=dict)
 
     def scaled(self, tensor: Tensor | None = None) -> Tensor:
         """``tensor`` (by default the log-prob) times the site's scale."""
@@ -73,13 +77,14 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
     fn, value = message["fn"], message["value"]
     frames = [f for f in message["cond_indep_stack"] if f.name != PARTICLE_PLATE]
     site = Site(message["name"], in_guide, _kind(message, in_guide), ())
+    site.event_dims = len(getattr(fn, "event_shape", ()))
     site.is_point_mass = isinstance(core(fn), dist.Delta)
     if site.kind is Kind.DENSITY and own_mask(fn, value) is False:
         return site
 
     mask = True if message["mask"] is None else message["mask"]
     scale, freed = message["scale"], 0
-    enum_dims = {} if in_guide else message["infer"].get("_dim_to_id", {})
+    enum_dims = {} if in_guide else message["infer"].get(ENUMERATED_BY_DIM, {})
     if site.kind is Kind.OBSERVED and not (in_guide or frames or _uses(enum_dims, fn)):
         fn, freed = factorise(fn)
         mask, scale = widen(mask, freed), widen(scale, freed)
@@ -111,7 +116,7 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
     if entropy_term is not None:
         site.entropy_term = lifted(scale_and_mask(entropy_term, mask=mask).expand(log_prob.shape))
     if not in_guide and site.kind in (Kind.OBSERVED, Kind.FACTOR):
-        present = both(mask, own_mask(fn, value))
+        present = joint_mask(mask, own_mask(fn, value))
         if present is not True:
             present = torch.as_tensor(present, device=log_prob.device)
             site.varies = len(lift(present, freed)) > 1
@@ -127,7 +132,7 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
 
 def _kind(message: Any, in_guide: bool) -> Kind:
     if not message["is_observed"]:
-        enumerated = not in_guide and message["infer"].get("_enumerate_dim") is not None
+        enumerated = not in_guide and message["infer"].get(ENUMERATION_DIM) is not None
         return Kind.ENUMERATED if enumerated else Kind.LATENT
     inner = core(message["fn"])
     if isinstance(inner, dist.Unit):

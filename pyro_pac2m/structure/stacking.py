@@ -1,6 +1,7 @@
 """Joins the sites of separate runs along the particle dim."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from pyro_pac2m.structure.plates import Plate, Plates, project
 from pyro_pac2m.structure.sites import Kind, Site
 
 _POOL = (Plate("data that only some particles have", iteration=0),)
-_TENSORS = ("log_prob", "score_function", "entropy_term", "replicate")
+_TENSORS = ("log_prob", "score_function", "entropy_term")
 
 
 def stack(runs: list[list[Site]], counts: list[int]) -> list[Site]:
@@ -21,11 +22,12 @@ def stack(runs: list[list[Site]], counts: list[int]) -> list[Site]:
         for site in run:
             key = (site.in_guide, site.name, site.kind)
             columns.setdefault(key, [None] * len(runs))[position] = site
-    everywhere = set.intersection(*({s.plates for s in run if _is_data(s)} for run in runs))
-    return [_stack_site(column, counts, everywhere) for column in columns.values()]
+    common_plates = set.intersection(*({s.plates for s in run if _is_data(s)} for run in runs))
+    return [_stack_site(column, counts, common_plates) for column in columns.values()]
 
 
 def same_values(first: Tensor | None, second: Tensor | None) -> bool:
+    """Whether they are equal, with NaN equal to NaN."""
     if first is None or second is None or first.shape != second.shape:
         return first is second
     if first.data_ptr() == second.data_ptr() and first.stride() == second.stride():
@@ -44,7 +46,7 @@ def _form(site: Site) -> object:
     return shape, [(plate, plate.dim) for plate in site.plates], site.enum_ids
 
 
-def _stack_site(column: list[Site | None], counts: list[int], everywhere: set[Plates]) -> Site:
+def _stack_site(column: list[Site | None], counts: list[int], common_plates: set[Plates]) -> Site:
     found = [site for site in column if site is not None]
     first, partial = found[0], len(found) < len(column)
     varies = _is_data(first) and (
@@ -54,20 +56,23 @@ def _stack_site(column: list[Site | None], counts: list[int], everywhere: set[Pl
         or not all(same_values(site.present, first.present) for site in found[1:])
     )
     # Points line up only if every particle has data in those very cells.
-    unmatched = partial and _is_data(first) and not (first.plates and first.plates in everywhere)
+    unmatched = partial and _is_data(first) and not (first.plates and first.plates in common_plates)
     if unmatched or any(_form(site) != _form(first) for site in found[1:]):
         column = [site and _collapse(site) for site in column]
         first = next(site for site in column if site is not None)
-    joined = replace(first, varies=varies)
+    joined = replace(first, varies=varies, extras={})
     for name in _TENSORS:
         setattr(joined, name, _cat([site and getattr(site, name) for site in column], counts))
+    if all(site and site.extras.keys() == first.extras.keys() for site in column):
+        extras = {name: [site.extras[name] for site in column if site] for name in first.extras}
+        joined.extras = {name: _cat(parts, counts) for name, parts in extras.items()}
     if first.log_prob is None:
         return joined
 
     like = first.log_prob[:1]
     if any(isinstance(s.scale, Tensor) or s.scale != first.scale for s in column if s):
         scales = [site and _filled(site.scale, like) for site in column]
-        joined.scale = _cat(scales, counts)  # type: ignore[assignment]
+        joined.scale = _cat(scales, counts)
     if _is_data(first) and (partial or any(s.present is not None for s in column if s)):
         full = torch.ones_like(like, dtype=torch.bool)
         masks = [site and (full if site.present is None else site.present) for site in column]
@@ -79,7 +84,7 @@ def _filled(value: Tensor | float, like: Tensor) -> Tensor:
     return value if isinstance(value, Tensor) else torch.full_like(like, value)
 
 
-def _cat(parts: list, counts: list[int]) -> Tensor | None:
+def _cat(parts: list, counts: list[int]) -> Any:
     like = next((part for part in parts if part is not None), None)
     if like is None:
         return None
@@ -115,5 +120,5 @@ def _collapse(site: Site) -> Site:
         present=None,
         value=None,
         value_shape=None,
-        replicate=None,
+        extras={},
     )

@@ -16,15 +16,19 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m._internals.stored import Stored
 from pyro_pac2m.arguments import checked_count, checked_number
 from pyro_pac2m.bounds import Bound
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.engines.runner import Runners, Settings
+from pyro_pac2m.engines.choice import Settings
+from pyro_pac2m.engines.runner import Runners
+from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.losses import PAC2Bayes, PointwiseLoss
 from pyro_pac2m.objective.step import Objective, Step
-from pyro_pac2m.scoring.evaluate import Evaluation, Function, evaluate, seeded
+from pyro_pac2m.scoring.evaluate import Evaluation, evaluate
+from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.structure.program import Call
 from pyro_pac2m.structure.roles import Selection
 from pyro_pac2m.training.optimisers import FusedAdam, TorchOptimiser, Update, take_step
@@ -114,7 +118,7 @@ def fit(
     loss = prepare_loss(PAC2Bayes() if loss is None else loss, compile)
     update = make_update(optim, lr, final_lr, num_steps)
     selection = loss.stepper.objective.selection if isinstance(loss, PointwiseLoss) else Selection()
-    with seeded(seed), tqdm(total=num_steps, disable=not progress) as bar:
+    with Restoring(), Seeded(seed), tqdm(total=num_steps, disable=not progress) as bar:
         return run_training(
             model, guide, Batches.of(data), loss, update, num_steps, seed, selection, bar
         )
@@ -190,12 +194,12 @@ class _Monitor:
 
     def __init__(self, call: Call, selection: Selection) -> None:
         self._call = call
-        runner = Runners().get(call, Settings(_MONITOR_DRAWS))
+        runner = Runners().get(call, Settings(_MONITOR_DRAWS, reports_loop=False))
         self._step = Step(Objective(Bound(), selection=selection), runner.run)
 
     def log_predictive(self) -> float:
         """The batch's log predictive density per point."""
-        with sandbox(self._call), seeded(0), torch.no_grad():
+        with sandbox(self._call, 0), torch.no_grad():
             try:
                 summands = self._step(self._call).summands
             except (ValueError, RuntimeError):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from pyro_pac2m._internals.adam import fused_adam
 from pyro_pac2m._internals.autograd import has_hooks
 from pyro_pac2m.losses import PointwiseLoss
 from pyro_pac2m.structure.program import Call, params_in
@@ -42,9 +43,9 @@ class FusedAdam:
         means, squares, steps = self._selected
         state: Any = params, gradients, means, squares, [], steps
         with torch.no_grad():
-            if self._is_uniform and all(map(Tensor.is_contiguous, gradients)):
+            if fused_adam and self._is_uniform and all(map(Tensor.is_contiguous, gradients)):
                 self._counts.add_(1.0)
-                torch._fused_adam_(*state, lr=self._lr, **_ADAM)
+                fused_adam(*state, lr=self._lr, **_ADAM)
             else:
                 adam(*state, lr=self._lr, **_ADAM)
         self._lr *= self._decay

@@ -33,7 +33,7 @@ GLOBAL_SHIFT = 0.0
 def graph_only(request, monkeypatch):
     """What can go stale is the captured graph. Tests named inductor also build the C++."""
     if "inductor" not in request.node.name:
-        monkeypatch.setattr(kernel, "_build", lambda graph, inputs: graph)
+        monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
 
 
 class Twins:
@@ -354,7 +354,7 @@ def carries(box):
         (carries, {}, "carries 'tensor'"),
         (lambda box: box.log.append(1) or 0.0, {}, "adds to a list"),
         (lambda box: np.random.rand(), {}, "loop"),
-        (lambda box: data()[data() > 0].sum(), {}, "depends on the data"),
+        (lambda box: torch.arange(3.0)[torch.arange(3) > 0].sum(), {}, "depends on the data"),
         (lambda box: 0.0, {"particle_chunk": 2}, "particle_chunk"),
     ],
 )
@@ -427,6 +427,7 @@ def test_bad_data_is_an_error_that_changes_nothing(options, bad, message):
     assert_unchanged(before)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="inductor fails, and steps run eagerly")
 def test_inductor_moves_running_statistics_once_a_step():
     def run(compile):
         pyro.clear_param_store()

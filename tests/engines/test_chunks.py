@@ -1,5 +1,6 @@
 """particle_chunk changes memory, and nothing else."""
 
+import gc
 import weakref
 from types import SimpleNamespace
 
@@ -92,6 +93,7 @@ def test_activations_are_freed(chunk, alive):
 
     value = PAC2Bayes(8, particle_chunk=chunk).differentiable_loss(model, location_guide, data())
     assert value.requires_grad
+    gc.collect()  # in torch 2.6 a first attempt fails, and Pyro ties its error into a cycle
     assert sum(count for storage, count in storages if not storage.expired()) == alive
 
 
@@ -116,6 +118,8 @@ def test_a_step_keeps_no_graph():
         location(y)
 
     loss = PAC2Bayes()
+    loss.loss(model, location_guide, data())
+    kept.clear()
     for _ in range(3):
         loss.loss_and_grads(model, location_guide, data())
     assert [ref() for ref in kept] == [None] * len(kept)

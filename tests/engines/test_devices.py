@@ -33,9 +33,9 @@ class HostReads(TorchDispatchMode):
 def test_a_step_reads_one_number_back(make, name):
     with pyro.validation_enabled(False):
         case, loss = ZOO[name](), make()
-        loss.loss_and_grads(case.model, case.guide, *case.args)
-        with HostReads() as reads:
-            loss.loss_and_grads(case.model, case.guide, *case.args)
+        for _ in range(2):
+            with HostReads() as reads:
+                loss.loss_and_grads(case.model, case.guide, *case.args)
     assert reads.count == 1
 
 
@@ -75,7 +75,7 @@ def test_it_is_the_elbo_on_the_datas_device(y, vectorize):
 
 @pytest.mark.parametrize("kind", [AutoNormal, AutoEnsemble])
 def test_a_compiled_fit_and_its_score_stay_on_the_datas_device(y, kind, monkeypatch):
-    monkeypatch.setattr(kernel, "_build", lambda graph, inputs: graph)  # spares the CPU its C++
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)  # spares the CPU its C++
     guide = kind(on_its_datas_device)
     result = fit(on_its_datas_device, guide, (y,), num_steps=6, progress=False, compile=True)
     assert compiled_steps(result.loss) == 5

@@ -1,6 +1,7 @@
 """A fast engine never changes an answer, and never damages a model."""
 
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,11 +11,11 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
-from pyro.infer.autoguide import AutoDelta, AutoNormal, init_to_sample
+from pyro.infer.autoguide import AutoNormal, init_to_sample
 from pyro.optim import Adam
 from torch import nn
 
-from harness import Draws, K
+from harness import Draws, K, load_store
 from pyro_pac2m import PAC2Bayes, PAC2Warning
 from pyro_pac2m._internals.vmap import is_batched
 from zoo import GUIDES, ZOO, N, data, location, location_guide, regression, schools, standard
@@ -101,7 +102,7 @@ def test_a_trained_guide_predicts_and_survives_saving(name, tmp_path):
     pyro.get_param_store().save(tmp_path / "store")
     pyro.clear_param_store()
     pyro.set_rng_seed(0)  # a flow's permutation is no parameter
-    pyro.get_param_store().load(tmp_path / "store")
+    load_store(tmp_path / "store")
     fresh = GUIDES[name](schools)
     fresh(data())
     if name in ("AutoIAFNormal", "AutoNormalizingFlow", "AutoStructured"):
@@ -117,17 +118,22 @@ def test_outside_randomness_runs_in_the_loop(draw):
 
 
 def test_outside_randomness_that_starts_later_is_drawn_for_each_particle():
-    box, loss, drawn = SimpleNamespace(is_on=False), PAC2Bayes(5), set()
+    box, loss, drawn = SimpleNamespace(is_on=False), PAC2Bayes(5), []
 
     def noise(mu):
         if box.is_on:
-            drawn.add(np.random.rand())
+            drawn.append(np.random.rand())
+            return 0 * mu + drawn[-1]
         return mu
 
     loss.loss(model := through(noise), location_guide, data())
     box.is_on = True
     loss.loss(model, location_guide, data())
-    assert len(drawn) == 5
+    means = torch.tensor(drawn[-5:])[:, None]
+    torch.testing.assert_close(
+        loss.stepper.summands.log_lik, dist.Normal(means, 1).log_prob(data())
+    )
+    assert len(means.unique()) == 5
 
 
 def by_float(mu):
@@ -177,21 +183,20 @@ def test_batch_norm_on_latents_runs_in_the_loop():
     assert checked_engine(model) == "loop" and norm.running_mean.isfinite().all()
 
 
-def test_statistics_and_counters_move_once_a_step_as_under_trace_elbo():
+def test_running_statistics_move_once_a_step_as_under_trace_elbo():
     def run(loss, steps):
-        norm, box = nn.BatchNorm1d(1), SimpleNamespace(calls=0, log=[])
+        norm, box = nn.BatchNorm1d(1), SimpleNamespace(total=torch.zeros(()))
 
         def scaled(mu):
-            box.calls += 1
-            box.log.append(None)
+            box.total = box.total + 1
             return mu * norm(data()[:, None])[:, 0]
 
         model = through(scaled)
         for _ in range(steps):
             loss.loss(model, location_guide, data())
-        return norm.running_mean, box.calls, len(box.log)
+        return norm.state_dict(), box.total
 
-    # The first step has one plain run before it. The guard's own runs leave no trace.
+    # The first step has one plain run before it. The guard's own runs leave no trace in tensors.
     torch.testing.assert_close(run(PAC2Bayes(), 5), run(Trace_ELBO(), 6))
 
 
@@ -277,8 +282,43 @@ def test_handlers_around_the_step_apply():
         assert loss.loss(location, location_guide, data()) == pytest.approx(plain / 2)
 
 
-def test_a_model_that_is_scaled_anew_each_step_is_probed_once():
-    loss, guide = PAC2Bayes(variance_weight=0), AutoDelta(location)
-    for scale in (0.1, 0.2, 0.3):
-        loss.loss(poutine.scale(location, scale), poutine.scale(guide, scale), data())
-    assert len(loss.stepper._runners._plans) == 1
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model, step: (poutine.scale(model, 1 + step), "text"),
+        lambda model, step: (poutine.condition(model, {"y": data() + step}), "text"),
+        lambda model, step: (partial(model), "text"),
+        lambda model, step: (lambda *args: model(*args), "text"),
+        lambda model, step: (model, f"text {step}"),
+    ],
+)
+def test_a_call_that_is_new_on_each_step_soon_takes_one_run_a_step(wrap):
+    calls = []
+
+    def model(y, text):
+        calls.append(None)
+        schools(y)
+
+    loss, guide = PAC2Bayes(), AutoNormal(model)
+    for step in range(8):
+        calls.clear()
+        wrapped, text = wrap(model, step)
+        loss.loss(wrapped, guide, data(), text)
+    assert len(calls) == 1
+
+
+def test_the_loop_is_logged_once_with_its_reason(caplog):
+    model, loss = through(lambda mu: torch.tensor(mu.item())), PAC2Bayes(variance_weight=0)
+    for _ in range(3):
+        loss.loss(model, location_guide, data())
+        loss.loss(location, location_guide, data())
+    PAC2Bayes(vectorize_particles=False).loss(model, location_guide, data())
+    (record,) = caplog.records
+    assert record.name == "pyro_pac2m" and "loop" in record.message and ".item()" in record.message
+
+
+def test_vmap_steps_aside_when_torch_lacks_a_private_name(monkeypatch):
+    monkeypatch.delattr(torch._C._functorch, "_add_batch_dim")
+    with pytest.warns(PAC2Warning, match="lacks torch._C._functorch._add_batch_dim") as caught:
+        engines = [checked_engine(location), checked_engine(through(lambda mu: mu.sum()))]
+    assert engines == ["plate", "loop"] and len(caught) == 1

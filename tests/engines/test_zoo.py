@@ -10,7 +10,8 @@ import torch
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO
 
 from harness import FORMULAS, LOSSES, Draws, K, gradients
-from pyro_pac2m import PAC2Bayes
+from pyro_pac2m import PAC2Bayes, PointwiseLoss
+from pyro_pac2m.bounds import Bound
 from zoo import ZOO
 
 
@@ -25,16 +26,6 @@ def case(request):
 def engines(case):
     """The values of vectorize_particles that apply, with the engine that each must give."""
     return {None: case.engine, False: "loop"} | ({True: "plate"} if case.plate else {})
-
-
-def test_without_the_variance_term_it_is_the_elbo(case):
-    elbo = TraceEnum_ELBO(max_plate_nesting=2) if case.enumerates else Trace_ELBO()
-    for vectorize, engine in engines(case).items():
-        loss = PAC2Bayes(K, vectorize_particles=vectorize, variance_weight=0, **case.options)
-        draws = Draws(loss, case.model, case.guide, *case.args)
-        assert draws.explanation.engine == engine, draws.explanation.reason
-        assert draws.explanation.num_points == case.points
-        draws.assert_matches(draws.elbo(elbo))
 
 
 def data_of(trace):
@@ -93,18 +84,27 @@ def score_term(make, traces, log_lik, corrections, weights):
     return total - total.detach()
 
 
-@pytest.mark.parametrize("make", LOSSES)
-def test_the_loss_is_the_elbo_less_each_points_correction(case, make):
-    for vectorize in engines(case):
-        loss = make(K, vectorize_particles=vectorize, **case.options)
+def test_the_loss_is_the_elbo_less_each_points_correction(case):
+    elbo = TraceEnum_ELBO(max_plate_nesting=2) if case.enumerates else Trace_ELBO()
+    for vectorize, engine in engines(case).items():
+        # One loss object, with each bound in turn, so that the engine is checked only once.
+        loss = PointwiseLoss(K, vectorize_particles=vectorize, bound=Bound(), **case.options)
         draws = Draws(loss, case.model, case.guide, *case.args)
-        assert torch.isfinite(gradients(draws.loss, draws.params)).all()
-        assert loss.terms.correction >= -1e-9
-        if case.enumerates:
-            continue  # a trace has no sum over a latent; structure/test_points.py writes those out
-        traces = draws.traces()
-        log_liks, (weights, *_) = zip(*(points_of(case, *pair) for pair in traces), strict=True)
-        log_lik = torch.stack(log_liks)
-        corrections = torch.stack([FORMULAS[make](point) - point.mean() for point in log_lik.T])
-        score = score_term(make, traces, log_lik, corrections, weights)
-        draws.assert_matches(draws.elbo() - weights @ corrections - score)
+        assert draws.explanation.engine == engine, draws.explanation.reason
+        assert draws.explanation.num_points == case.points
+        expected_elbo, traces = draws.elbo(elbo), None if case.enumerates else draws.traces()
+        draws.assert_matches(expected_elbo)
+        for make in LOSSES:
+            loss.bound = make().stepper.objective.bound
+            draws.again(loss)
+            assert torch.isfinite(gradients(draws.loss, draws.params)).all()
+            assert loss.terms.correction >= -1e-9
+            if traces:  # a trace has no sum over a latent; test_points.py writes those out
+                draws.assert_matches(expected_elbo - correction(case, make, traces))
+
+
+def correction(case, make, traces):
+    log_liks, (weights, *_) = zip(*(points_of(case, *pair) for pair in traces), strict=True)
+    log_lik = torch.stack(log_liks)
+    corrections = torch.stack([FORMULAS[make](point) - point.mean() for point in log_lik.T])
+    return weights @ corrections + score_term(make, traces, log_lik, corrections, weights)

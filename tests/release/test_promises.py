@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-import pyro
 import pytest
 import torch
 
+from harness import load_store
 from pyro_pac2m import AutoEnsemble, PAC2Bayes
 from release.programs import PROGRAMS, run, seeded_loss
 from zoo import data, location, location_guide
@@ -32,7 +32,11 @@ def load(request):
     return load
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+# Corrected since: its first step used other draws than later steps did under the same seed.
+CORRECTED = {"enumerated_mixture, loop"}
+
+
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in CORRECTED])
 def test_a_program_gives_the_released_numbers(name):
     assert run(name) == pytest.approx(RECORD["numbers"][name], rel=1e-7, abs=1e-9)
 
@@ -49,8 +53,7 @@ def test_losses_keep_their_settings_and_terms(load):
 def test_a_guide_keeps_its_parameters(source, load):
     guide = load("guide") if source == "pickle" else AutoEnsemble(location, 3)
     if source == "param store":
-        # ParamStoreDict.load, but for Pyro 1.9.1, where torch's safe loading refuses the file.
-        pyro.get_param_store().set_state(torch.load(FOLDER / "param_store.pt", weights_only=False))
+        load_store(FOLDER / "param_store.pt")
     elif source == "state_dict":
         guide(data())
         guide.load_state_dict(torch.load(FOLDER / "state_dict.pt"))

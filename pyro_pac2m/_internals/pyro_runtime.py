@@ -1,0 +1,105 @@
+"""The private names of Pyro. It has no public route to any of them, so all are required."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import pyro
+from pyro.optim import PyroOptim
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import _PYRO_STACK
+from pyro.poutine.subsample_messenger import SubsampleMessenger
+from torch import Tensor
+from torch.distributions.dirichlet import _Dirichlet
+
+from pyro_pac2m._internals import vmap
+from pyro_pac2m._internals.interrupts import Scope
+
+#: The active handlers, outermost first.
+HANDLERS = _PYRO_STACK
+#: Keys of a site's ``infer``: its own enumeration dim, and the variable on each such dim.
+ENUMERATION_DIM, ENUMERATED_BY_DIM = "_enumerate_dim", "_dim_to_id"
+#: The attribute that names a tensor's dims for ``contract_tensor_tree``.
+DIM_NAMES = "_pyro_dims"
+#: The autograd function behind Dirichlet's and Beta's draws.
+DIRICHLET: Any = _Dirichlet
+
+
+def mask_of(masked_distribution: Any) -> Tensor | bool:
+    """The argument of ``.mask(...)``."""
+    return masked_distribution._mask
+
+
+def validates(distribution: Any) -> bool:
+    """Whether the distribution checks its arguments and values."""
+    return distribution._validate_args
+
+
+def stored_param(name: str) -> Tensor:
+    """The unconstrained tensor, without the transform that ``pyro.param`` applies."""
+    return pyro.get_param_store()._params[name]
+
+
+def fresh_copy(optim: PyroOptim) -> PyroOptim:
+    """The same optimiser, without the state of earlier steps."""
+    optim = copy.copy(optim)
+    optim.optim_objs, optim.grad_clip, optim._state_waiting_to_be_consumed = {}, {}, {}
+    return optim
+
+
+def widen_plate(message: Any, indices: Tensor) -> None:
+    """Make the plate that is sending ``message`` from its constructor cover just ``indices``.
+
+    The constructor checks a handler's indices against ``subsample_size``. So it gets some that
+    pass, and this one object is corrected by the constructor's last assignment.
+    """
+    frame: Any = inspect.currentframe()
+    while frame.f_code is not SubsampleMessenger.__init__.__code__:
+        frame = frame.f_back
+    plate = frame.f_locals["self"]
+    cls = type(plate)
+
+    def finish(self: Any, given: Tensor | None) -> None:
+        if given is not None:
+            self.__class__ = cls
+            self.size = self.subsample_size = len(indices)
+            self._indices = indices
+
+    plate.__class__ = type(cls.__name__, (cls,), {"_indices": property(None, finish)})
+    placeholder = range(message["fn"].subsample_size or 1)
+    message.update(value=placeholder, done=True, stop=True)
+
+
+class BeforeReparam(Messenger):
+    """A handler that also sees each site just before a reparameteriser changes it."""
+
+    def before_reparam(self, message: Any) -> None:
+        """Called with the site's message as the model wrote it."""
+
+    def _pyro_get_init_messengers(self, msg: Any) -> None:
+        listener: Any = Messenger()
+        listener._process_message = self.before_reparam
+        msg["value"] = [*(msg["value"] or ()), listener]
+
+
+class UnderVmap(Scope):
+    """Replaces an old-style autograd function, which vmap refuses and no mode can see.
+
+    Only calls from inside our own vmap get the substitute, so other threads are not affected.
+    """
+
+    def __init__(self, function: Any, substitute: Callable[..., Tensor]) -> None:
+        self._function, self._substitute = function, substitute
+
+    def begin(self) -> None:
+        original, substitute = self._function.apply, self._substitute
+
+        def apply(*args: Any) -> Tensor:
+            return substitute(original, *args) if vmap.is_active() else original(*args)
+
+        self._function.apply = staticmethod(apply)
+
+    def end(self) -> None:
+        if "apply" in vars(self._function):
+            del self._function.apply

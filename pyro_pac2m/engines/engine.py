@@ -1,0 +1,66 @@
+"""The loop and the particle plate. Every engine returns sites with the particles first."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pyro
+import torch
+from pyro.poutine.messenger import Messenger
+
+from pyro_pac2m.engines.draws import Draws
+from pyro_pac2m.engines.noise import FreshNoise
+from pyro_pac2m.structure.program import Call, Program, Run, particle_plate
+from pyro_pac2m.structure.stacking import stack
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A way to run a program for several particles."""
+
+    name: ClassVar[str]
+    #: Whether the model draws from NumPy's or Python's generator. Only then may we rewind those.
+    draws_outside_torch: bool = False
+
+    def run(self, program: Program, call: Call, draws: Draws) -> Run:
+        """Run the particles of ``draws``."""
+        raise NotImplementedError
+
+
+class Loop(Engine):
+    """One plain run per particle: slow, and right for every model."""
+
+    name = "loop"
+
+    def run(self, program: Program, call: Call, draws: Draws) -> Run:
+        runs = [program.run(call, index) for index in draws.particles]
+        return joined(runs, [1] * len(runs))
+
+
+class ParticlePlate(Engine):
+    """Pyro's own way: a plate to the left of the model's, over which the model must broadcast."""
+
+    name = "plate"
+
+    def run(self, program: Program, call: Call, draws: Draws) -> Run:
+        particles = draws.particles
+        lift, plate = particle_plate(len(particles), program.nesting)
+        index = torch.arange(particles.start, particles.stop).reshape(-1, *[1] * program.nesting)
+        with NoNewParams(), nullcontext() if type(draws) is Draws else FreshNoise(draws, False):
+            return program.run(call, index, lift, plate)
+
+
+class NoNewParams(Messenger):
+    """A parameter made from a batch of particles would stay in the store with the wrong shape."""
+
+    def _pyro_param(self, msg: Any) -> None:
+        store = pyro.get_param_store()
+        if msg["name"] not in store and getattr(msg["fn"], "__self__", None) is store:
+            raise RuntimeError(f"the parameter '{msg['name']}' is not initialised yet")
+
+
+def joined(runs: list[Run], counts: list[int]) -> Run:
+    """Runs of ``counts`` particles each, as one."""
+    operations = frozenset().union(*(run.operations for run in runs))
+    deepest = max((run.program for run in runs), key=lambda program: program.nesting)
+    return Run(stack([run.sites for run in runs], counts), deepest, operations)

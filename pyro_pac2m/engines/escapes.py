@@ -1,0 +1,50 @@
+"""Makes plain again the batched tensors that a model keeps after a run under vmap.
+
+Such a tensor, on ``self`` or in a cache, would crash the next plain run. It becomes the last
+particle's value, as a loop would have left it.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from pyro_pac2m._internals import vmap
+from pyro_pac2m.isolation.reachable import Reachable, Slot, Snapshot
+from pyro_pac2m.structure.program import Call
+from pyro_pac2m.tensors import map_tensors, tensors_in
+
+
+class Escapes:
+    """Remembers what a model can reach, so that only what changes has to be searched."""
+
+    def __init__(self) -> None:
+        self._roots: tuple[Any, ...] = ()
+        self._rewritten: dict[Any, Slot] = {}
+
+    def prepare(self, call: Call) -> None:
+        """Call this before a run."""
+        if self._roots != (call.model, call.guide):
+            self._rewritten = {}
+            self._remember((call.model, call.guide))
+
+    def repair(self, call: Call) -> None:
+        """Call this after the run, whether or not it failed."""
+        changed, added = self._snapshot.changed(), self._snapshot.added()
+        self._rewritten |= {slot.address: slot for slot in changed}
+        slots = [Slot(s.container, s.key, s.now()) for s in (*self._rewritten.values(), *added)]
+        slots += Reachable([call.args, call.kwargs, *(slot.value for slot in slots)]).slots
+        for slot in slots:
+            held = tensors_in(slot.value) if isinstance(slot.value, Tensor | tuple) else ()
+            if any(map(vmap.is_batched, held)):
+                slot.container[slot.key] = map_tensors(_last_particle, slot.value)
+        if changed or added:
+            self._remember(self._roots)
+
+    def _remember(self, roots: tuple[Any, ...]) -> None:
+        reachable = Reachable(roots, skip=lambda slot: slot.address in self._rewritten)
+        self._rewritten = {slot.address: slot._replace(value=None) for slot in reachable.skipped}
+        self._snapshot, self._roots = Snapshot(reachable), roots
+
+
+def _last_particle(tensor: Tensor) -> Tensor:
+    return vmap.unbatch(tensor)[-1] if vmap.is_batched(tensor) else tensor

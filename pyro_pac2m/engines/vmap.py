@@ -1,0 +1,83 @@
+"""The unchanged model under vmap."""
+
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from pyro_pac2m._internals import vmap
+from pyro_pac2m._internals.interrupts import Restoring
+from pyro_pac2m._internals.pyro_runtime import HANDLERS, UnderVmap
+from pyro_pac2m.engines import normal
+from pyro_pac2m.engines.draws import Draws
+from pyro_pac2m.engines.engine import Engine, NoNewParams
+from pyro_pac2m.engines.escapes import Escapes
+from pyro_pac2m.engines.noise import FreshNoise
+from pyro_pac2m.engines.substitutes import AUTOGRAD_FUNCTIONS
+from pyro_pac2m.isolation.sandbox import Quiet
+from pyro_pac2m.structure.program import Call, Program, Run
+
+
+@dataclass(frozen=True)
+class Vmap(Engine):
+    """Runs each operation once, for all particles."""
+
+    name = "vmap"
+    #: Whether to take over operations outside ``pyro.sample`` too, which costs time.
+    has_substitutes: bool = False
+    #: Whether Normal sites take the shortcuts, which round otherwise than a very narrow Normal.
+    has_shortcuts: bool = True
+    escapes: Escapes = field(default_factory=Escapes, compare=False)
+
+    def run(self, program: Program, call: Call, draws: Draws) -> Run:
+        noise = FreshNoise(draws, is_vmapped=True)
+        shortcut = normal.log_prob if self.has_shortcuts else None
+
+        def run_batch(index: Tensor) -> Run:
+            with ExitStack() as contexts:
+                if self.has_substitutes:
+                    for function, substitute in AUTOGRAD_FUNCTIONS.items():
+                        contexts.enter_context(UnderVmap(function, partial(substitute, noise)))
+                    contexts.enter_context(noise)
+                contexts.enter_context(_Sampler(noise, self))
+                return program.run(call, index, _unbatch, shortcut=shortcut)
+
+        self.escapes.prepare(call)
+        try:
+            with Restoring(), Quiet("There is a performance drop"):
+                return vmap.run(
+                    run_batch, torch.arange(draws.particles.start, draws.particles.stop)
+                )
+        finally:
+            self.escapes.repair(call)
+
+
+def _unbatch(tensor: Tensor, event_dims: int) -> Tensor:
+    return vmap.unbatch(tensor)
+
+
+class _Sampler(NoNewParams):
+    """Draws each sample site's value under vmap, with the noise mode on for just that long."""
+
+    def __init__(self, noise: FreshNoise, engine: Vmap) -> None:
+        super().__init__()
+        self._noise, self._engine = noise, engine
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["value"] is not None or site_is_subsample(msg):
+            return
+        if self._engine.has_shortcuts and normal.draw(msg, self._noise):
+            return
+        with nullcontext() if self._engine.has_substitutes else self._noise:
+            msg["value"], msg["done"] = msg["fn"](*msg["args"], **msg["kwargs"]), True
+
+    def __enter__(self) -> "_Sampler":
+        HANDLERS.insert(0, self)  # outermost, so that every other handler has had its say
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        HANDLERS.remove(self)

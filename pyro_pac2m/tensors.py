@@ -1,0 +1,36 @@
+"""Finds and replaces the tensors inside tuples, lists and dicts."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+#: The methods through which Python reads a tensor's value.
+READS_VALUES = {
+    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
+    *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__),
+}
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Each tensor, in order."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
+    """A copy of the containers, with ``function`` applied to each tensor or other ``kind``."""
+    if isinstance(value, kind):
+        return function(value)
+    if type(value) is dict:
+        return {key: map_tensors(function, item, kind) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map_tensors(function, item, kind) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(map_tensors(function, item, kind) for item in value))
+    return value
