@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-oldest test-newest lint docs
 
 demo: .venv/.examples
 	$(BIN)/python examples/quickstart.py
@@ -13,9 +13,19 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/.dev
 	$(BIN)/sphinx-build -q -W -b html docs docs/_build
+
+# These two need micromamba, since conda-forge has small CPU builds of every torch.
+test-oldest: CONDA = python=3.10 pytorch-cpu=2.6 numpy=1.26 pandas=2.1
+test-oldest: PIP = pyro-ppl==1.9.1 "numpy<2" "pandas<2.2"
+test-newest: CONDA = python=3.13 pytorch-cpu=2.14.1
+test-oldest test-newest:
+	test -d .venv-$@ || micromamba create -q -y -p ./.venv-$@ -c conda-forge pip $(CONDA)
+	.venv-$@/bin/python -m pip install -q $(PIP) -e ".[test]"
+	micromamba run -p ./.venv-$@ python -m pytest -q -n 2
 
 # One stamp file for each extra of setup.cfg.
 .venv/.%: setup.cfg constraints.txt

@@ -29,7 +29,7 @@ def draw_members(axes, fit, x, y):
     axes.plot(grid(200), means.unique(dim=0).T)
 
 
-def main(num_steps=5000):
+def main(num_steps=5000, lr=0.01):
     torch.manual_seed(0)
     figure, rows = plt.subplots(
         2, 4, figsize=(13, 6), sharex=True, sharey="row", layout="constrained"
@@ -37,7 +37,7 @@ def main(num_steps=5000):
     problems = {"sinusoid": partial(sinusoid_data, 10), "two modes": two_modes_data}
     for row, (title, simulate) in zip(rows, problems.items(), strict=True):
         x, y = simulate()
-        result = compare(make, (x, y, BATCH), simulate(), losses=LOSSES, num_steps=num_steps)
+        result = compare(make, (x, y, BATCH), simulate(), losses=LOSSES, num_steps=num_steps, lr=lr)
         panel_row(row, title, result, partial(draw_members, x=x, y=y))
     save(figure, "ensembles")
 

@@ -34,7 +34,7 @@ def load():
     return torch.tensor(pd.factorize(table["firm"])[0]), numbers[:, :2], numbers[:, 2]
 
 
-def main(num_steps=1000):
+def main(num_steps=1000, lr=0.05):
     data = load()
     print(PAC2Bayes().explain(model, AutoNormal(model), *data), end="\n\n")
     result = compare(
@@ -42,7 +42,7 @@ def main(num_steps=1000):
         data,
         folds=3,
         num_steps=num_steps,
-        lr=0.05,
+        lr=lr,
         final_lr=0.002,
     )
     print(result)

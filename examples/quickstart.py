@@ -32,19 +32,19 @@ def load(rows=1000):
     return (x[:rows], y[:rows]), (x[rows:], y[rows:])
 
 
-def main(num_steps=1500):
+def main(num_steps=1500, lr=0.01):
     train, test = load()
 
     # An ordinary SVI loop, in which only the loss has changed.
     pyro.set_rng_seed(0)
     guide = AutoNormal(model)
-    svi = SVI(model, guide, Adam({"lr": 0.01}), loss=PAC2Bayes())  # was Trace_ELBO()
+    svi = SVI(model, guide, Adam({"lr": lr}), loss=PAC2Bayes())  # was Trace_ELBO()
     for _ in trange(num_steps):
         svi.step(*train)
     print(evaluate(model, guide, test), end="\n\n")
 
     # Did the swap help? This trains under each loss, on equal terms.
-    result = compare(lambda: (model, AutoNormal(model)), train, test, num_steps=num_steps)
+    result = compare(lambda: (model, AutoNormal(model)), train, test, num_steps=num_steps, lr=lr)
     print(result)
     plot(test[1], {name: fit.predict(test[:1])["visits"] for name, fit in result.fits.items()})
 

@@ -16,14 +16,16 @@ def make():
     return network, narrow_guide(network)
 
 
-def main(num_steps=5000):
+def main(num_steps=5000, lr=0.01):
     torch.manual_seed(0)
     figure, rows = plt.subplots(
         2, 4, figsize=(13, 6), sharex=True, sharey="row", layout="constrained"
     )
     for row, noise in zip(rows, (1, 10), strict=True):
         (x, y), test = sinusoid_data(noise), sinusoid_data(noise)
-        result = compare(make, (x, y, BATCH), test, losses=paper_losses(), num_steps=num_steps)
+        result = compare(
+            make, (x, y, BATCH), test, losses=paper_losses(), num_steps=num_steps, lr=lr
+        )
         panel_row(row, f"noise {noise}", result, partial(draw_bands, x=x, y=y))
     rows[0, 0].legend()
     save(figure, "sinusoid")

@@ -41,12 +41,12 @@ def bars(count):
     return (picture ^ (torch.rand(picture.shape) < 0.02)).flatten(1).float()
 
 
-def main(num_steps=2000):
+def main(num_steps=2000, lr=0.01):
     torch.manual_seed(0)
     train, test = DataLoader(TensorDataset(bars(TRAIN_SIZE)), 100, shuffle=True), (bars(500),)
     print(PAC2Bayes().explain(*make(), *test), end="\n\n")
     # The encoder serves as the proposal for each test picture's marginal likelihood.
-    print(compare(make, train, test, num_steps=num_steps, final_lr=0.001, local="guide"))
+    print(compare(make, train, test, num_steps=num_steps, lr=lr, final_lr=0.001, local="guide"))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from pathlib import Path
 import matplotlib
 import pytest
 
+from pyro_pac2m import compare
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
@@ -23,22 +25,53 @@ def in_a_scratch_folder(float32, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
 
 
+def has_winner(names):
+    return "PAC2Bayes" in names["result"].winners or "PACmBayes" in names["result"].winners
+
+
+#: For each page, what its text claims of the names that its code defines.
+CLAIMS = {
+    "README.md": has_winner,
+    "comparing.md": lambda names: has_winner(names) and names["predictions"].shape == (100, 5),
+    "data-points.md": lambda names: "Points: 20" in names["out"] and "Points: 4" in names["out"],
+    "getting-started.md": lambda names: names["predictions"].std(0).mean() > 1.2,
+    "contributing.md": lambda names: names["loss"].terms.correction > 0,
+}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_and_prints(page, capsys):
-    exec(compile("\n".join(BLOCK.findall(page.read_text("utf-8"))), page.name, "exec"), {})
-    assert capsys.readouterr().out
+def test_a_pages_code_does_what_the_page_says(page, capsys):
+    names = {}
+    exec(compile("\n".join(BLOCK.findall(page.read_text("utf-8"))), page.name, "exec"), names)
+    assert CLAIMS[page.name](names | {"out": capsys.readouterr().out})
 
 
 @pytest.mark.parametrize(
-    "name", ["quickstart", "line", "sinusoid", "ensembles", "hierarchical", "vae"]
+    ("name", "lr", "least_gain"),
+    [
+        ("quickstart", 0.1, 0.3),
+        ("line", 0.2, 3.0),
+        ("sinusoid", 0.2, 3.0),
+        ("ensembles", 0.2, 3.0),
+        ("hierarchical", 0.2, 0.03),
+        ("vae", 0.02, 0.0),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:More draws")
-def test_an_example_runs(name, capsys, monkeypatch):
-    toys = importlib.import_module("toys")
+def test_a_short_run_of_an_example_shows_its_gain(name, lr, least_gain, monkeypatch):
+    toys, example, results = importlib.import_module("toys"), importlib.import_module(name), []
+
+    def kept(*args, **options):
+        results.append(compare(*args, **options | {"num_samples": 100}))
+        return results[-1]
+
     monkeypatch.setattr(toys.sinusoid_data, "__defaults__", (600,))
     monkeypatch.setattr(toys.two_modes_data, "__defaults__", (1.0, 600))
-    importlib.import_module(name).main(num_steps=2)
-    assert re.search(r"PAC.*-\d+\.\d", capsys.readouterr().out)
+    monkeypatch.setattr(example, "compare", kept)
+    example.main(num_steps=50, lr=lr)
+    table = results[-1].table
+    assert table["elpd_diff"].max() / len(results[-1].pointwise) > least_gain
+    assert table["elpd"].notna().all()
     assert name == "vae" or Path("figures", f"{name}.png").stat().st_size > 10_000
 
 
