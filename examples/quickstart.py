@@ -39,7 +39,7 @@ def main(num_steps=1500, lr=0.01):
     pyro.set_rng_seed(0)
     guide = AutoNormal(model)
     svi = SVI(model, guide, Adam({"lr": lr}), loss=PAC2Bayes())  # was Trace_ELBO()
-    for _ in trange(num_steps):
+    for _ in trange(num_steps, disable=None):
         svi.step(*train)
     print(evaluate(model, guide, test), end="\n\n")
 

@@ -4,14 +4,22 @@ import math
 from numbers import Integral
 from typing import Any
 
+#: Counts above these are slips, which would otherwise hang or exhaust the memory.
+LIMITS = {"num_particles": 10**6, "num_members": 10**4, "num_samples": 10**7}
+LIMITS |= {"num_steps": 10**8, "seeds": 10**4}
+
 
 def checked_count(name: str, value: Any, least: int = 1) -> int:
+    """An integer from ``least`` up to the argument's limit, if it has one."""
     if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    if name in LIMITS and int(value) > LIMITS[name]:
+        raise ValueError(f"{name} must be at most {LIMITS[name]:,}, not {int(value):,}.")
     return int(value)
 
 
 def checked_number(name: str, value: Any) -> float:
+    """A finite number."""
     try:
         number = math.nan if isinstance(value, str) else float(value)
     except (TypeError, ValueError):
@@ -22,6 +30,7 @@ def checked_number(name: str, value: Any) -> float:
 
 
 def checked_weight(name: str, value: Any) -> float:
+    """A finite number that is not negative."""
     weight = checked_number(name, value)
     if weight < 0:
         raise ValueError(f"{name} must be zero or more, not {value!r}.")

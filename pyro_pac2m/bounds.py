@@ -100,13 +100,19 @@ class Custom(Bound):
 
 def mean_without_each(log_lik: Tensor) -> Tensor:
     """``[K, ...]``: row k is the mean of all particles but k."""
-    mean = log_lik.mean(0)
-    return mean + (mean - log_lik) / (len(log_lik) - 1)
+    is_impossible = log_lik.isneginf()
+    finite = log_lik.masked_fill(is_impossible, 0.0)
+    mean = finite.mean(0)
+    others = mean + (mean - finite) / (len(log_lik) - 1)
+    return others.masked_fill(is_impossible.sum(0) > is_impossible, -math.inf)
 
 
 def log_mean_exp(log_lik: Tensor) -> Tensor:
     """The log of the particles' mean likelihood."""
-    return log_lik.logsumexp(0) - math.log(len(log_lik))
+    best = log_lik.detach().amax(0)
+    # Spelled out, because logsumexp has a NaN gradient where every particle has zero likelihood.
+    total = (log_lik - best.clamp(min=torch.finfo(best.dtype).min)).exp_().sum(0)
+    return total.clamp(min=0.5).log() + (best - math.log(len(log_lik)))
 
 
 def log_mean_exp_without_each(log_lik: Tensor) -> Tensor:

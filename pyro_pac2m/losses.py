@@ -140,10 +140,7 @@ class PointwiseLoss(Stored, ELBO):
         if known is not None:
             known.backward(self.retain_graph)
             return known.value
-        loss, value = self.stepper.eager(call)
-        if loss.requires_grad:
-            loss.backward(retain_graph=self.retain_graph)
-        return value
+        return self.stepper.eager(call, backward=True, retain_graph=self.retain_graph)[1]
 
     def explain(
         self, model: Function, guide: Function, /, *args: Any, **kwargs: Any

@@ -42,3 +42,9 @@ def first_line(error: BaseException) -> str:
     """An error in a few words, for use inside a reason."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return (lines[0] if lines else type(error).__name__)[:200].rstrip(".:")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch raises a plain RuntimeError for that."""
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or (isinstance(error, RuntimeError) and "t allocate memory" in str(error))

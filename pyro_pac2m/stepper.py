@@ -11,7 +11,7 @@ from pyro_pac2m.bounds import Bound
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runners
 from pyro_pac2m.isolation.random_state import PrivateStream
-from pyro_pac2m.messages import warn
+from pyro_pac2m.messages import is_out_of_memory, warn
 from pyro_pac2m.objective import advice
 from pyro_pac2m.objective.step import Objective, Step
 from pyro_pac2m.objective.terms import Summands
@@ -40,8 +40,23 @@ class Stepper:
         #: All that shapes a graph. The weights do not, since they are among its inputs.
         self._form = objective.with_weights(dict.fromkeys(self._weights)), settings
 
-    def eager(self, call: Call) -> tuple[Tensor, float]:
+    def eager(
+        self, call: Call, backward: bool = False, retain_graph: bool | None = None
+    ) -> tuple[Tensor, float]:
         """The loss as a tensor and as a number."""
+        try:
+            loss, value = self._forward(call)
+            if backward and loss.requires_grad:
+                loss.backward(retain_graph=retain_graph)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise torch.OutOfMemoryError(
+                    advice.memory_message(error, self._settings)
+                ) from error
+            raise
+        return loss, value
+
+    def _forward(self, call: Call) -> tuple[Tensor, float]:
         runner = self._runners.get(call, self._settings)
         with Restoring():
             estimate = Step(self.objective, runner.run)(call)

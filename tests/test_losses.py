@@ -230,6 +230,7 @@ def test_huge_log_likelihoods_give_finite_gradients(make, vectorize, float32):
     [
         ({"num_particles": 1}, "num_particles=1.*variance_weight=0"),
         ({"num_particles": 0}, "num_particles"),
+        ({"num_particles": 10**9}, "num_particles must be at most 1,000,000"),
         ({"num_particles": 2.5}, "num_particles"),
         ({"kl_weight": -1}, "kl_weight must be zero or more"),
         ({"variance_weight": -1}, "variance_weight"),
@@ -326,3 +327,37 @@ def test_invalid_data_later_on_gets_pyros_own_error(vectorize):
     loss.loss(location, location_guide, data())
     for each in (Trace_ELBO(), loss):
         assert_step_fails(each, location, "(?s)log_prob at site 'y'.*support", bad)
+
+
+@losses
+@engines
+def test_a_point_that_no_particle_allows_leaves_the_others_gradient(make, vectorize):
+    def model(y):
+        mu = standard("mu")
+        with pyro.plate("data", len(y)):
+            pyro.factor("y", torch.where(y < 99, -((y - mu) ** 2), -math.inf))
+
+    results = []
+    for y in (torch.tensor([0.0, 1.0]), torch.tensor([0.0, 1.0, 100.0])):
+        pyro.set_rng_seed(0)
+        value = make(vectorize_particles=vectorize).differentiable_loss(model, location_guide, y)
+        results.append(gradients(value))
+    assert value == math.inf
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.long])
+@pytest.mark.parametrize(
+    "family", [lambda f: dist.Bernoulli(logits=f), lambda f: dist.Normal(f, 1)]
+)
+def test_a_target_that_is_no_float_gives_the_loss_of_floats(dtype, family):
+    def model(y):
+        likelihood = family(standard("mu"))
+        with pyro.plate("data", N):
+            pyro.sample("y", likelihood, obs=y)
+
+    values = []
+    for y in ((data() > 0).to(dtype), (data() > 0).double()):
+        pyro.set_rng_seed(0)
+        values.append(PAC2Bayes().loss(model, location_guide, y))
+    assert values[0] == pytest.approx(values[1])

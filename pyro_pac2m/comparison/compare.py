@@ -118,7 +118,7 @@ def compare(
 
     jobs = [(n, s, f) for s in seed_list for f in range(len(splits)) for n in losses]
     runs = []
-    with tqdm(total=len(jobs) * num_steps, disable=not progress) as bar:
+    with tqdm(total=len(jobs) * num_steps, disable=None if progress else True) as bar:
         for done, (name, seed, fold) in enumerate(jobs, 1):
             bar.set_description(str(name))
             runs.append(run(name, seed, fold, bar))

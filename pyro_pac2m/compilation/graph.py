@@ -13,6 +13,7 @@ from pyro_pac2m._internals.pyro_runtime import HANDLERS
 from pyro_pac2m.compilation.capture import capture
 from pyro_pac2m.compilation.kernel import Kernel
 from pyro_pac2m.compilation.watch import Watch
+from pyro_pac2m.engines.guard import is_coarse
 from pyro_pac2m.isolation.random_state import TorchState
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import NotCompilable
@@ -142,12 +143,12 @@ class Graph:
         with sandbox(call, start):
             loss, reported, _ = self._step(call, weights)
             expected = quiet_gradients(loss, known.inputs)
-        is_coarse = torch.is_autocast_enabled(loss.device.type)
+        is_rough = is_coarse(loss)
         # Terms that cancel in the loss still round. Rows of particles are averaged.
         sizes = [t.abs().sum() / (len(t) if t.dim() > 1 else 1) for t in (loss.detach(), *reported)]
-        rounding = (1e-2 if is_coarse else 1e-4) * (1 + float(max(sizes)))
+        rounding = (1e-2 if is_rough else 1e-4) * (1 + float(max(sizes)))
         agrees = not abs(known.value - loss.item()) > rounding and all(
-            not (got - want).norm() > (0.1 if is_coarse else 0.01) * want.norm() + rounding / 10
+            not (got - want).norm() > (0.1 if is_rough else 0.01) * want.norm() + rounding / 10
             for got, want in zip(known.gradients, expected, strict=True)
         )
         if not agrees:

@@ -1,7 +1,10 @@
 """Notices when Python state that a graph has baked in changes."""
 
-from collections.abc import Callable
-from operator import attrgetter
+import array
+import io
+from collections import deque
+from collections.abc import Callable, Iterator
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -10,11 +13,13 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_pac2m._internals.pyro_runtime import stored_param
-from pyro_pac2m.isolation.reachable import SCALARS, Reachable, Slot, Snapshot
+from pyro_pac2m.isolation.reachable import SCALARS, Reachable, Slot, Snapshot, has_slots
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import NotCompilable
 from pyro_pac2m.structure.program import Call, params_in
 
+_READS_FILES = {"open", "load", "loadtxt", "read_text", "read_bytes", "read_csv", "read"}
+_OPAQUE = (bytearray, array.array, memoryview, io.IOBase, Iterator)
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -40,7 +45,11 @@ class Watch:
         values = [slot.value for slot in reachable.slots] + objects
         self._tensors = [value for value in values if isinstance(value, Tensor)]
         self._trainable = list(map(_requires_grad, self._tensors))
+        values += [item for held in reachable.objects if type(held) is tuple for item in held]
         self._arrays = [(v, v.tobytes()) for v in values if isinstance(v, np.ndarray)]
+        # Their items have no slots, so each is compared whole.
+        self._bulk = [(c, _items(c)) for c in reachable.containers if not has_slots(c)]
+        _refuse_hidden_state(reachable, objects)
 
     def change(self) -> str | None:
         """What has changed, if anything."""
@@ -52,11 +61,44 @@ class Watch:
             return "a tensor's requires_grad"
         if any(array.tobytes() != contents for array, contents in self._arrays):
             return "a NumPy array"
+        if not all(all(map(is_, _items(bulk), items)) for bulk, items in self._bulk):
+            return "an item of a set, or of a long list or dict"
         return None
 
 
 class _Store:
     __getitem__ = staticmethod(stored_param)
+
+
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refuse_hidden_state(reachable: Reachable, arguments: list[Any]) -> None:
+    """Where a change could not be seen, a graph would go stale without a word."""
+    if not reachable.is_complete:
+        raise NotCompilable("the model holds too many Python objects to watch them all")
+    if reads := reachable.names & _READS_FILES:
+        raise NotCompilable(f"the model calls {min(reads)}(), and a file cannot be watched")
+    named = [(f"'{s.key}'", s.value) for s in reachable.slots if s.key in reachable.names]
+    for name, value in named + [("an argument", argument) for argument in arguments]:
+        if any(map(_is_opaque, Reachable([value]).objects if _is_data(value) else [value])):
+            raise NotCompilable(
+                f"changes inside {name}, a {type(value).__name__}, cannot be watched "
+                "(pass the model the values that it needs, as tensors)"
+            )
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple)
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether it has state that no walk through Python's objects finds."""
+    if isinstance(value, dict | list | tuple | deque) and not has_slots(value):
+        return not all(isinstance(item, (*SCALARS, Tensor)) for item in _items(value))
+    is_frame = type(value).__module__.partition(".")[0] in ("pandas", "polars", "xarray", "scipy")
+    return is_frame or isinstance(value, _OPAQUE)
 
 
 def _refuse_python_effects(before: Snapshot, rewritten: list[Slot]) -> None:

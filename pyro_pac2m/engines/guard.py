@@ -11,7 +11,7 @@ from pyro_pac2m.engines.engine import Engine, ParticlePlate, joined
 from pyro_pac2m.engines.noise import ReplayedNoise
 from pyro_pac2m.isolation.random_state import OtherState
 from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.messages import first_line
+from pyro_pac2m.messages import first_line, is_out_of_memory
 from pyro_pac2m.structure.analysis import analyse
 from pyro_pac2m.structure.minibatch import Minibatch
 from pyro_pac2m.structure.program import Call, Program
@@ -41,29 +41,27 @@ def check_engine(engine: Engine, program: Program, call: Call, count: int, gradi
             with sandbox(call), torch.set_grad_enabled(gradients), minibatch:
                 plain = _replay(program, call, draws.record, count)
                 plain_gradients = _gradients(plain, count)
+            _compare_values(fast, plain)
+            _compare_gradients(fast_gradients, plain_gradients)
+            # Under a plate, Python would decide for all particles at once, though maybe not yet.
+            if isinstance(engine, ParticlePlate) and (read := analyse(program, call).steering):
+                raise Disagreement(f"the model reads the value of '{min(read)}' in Python")
         except Objection:
             raise
-        except Exception as error:
+        except Exception as error:  # the engine's trouble or our own, and never the user's
+            if is_out_of_memory(error):
+                raise
             raise Objection(first_line(error)) from None
-    _compare_values(fast, plain)
-    for leaf in fast_gradients.keys() & plain_gradients.keys():
-        if not close(fast_gradients[leaf], plain_gradients[leaf], loose=True):
-            raise Disagreement("a gradient differs from the loop's")
-    if len(fast_gradients) != len(plain_gradients):
-        raise Disagreement("a gradient differs from the loop's")
-    # Under a plate, Python would decide for all particles at once, though maybe not yet.
-    if isinstance(engine, ParticlePlate) and (read := analyse(program, call).steering):
-        raise Disagreement(f"the model reads the value of '{min(read)}' in Python")
 
 
 def draws_outside_torch(program: Program, call: Call) -> bool:
     """Whether the model uses Python's or NumPy's generator. Other threads may move those too."""
     state = OtherState()
-    first, *others = reruns(program, call, same_latents=False, same_noise=True)
     try:
+        first, *others = reruns(program, call, same_latents=False, same_noise=True)
         for other in others:
             _compare_values(first, other)
-    except Disagreement:
+    except Exception:  # a disagreement, or trouble that the real run will show if it is the model's
         return state.has_moved()
     return False
 
@@ -76,16 +74,47 @@ def _replay(program: Program, call: Call, record: list[Tensor], count: int) -> l
     return joined(runs, [1] * count).sites
 
 
-def close(first: Tensor, second: Tensor, loose: bool = False) -> bool:
-    """Equal up to rounding, which is judged against the tensor's largest finite entry."""
+def close(first: Tensor, second: Tensor, slack: float = 1.0, noise: float = 0.0) -> bool:
+    """Equal up to ``noise`` and rounding, which is judged against the largest finite entry."""
     tolerance = 1e-8 if second.dtype is torch.float64 else 1e-4
-    if torch.finfo(second.dtype).bits < 32 or torch.is_autocast_enabled(second.device.type):
+    if is_coarse(second):
         tolerance = 1e-2
-    tolerance *= 20 if loose else 1
     first, second = torch.broadcast_tensors(first.to(second), second)
-    finite = second.detach().nan_to_num(0.0, 0.0, 0.0).abs()
-    floor = tolerance * (1e-2 + (float(finite.max()) if finite.numel() else 0.0))
-    return torch.allclose(first, second, rtol=tolerance, atol=floor, equal_nan=True)
+    floor = slack * tolerance * (1e-2 + _largest(second)) + noise
+    return torch.allclose(first, second, rtol=slack * tolerance, atol=floor, equal_nan=True)
+
+
+def is_coarse(tensor: Tensor) -> bool:
+    """Whether products that led to the tensor may have kept only about three digits."""
+    device = tensor.device.type
+    if tensor.element_size() < 4:
+        return True
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return True
+    # CUDA's convolutions use TF32 by default, and its products and the CPU's do if asked.
+    return tensor.dtype is torch.float32 and (tensor.is_cuda or _allows_tf32())
+
+
+def _allows_tf32() -> bool:
+    try:
+        return torch.get_float32_matmul_precision() != "highest"
+    except RuntimeError:  # it was set for one back end alone
+        return True
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.detach().nan_to_num(0.0, 0.0, 0.0).abs().max()) if tensor.numel() else 0.0
+
+
+def _compare_gradients(fast: dict[Tensor, Tensor], plain: dict[Tensor, Tensor]) -> None:
+    if len(fast) != len(plain):
+        raise Disagreement("a gradient differs from the loop's")
+    # A gradient that is truly zero comes out as the rounding of terms as large as the others.
+    largest = max(map(_largest, plain.values()), default=0.0)
+    for leaf in fast.keys() & plain.keys():
+        noise = 100 * torch.finfo(leaf.dtype).eps * largest
+        if not close(fast[leaf], plain[leaf], slack=20, noise=noise):
+            raise Disagreement("a gradient differs from the loop's")
 
 
 def _terms(site: Site) -> list[Tensor]:
@@ -110,4 +139,4 @@ def _gradients(sites: list[Site], count: int) -> dict[Tensor, Tensor]:
     if not isinstance(total, Tensor) or not total.requires_grad:
         return {}
     leaves = leaves_of([total])
-    return dict(zip(leaves, quiet_gradients(total, leaves), strict=True))
+    return dict(zip(leaves, map(Tensor.to_dense, quiet_gradients(total, leaves)), strict=True))

@@ -16,7 +16,7 @@ from pyro_pac2m.engines.chunks import run_in_chunks
 from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate, joined
 from pyro_pac2m.isolation.random_state import OtherState, PrivateStream, TorchState
-from pyro_pac2m.messages import NotCompilable, first_line
+from pyro_pac2m.messages import NotCompilable, first_line, is_out_of_memory
 from pyro_pac2m.structure.analysis import Analyses, Description, may_have_locals
 from pyro_pac2m.structure.minibatch import Minibatch
 from pyro_pac2m.structure.program import Call, Outdated, Program, Run
@@ -98,7 +98,7 @@ class Runner:
         try:
             result = run(engine)
         except Exception as error:
-            if other is None and not isinstance(error, Outdated):
+            if is_out_of_memory(error) or (other is None and not isinstance(error, Outdated)):
                 raise
             return None
         is_doubled = self._steps >= 2 * self._checked_at
@@ -131,8 +131,10 @@ class Runner:
             except Outdated as news:
                 self._program = news.program
             except Exception as error:
-                if isinstance(choice.engine, Loop):
-                    raise  # the model's own fault, in the words that the user knows
+                # The loop shows a model's own fault in words that the user knows. It would need
+                # as much memory as a fast engine.
+                if isinstance(choice.engine, Loop) or is_out_of_memory(error):
+                    raise
                 reason = f"the fast engine failed during training ({first_line(error)})"
                 choice, has_failed = Choice(Loop(), reason), True
             start.restore()

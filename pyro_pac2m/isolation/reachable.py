@@ -93,6 +93,8 @@ class Reachable:
         self.slots: list[Slot] = []
         self.skipped: list[Slot] = []
         self.containers: list[Any] = []
+        #: The global and attribute names in the user's own functions among them.
+        self.names: set[str] = set()
         seen: dict[int, Any] = {}
         pending = deque(roots)
         while pending and len(self.slots) < _MAX_SLOTS:
@@ -104,6 +106,8 @@ class Reachable:
                 self.containers.append(item)
                 if not item:  # as most of a module's dicts are
                     continue
+            if isinstance(item, types.FunctionType) and not _is_library(item.__module__):
+                self.names |= _names(item.__code__) | set(item.__code__.co_freevars)
             for slot in _slots(item):
                 if skip and skip(slot):
                     self.skipped.append(slot)
@@ -111,6 +115,8 @@ class Reachable:
                     self.slots.append(slot)
                     pending.append(slot.value)
             pending += _parts(item)
+        self.is_complete = not pending
+        self.objects = list(seen.values())
 
 
 class Snapshot:
@@ -154,15 +160,20 @@ class Snapshot:
 _is_opaque: Any = functools.lru_cache(1024)(lambda cls: issubclass(cls, _OPAQUE))
 
 
+def has_slots(container: Any) -> bool:
+    """Whether the walk looks at this container's items one by one."""
+    return not isinstance(container, set) and len(container) <= _MAX_ITEMS
+
+
 def _is_library(module: str | None) -> bool:
     top = (module or "").partition(".")[0]
     return top in _LIBRARIES or top in sys.stdlib_module_names
 
 
 def _slots(item: Any) -> Iterator[Slot]:
-    if isinstance(item, dict) and len(item) <= _MAX_ITEMS:
+    if isinstance(item, dict) and has_slots(item):
         yield from (Slot(item, key, value) for key, value in list(item.items()))
-    elif isinstance(item, list | deque) and len(item) <= _MAX_ITEMS:
+    elif isinstance(item, list | deque) and has_slots(item):
         yield from (Slot(item, key, value) for key, value in enumerate(list(item)))
     elif isinstance(item, type) and not _is_library(item.__module__):
         names = (name for name in vars(item) if name == "__call__" or not name.startswith("__"))
@@ -185,7 +196,7 @@ def _globals(namespace: dict[str, Any], names: set[str], depth: int) -> Iterator
         value = namespace[name]
         if not isinstance(value, types.ModuleType):
             yield Slot(namespace, name, value)
-        elif depth and not _is_library(value.__name__):  # as in `config.beta`
+        elif depth and value.__name__.partition(".")[0] not in _LIBRARIES:  # `config.beta`
             yield from _globals(vars(value), names, depth - 1)
 
 

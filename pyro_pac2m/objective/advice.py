@@ -2,6 +2,8 @@
 
 import torch
 
+from pyro_pac2m.engines.choice import Settings
+from pyro_pac2m.messages import first_line
 from pyro_pac2m.objective.step import Estimate
 from pyro_pac2m.structure.analysis import analyse
 from pyro_pac2m.structure.program import Call
@@ -79,3 +81,13 @@ def nan_message(sites: list[Site]) -> str:
     names = names or [s.name for s in dense if s.scaled().isinf().any()]
     where = ", ".join(f"'{name}'" for name in dict.fromkeys(names))
     return "Encountered NaN: loss" + (f", from the log-prob at site {where}" if where else "")
+
+
+def memory_message(error: Exception, settings: Settings) -> str:
+    """How to make a step fit."""
+    held = min(settings.num_particles, settings.chunk or settings.num_particles)
+    cure = f"Pass particle_chunk={max(1, held // 4)}, or use" if held > 1 else "Use"
+    return (
+        f"A step that holds {held} particles at a time ran out of memory ({first_line(error)}). "
+        f"{cure} smaller batches or fewer particles."
+    )

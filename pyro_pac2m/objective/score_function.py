@@ -1,13 +1,15 @@
 """Gradient terms for guide sites that cannot be reparameterised."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from pyro_pac2m.bounds import Bound, mean_without_each
 from pyro_pac2m.structure.description import Description
 from pyro_pac2m.structure.plates import Plates, cell_shape, compact, project
-from pyro_pac2m.structure.points import Points
-from pyro_pac2m.structure.roles import Placement
+from pyro_pac2m.structure.points import Points, assemble
+from pyro_pac2m.structure.roles import Layout, Placement
 from pyro_pac2m.structure.sites import Kind
 
 
@@ -28,21 +30,34 @@ def score_surrogate(
         return None
     count = len(points.log_lik)
     with torch.no_grad():
-        rewards = _mean_term_rewards(placements, description, kl_weight, count)
-        gains = _correction_rewards(points, bound)
+        # An impossible draw must not make NaN of a bound that the other particles keep finite.
+        finite = replace(points.layout, placements=list(map(_made_finite, placements)))
+        rewards = _mean_term_rewards(finite.placements, description, kl_weight, count)
+        gains = _correction_rewards(points, finite, bound)
+    # Where a latent reaches other cells of a plate, a draw can affect all of that plate's rewards.
+    crossed = set(description.mixed.values())
     total = points.kl.new_zeros(())
     for placement in scored:
         site, plates = placement.site, placement.plates
         assert site.score_function is not None and site.log_prob is not None
-        reward = sum(project(tensor, source, plates) for source, tensor in rewards.items())
-        for source, tensor in gains.items():
-            if not _in_other_iteration(source, plates):
-                reward = reward + project(tensor, source, plates)
+        own = [
+            (source, gain) for source, gain in gains.items() if not _apart(source, plates, crossed)
+        ]
+        reward = sum(
+            project(tensor, tuple(p for p in source if p.name not in crossed), plates)
+            for source, tensor in (*rewards.items(), *own)
+        )
         total = total + (reward * project(site.score_function, plates, plates)).sum()
         # The bound holds -log q, whose gradient is only noise in the mean term: take it out.
         noise = site.log_prob if site.entropy_term is None else site.log_prob - site.entropy_term
         total = total + _share(placement, kl_weight) * site.scaled(noise).sum() / len(noise)
     return total
+
+
+def _made_finite(placement: Placement) -> Placement:
+    log_prob = placement.site.log_prob
+    finite = None if log_prob is None else log_prob.masked_fill(log_prob.isneginf(), 0.0)
+    return replace(placement, site=replace(placement.site, log_prob=finite))
 
 
 def _share(placement: Placement, kl_weight: Tensor | float) -> Tensor | float:
@@ -74,17 +89,23 @@ def _mean_term_rewards(
     return rewards
 
 
-def _correction_rewards(points: Points, bound: Bound) -> dict[Plates, Tensor]:
+def _correction_rewards(points: Points, finite: Layout, bound: Bound) -> dict[Plates, Tensor]:
     log_lik = points.log_lik.detach()
     if type(bound) is Bound or len(log_lik) == 1:
         return {}
-    in_mean_term = log_lik.mean(0) - mean_without_each(log_lik)
-    weighted = (bound.advantage(log_lik) - in_mean_term) * points.weight
+    counted = assemble(finite, len(log_lik)).log_lik
+    in_mean_term = counted.mean(0) - mean_without_each(counted)
+    # Where a baseline is infinite, zero serves. Where the bound is, there is no gradient to have.
+    advantage = bound.advantage(log_lik)
+    advantage = advantage.where(advantage.isfinite(), bound(log_lik).nan_to_num(0.0, 0.0, 0.0))
+    weighted = (advantage - in_mean_term) * points.weight
     return {
         plates: weighted[:, points.spans[key]].reshape(len(weighted), *cell_shape(plates))
         for key, plates in points.layout.groups.items()
     }
 
 
-def _in_other_iteration(first: Plates, second: Plates) -> bool:
-    return any(a.name == b.name and a.iteration != b.iteration for a in first for b in second)
+def _apart(first: Plates, second: Plates, crossed: set[str]) -> bool:
+    """Whether they lie in different iterations of a plate whose iterations are independent."""
+    others = (a for a in first for b in second if a.name == b.name and a.iteration != b.iteration)
+    return any(plate.name not in crossed for plate in others)

@@ -16,6 +16,7 @@ from pyro_pac2m.structure.enumeration import sum_out
 from pyro_pac2m.structure.points import Points, assemble
 from pyro_pac2m.structure.program import Call
 from pyro_pac2m.structure.roles import Selection, assign_roles
+from pyro_pac2m.structure.sites import aligned
 
 # A log-probability of zero can come out a little above it.
 _LOG_MAX_SLACK = 1e-5
@@ -52,15 +53,12 @@ class Objective:
 
     def points(self, particles: Particles) -> Points:
         """Each point's log-likelihood under each particle."""
-        sites, count = particles.sites, particles.count
-        for site in sites:
-            if site.log_prob is not None and site.log_prob.element_size() < 4:
-                site.log_prob = site.log_prob.float()  # autocast's types lose the variance
+        sites, count = aligned(particles.sites), particles.count
         layout = assign_roles(sum_out(sites, count), particles.description, self.selection)
         return assemble(layout, count)
 
     def __call__(self, particles: Particles) -> Estimate:
-        devices = (s.log_prob.device.type for s in particles.sites if s.log_prob is not None)
+        devices = (s.log_prob.device.type for s in particles.sites[::-1] if s.log_prob is not None)
         device = next(devices, "cpu")
         is_coarse = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         with torch.autocast(device, enabled=False) if is_coarse else nullcontext():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyro_pac2m.scoring.stream import Chunk
 
-_LEVELS = torch.linspace(0, 1, 21, dtype=torch.float64)
+_LEVELS = torch.linspace(0, 1, 21, dtype=torch.float64, device="cpu")
 _BINS = 10
 # Replicates kept for one site, in numbers, but never fewer than this many draws.
 _MAX_STORED, _MIN_DRAWS = 20_000_000, 100
@@ -47,12 +47,12 @@ class Calibration:
                     self._add_labels(observed[block], self._probs[name][block])
                 else:
                     draws = torch.cat([part[:, block] for part in self._draws[name]])
-                    self._add_numbers(observed[block].double(), draws.T.double())
+                    self._add_numbers(observed[block].cpu().double(), draws.T.cpu().double())
         self._observed, self._probs, self._draws = {}, {}, defaultdict(list)
 
     def _count(self, **sums: Tensor) -> None:
         for name, value in sums.items():
-            self.sums[name] = self.sums.get(name, 0.0) + value.double().cpu()
+            self.sums[name] = self.sums.get(name, 0.0) + value.cpu().double()
 
     def _add_labels(self, observed: Tensor, summed_probs: Tensor) -> None:
         confidence, guess = (summed_probs / summed_probs.sum(-1, keepdim=True)).max(-1)
@@ -70,7 +70,7 @@ class Calibration:
         # credit for its share of the span, so that a calibrated model meets its level exactly.
         low = (draws < observed).sum(1, keepdim=True) / (count + 1)
         high = ((draws <= observed).sum(1, keepdim=True) + 1) / (count + 1)
-        half = _LEVELS.to(draws.device) / 2
+        half = _LEVELS / 2
         inside = (high.minimum(0.5 + half) - low.maximum(0.5 - half)).clamp(min=0) / (high - low)
         ranks = 2 * torch.arange(count, device=draws.device) - (count - 1)
         half_spread = (draws * ranks).sum(1) / max(1, count * (count - 1))

@@ -24,7 +24,9 @@ class Matrix:
         self._update(chunk.draws, log_lik)
 
     def end_batch(self) -> None:
-        self._columns.append(self._batch if self._counted.all() else self._batch[:, self._counted])
+        self._columns.append(
+            self._batch if self._counted.all() else self._batch[:, self._counted.cpu()]
+        )
 
     def result(self) -> Tensor:
         """All batches' columns."""
@@ -55,6 +57,8 @@ class Scores(Matrix):
         if not sums.shape[1]:
             raise ValueError("Every point of these data is masked, so there is no score.")
         pointwise, count = sums.logsumexp(0) - math.log(sum(sizes)), len(sizes)
+        dtype = torch.float32 if self._device.type == "mps" else torch.float64
+        elpd, pointwise = pointwise.sum(), pointwise.to(dtype).to(self._device)
         if count == 1:
             return pointwise, math.nan, math.nan
         others = (torch.cat([sums[:group], sums[group + 1 :]]) for group in range(count))
@@ -65,13 +69,15 @@ class Scores(Matrix):
             ]
         )
         error = math.sqrt(count - 1) * float(estimates.std(correction=0))
-        return pointwise, error, (count - 1) * float(pointwise.sum() - estimates.mean())
+        return pointwise, error, (count - 1) * float(elpd - estimates.mean())
 
     def _start(self, log_lik: Tensor) -> Tensor:
         shape = (self._num_rows, log_lik.shape[1])
-        return log_lik.new_full(shape, -math.inf, dtype=torch.float64)
+        self._device = log_lik.device
+        return torch.full(shape, -math.inf, dtype=torch.float64, device="cpu")  # MPS has no float64
 
     def _update(self, draws: range, log_lik: Tensor) -> None:
         groups = self._group_of_draw[draws.start : draws.stop]
         for group in groups.unique().tolist():
-            self._batch[group] = self._batch[group].logaddexp(log_lik[groups == group].logsumexp(0))
+            total = log_lik[groups == group].logsumexp(0).cpu()
+            self._batch[group] = self._batch[group].logaddexp(total)

@@ -45,7 +45,7 @@ class Evaluation(Stored):
     @property
     def elpd(self) -> float:
         """The log predictive density, summed over the points."""
-        return float(self.pointwise.double().sum())
+        return float(self.pointwise.cpu().double().sum())
 
     @property
     def mlpd(self) -> float:
@@ -56,7 +56,9 @@ class Evaluation(Stored):
     def se(self) -> float:
         """The standard error of ``elpd`` that comes from the choice of test points."""
         count = len(self.pointwise)
-        return float(self.pointwise.double().std()) * math.sqrt(count) if count > 1 else math.nan
+        return (
+            float(self.pointwise.cpu().double().std()) * math.sqrt(count) if count > 1 else math.nan
+        )
 
     @property
     def calibration(self) -> pd.DataFrame | None:

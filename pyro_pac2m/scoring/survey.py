@@ -14,7 +14,7 @@ from pyro_pac2m.structure.enumeration import sum_out
 from pyro_pac2m.structure.minibatch import Minibatch
 from pyro_pac2m.structure.program import Call, Program
 from pyro_pac2m.structure.roles import Layout, Role, Selection, assign_roles
-from pyro_pac2m.structure.sites import Kind, Site
+from pyro_pac2m.structure.sites import Kind, Site, aligned
 
 
 class PlateDoesNotFit(ValueError):
@@ -59,7 +59,7 @@ def layout_of(sites: list[Site], count: int, description: Description, request: 
     for site in sites:
         site.scale = 1.0
         site.plates = tuple(replace(plate, ratio=1.0) for plate in site.plates)
-    layout = assign_roles(sum_out(sites, count), description, request.selection)
+    layout = assign_roles(sum_out(aligned(sites), count), description, request.selection)
     for placement in layout.placements:
         site = placement.site
         if placement.role is Role.DATA:

@@ -140,7 +140,7 @@ def _mixed(
                 owners = tape.owners(latent.name, plate.dim - latent.event_dims, targets)
                 for site, owner in zip(found, owners, strict=True):
                     dim = site.plates[site.plates.index(plate)].dim or 0
-                    cell = torch.arange(plate.size).reshape(-1, *[1] * (-1 - dim))
+                    cell = torch.arange(plate.size, device="cpu").reshape(-1, *[1] * (-1 - dim))
                     if ((owner != cell) & (owner != NONE)).any():
                         yield latent.name, plate.name
 

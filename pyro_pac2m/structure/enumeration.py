@@ -110,7 +110,7 @@ def _common_scale(members: list[Site], plates: Plates) -> Tensor | float:
     bounds = [
         project(m.scale, m.plates, plates, reduce)
         if isinstance(m.scale, Tensor)
-        else torch.tensor(m.scale, dtype=torch.float64)
+        else torch.tensor(m.scale, dtype=torch.float64, device="cpu")
         for m in members
         for reduce in (torch.amin, torch.amax)
     ]

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.util import site_is_subsample
 
 from pyro_pac2m._internals import vmap
+from pyro_pac2m.messages import warn
 from pyro_pac2m.structure.sites import PARTICLE_PLATE
 
 
@@ -45,6 +47,22 @@ class Minibatch(Messenger):
             self.drawn.add(key)
             self.indices.setdefault(key, vmap.outside(fn.sample))
         msg["value"], msg["done"] = self.indices[key], True
+
+
+class Replay(ReplayMessenger):
+    """Pyro's replay, with a warning where the guide's minibatch overrides the model's."""
+
+    def _pyro_sample(self, msg: Any) -> None:
+        given = msg["value"]
+        super()._pyro_sample(msg)
+        is_replaced = given is not None and msg["value"] is not given and site_is_subsample(msg)
+        if is_replaced and not vmap.is_active() and not _same(given, msg["value"]):
+            warn(
+                f"The model gives plate '{msg['name']}' its rows, but the guide draws other rows "
+                "for it, and those override the model's. The latents then belong to other rows "
+                "than the data. Give the guide's plate the same subsample: for an autoguide, pass "
+                "create_plates, a function of the model's arguments that returns the plate."
+            )
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -17,6 +17,7 @@ from pyro.poutine.util import site_is_subsample
 from pyro.util import check_if_enumerated, check_model_guide_match, check_site_shape
 from torch import Tensor
 
+from pyro_pac2m.structure.minibatch import Replay
 from pyro_pac2m.structure.operations import Operations
 from pyro_pac2m.structure.sites import PARTICLE_PLATE, Kind, Lift, Shortcut, Site, read_site
 from pyro_pac2m.tensors import tensors_in
@@ -82,7 +83,7 @@ class Tracer:
                 guide(*args, **kwargs)
             return inner.get_traces()  # type: ignore[attr-defined]
         guide_trace = traced(guide, call, plate())
-        replay = poutine.replay(trace=guide_trace)
+        replay = Replay(guide_trace)
         return traced(model, call, replay, enumeration, plate(), around_model), guide_trace
 
     def extras(self, message: Any, lift: Lift) -> dict[str, Tensor]:

@@ -95,6 +95,8 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
     unmasked, score_function, entropy_term = (
         _score_parts(message, fn, in_guide) if quick is None else (quick, None, None)
     )
+    if not unmasked.is_floating_point():  # as a factor's may be
+        unmasked = unmasked.to(torch.get_default_dtype())
     log_prob = scale_and_mask(unmasked, mask=None if mask is True else mask)
     if isinstance(scale, Tensor):
         log_prob, scale = torch.broadcast_tensors(log_prob, scale.to(log_prob))
@@ -154,7 +156,7 @@ def _score_parts(
         return fn.log_density, None, None  # spares autoguides a comparison of each value to itself
     try:
         if not in_guide:
-            return torch.as_tensor(fn.log_prob(value, *args, **kwargs)), None, None
+            return _log_prob(fn, value, args, kwargs), None, None
         log_prob, score, entropy = fn.score_parts(value, *args, **kwargs)
     except ValueError as error:
         raise ValueError(
@@ -163,6 +165,33 @@ def _score_parts(
     if is_identically_zero(score):
         return log_prob, None, None
     return log_prob, score, None if is_identically_zero(entropy) else entropy
+
+
+def _log_prob(fn: Any, value: Any, args: Any, kwargs: Any) -> Tensor:
+    try:
+        return torch.as_tensor(fn.log_prob(value, *args, **kwargs))
+    except RuntimeError:
+        # Some distributions need integers and others floats, and none says which.
+        if not isinstance(value, Tensor) or value.is_floating_point():
+            raise
+    return fn.log_prob(value.to(torch.get_default_dtype()), *args, **kwargs)
+
+
+def aligned(sites: list[Site]) -> list[Site]:
+    """The sites, changed in place to lie on one device and have at least single precision.
+
+    Torch lets a scalar on the CPU join tensors on any device, but with a particle dim it is no
+    scalar. Autocast's types lose the variance.
+    """
+    devices = {site.log_prob.device for site in sites if site.log_prob is not None}
+    device = max(devices, key=lambda device: device.type != "cpu") if len(devices) > 1 else None
+    for site in sites:
+        if site.log_prob is not None and site.log_prob.element_size() < 4:
+            site.log_prob = site.log_prob.float()
+        for name, value in vars(site).items() if device else ():
+            if isinstance(value, Tensor):
+                setattr(site, name, value.to(device))
+    return sites
 
 
 def _plate(frame: Any, log_prob: Tensor) -> Plate:

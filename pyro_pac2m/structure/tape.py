@@ -63,15 +63,15 @@ class Tape(DispatchMode):
             for entry in _leading_to(targets, self._entries[key]):
                 found = _pass_on(entry, marks) if by_label or not entry.picks_by_label else None
                 for position, output in enumerate(entry.outputs):
-                    marks.add(output, torch.tensor(True) if found is None else found[position])
+                    marks.add(output, _flag(True) if found is None else found[position])
             return [marks.of(target) for target in targets]
 
     def owners(self, key: Hashable, dim: int, targets: Sequence[Tensor]) -> list[Tensor]:
         """For each element of each target: the slice along ``dim`` that it reads, NONE or MANY."""
         source = self.sources[key]
         trailing = source.dim() - 1 - dim % source.dim()
-        index = torch.arange(source.shape[dim]).reshape(-1, *[1] * trailing)
-        owners = [torch.zeros(target.shape, dtype=torch.long) for target in targets]
+        index = torch.arange(source.shape[dim], device="cpu").reshape(-1, *[1] * trailing)
+        owners = [torch.zeros(target.shape, dtype=torch.long, device="cpu") for target in targets]
         # Two slices differ in some bit, so whatever reads both is reached from both of its halves.
         for bit in (2**power for power in range(max(1, (len(index) - 1).bit_length()))):
             halves = (self.reach(key, (index & bit) == side, targets) for side in (0, bit))
@@ -112,7 +112,7 @@ class _Marks:
     def of(self, tensor: Tensor) -> Tensor:
         flags = self._flags.get(_memory(tensor))
         if flags is None or tensor.layout is not torch.strided:
-            return torch.tensor(flags is not None, device="cpu").expand(tensor.shape)
+            return _flag(flags is not None).expand(tensor.shape)
         return flags.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def add(self, tensor: Tensor, marked: Tensor) -> None:
@@ -143,7 +143,7 @@ def _pass_on(entry: _Entry, marks: _Marks) -> list[Tensor] | None:
     op, arguments, outputs, _ = entry
     name, inputs = traits_of(op).name, list(tensors_in(arguments))
     if not any(marks.of(tensor).any() for tensor in inputs):
-        return [torch.tensor(False)] * len(outputs)
+        return [_flag(False)] * len(outputs)
     is_draw = traits_of(op).is_random
     if is_draw and inputs[0].shape != outputs[0].shape:  # a draw from each row's probabilities
         return [marks.of(inputs[0]).any(-1, keepdim=True)] if name == "multinomial" else None
@@ -155,7 +155,7 @@ def _pass_on(entry: _Entry, marks: _Marks) -> list[Tensor] | None:
             return [marks.of(inputs[0]).sum(dim, keepdim=keeps) > 0]
         found = _by_nan(op, arguments, marks)
         if any(marks.of(i).any() and not _is_mask(i) for i in _indices(arguments)):
-            return [found[0] | _by_index(op, arguments, marks)]
+            return [found[0].cpu() | _by_index(op, arguments, marks)]
         return found
     except (RuntimeError, IndexError, ValueError):
         return None
@@ -194,6 +194,10 @@ def _by_index(op: Any, arguments: dict[str, Any], marks: _Marks) -> Tensor:
         stand_in.movedim(dim, 0)[1:] = torch.nan
     _, *rest = map_tensors(lambda index: marks.of(index).long(), arguments).items()
     return op(stand_in, **dict(rest)).isnan()
+
+
+def _flag(value: bool) -> Tensor:
+    return torch.tensor(value, device="cpu")
 
 
 def _like(marked: Tensor, tensor: Tensor) -> Tensor:

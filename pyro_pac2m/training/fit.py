@@ -112,13 +112,18 @@ def fit(
     :param final_lr: If given, the rate falls geometrically to this.
     :param seed: If given, the fit is repeatable and the global random state is left alone.
     :param compile: Compile the loss, which must be one of this package's.
-    :raises FloatingPointError: If the loss becomes NaN. The parameters keep their last values.
+    :raises FloatingPointError: If the loss is NaN or a gradient is not finite. The parameters keep
+        their last values.
     """
     num_steps = checked_count("num_steps", num_steps)
     loss = prepare_loss(PAC2Bayes() if loss is None else loss, compile)
     update = make_update(optim, lr, final_lr, num_steps)
     selection = loss.stepper.objective.selection if isinstance(loss, PointwiseLoss) else Selection()
-    with Restoring(), Seeded(seed), tqdm(total=num_steps, disable=not progress) as bar:
+    with (
+        Restoring(),
+        Seeded(seed),
+        tqdm(total=num_steps, disable=None if progress else True) as bar,
+    ):
         return run_training(
             model, guide, Batches.of(data), loss, update, num_steps, seed, selection, bar
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from operator import is_
 from typing import Any
 
+import pyro
 import torch
 from pyro import poutine
 from pyro.infer import ELBO
@@ -35,7 +36,7 @@ class FusedAdam:
 
     def __call__(self, params: list[Tensor]) -> None:
         used = [param for param in params if param.grad is not None]
-        self.apply(used, [param.grad for param in used])  # type: ignore[misc]
+        self.apply(used, [param.grad.to_dense() for param in used])  # type: ignore[union-attr]
 
     def apply(self, params: list[Tensor], gradients: list[Tensor]) -> None:
         if len(params) != len(self._params) or not all(map(is_, params, self._params)):
@@ -90,12 +91,13 @@ Update = FusedAdam | TorchOptimiser | PyroOptim
 
 
 def take_step(loss: Any, update: Update, call: Call) -> float:
-    """As ``SVI.step``, but a NaN loss raises before it reaches the parameters."""
+    """As ``SVI.step``, but a NaN loss or a bad gradient raises before the parameters change."""
     compiles = isinstance(loss, PointwiseLoss) and loss.compile
     if compiles and (step := loss.stepper.compiled(call)):
         value, params = step.value, step.inputs[: step.num_params]
         if isinstance(update, FusedAdam) and not any(map(has_hooks, params)):
             update.apply(params, step.gradients[: step.num_params])
+            torch.clear_autocast_cache()
             return value
         step.backward(loss.retain_graph)
     else:
@@ -105,7 +107,9 @@ def take_step(loss: Any, update: Update, call: Call) -> float:
     try:
         if math.isnan(value):
             raise FloatingPointError("the loss is NaN. Try a smaller learning rate.")
+        _check_gradients(params)
         update(params)
+        torch.clear_autocast_cache()  # or autocast would go on using its copies of the old values
         if isinstance(update, PyroLRScheduler):
             watches_loss = update.pt_scheduler_constructor is ReduceLROnPlateau
             update.step(*[value] if watches_loss else [])
@@ -115,12 +119,21 @@ def take_step(loss: Any, update: Update, call: Call) -> float:
     return value
 
 
+def _check_gradients(params: list[Tensor]) -> None:
+    zeros = {p: (p.grad * 0).sum() for p in params if p.grad is not None}  # or NaN, if not finite
+    if sum(zeros.values()) != 0:
+        bad = next(param for param, zero in zeros.items() if zero != 0)
+        name = pyro.get_param_store().param_name(bad) or "a parameter"
+        raise FloatingPointError(
+            f"the gradient of '{name}' is not finite. Try a smaller learning rate, or look for a "
+            "root or a logarithm of zero in the model."
+        )
+
+
 def _loss_and_grads(loss: Any, call: Call) -> float:
     model, guide, args, kwargs = call
     if isinstance(loss, PointwiseLoss) and loss.compile:  # its graph has declined this step
-        tensor, value = loss.stepper.eager(call)
-        if tensor.requires_grad:
-            tensor.backward(retain_graph=loss.retain_graph)
+        value: Any = loss.stepper.eager(call, backward=True, retain_graph=loss.retain_graph)[1]
     elif isinstance(loss, ELBO):
         value = loss.loss_and_grads(model, guide, *args, **kwargs)  # type: ignore[attr-defined]
     else:

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -235,6 +236,9 @@ def changes(monkeypatch):
     slotted, recent = make_dataclass("Slotted", ["shift"], slots=True)(0.0), deque([0.0], 1)
     slotted.__class__.__module__ = __name__
 
+    options, long = {0.0}, [0.0] * 2000
+    lookup, pair = dict.fromkeys(range(2000), 0.0), (np.zeros(1), None)
+
     def rebind():
         nonlocal closed
         closed = torch.ones(())
@@ -249,6 +253,14 @@ def changes(monkeypatch):
         "attribute": (lambda: box.shift, lambda: setattr(box, "shift", 1.0)),
         "class attribute": (lambda: holder.shift, lambda: setattr(holder, "shift", 1.0)),
         "slot": (lambda: slotted.shift, lambda: setattr(slotted, "shift", 1.0)),
+        "set": (lambda: max(options), lambda: options.clear() or options.add(1.0)),
+        "long list": (lambda: long[1500], lambda: long.__setitem__(1500, 1.0)),
+        "long dict": (lambda: lookup[1500], lambda: lookup.update({1500: 1.0})),
+        "array in a tuple": (lambda: float(pair[0][0]), lambda: pair[0].fill(1)),
+        "environment": (
+            lambda: float(os.environ.get("PAC2_TEST_SHIFT", "0")),
+            lambda: monkeypatch.setenv("PAC2_TEST_SHIFT", "1"),
+        ),
         "deque": (lambda: recent[-1], lambda: recent.append(1.0)),
         "tensor in a list": (lambda: torch.tensor([[closed, 1]]).sum(), lambda: closed.add_(1)),
         "tensor in as_tensor": (lambda: torch.as_tensor((closed,)), lambda: closed.add_(1)),
@@ -329,12 +341,27 @@ def test_a_tensor_argument_inside_a_list_stays_compiled():
     assert twins.compiled_steps == 6
 
 
-def test_state_that_no_walk_finds_is_caught_by_the_periodic_check():
-    twins = Twins(shifted(lambda: float(os.environ.get("PAC2_TEST_SHIFT", "0"))))
+def test_state_that_no_walk_finds_is_caught_by_the_periodic_check(tmp_path):
+    twins = Twins(shifted(lambda: float((tmp_path / "flag").exists())))
     twins.step(data(), times=4)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PAC2_TEST_SHIFT", "1")
-        one_warning("no longer matches", lambda: twins.step(data(), times=2))
+    (tmp_path / "flag").touch()
+    one_warning("no longer matches", lambda: twins.step(data(), times=2))
+
+
+@pytest.mark.parametrize(
+    ("state", "read"),
+    [
+        (pd.DataFrame({"a": [0.0]}), lambda state: state["a"].iloc[0]),
+        ({"frame": pd.Series([0.0])}, lambda state: state["frame"].iloc[0]),
+        (bytearray(1), lambda state: state[0]),
+        ([[0.0]] * 2000, lambda state: state[7][0]),
+        (Path(__file__), lambda state: len(state.read_text()) * 0),
+    ],
+)
+def test_state_that_cannot_be_watched_is_not_compiled(state, read):
+    twins = Twins(shifted(lambda: float(read(state))))
+    one_warning("cannot be watched", lambda: twins.step(data(), times=3))
+    assert twins.compiled_steps == 0
 
 
 def counts(box):

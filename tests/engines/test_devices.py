@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from harness import ENGINES, LOSSES, Draws, compiled_steps
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, evaluate, fit
 from pyro_pac2m.compilation import kernel
-from zoo import ZOO, N, data, standard
+from zoo import ZOO, N, data, location_guide, standard
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -80,3 +80,27 @@ def test_a_compiled_fit_and_its_score_stay_on_the_datas_device(y, kind, monkeypa
     result = fit(on_its_datas_device, guide, (y,), num_steps=6, progress=False, compile=True)
     assert compiled_steps(result.loss) == 5
     assert evaluate(on_its_datas_device, guide, (y,)).pointwise.device == y.device
+
+
+class AnswersForMeta(TorchDispatchMode):
+    """Stands in for an accelerator: the meta device, whose numbers all read as one."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.ones((), dtype=args[0].dtype).item()
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("vectorize", [None, False])
+@pytest.mark.parametrize("scalar", ["latent", "factor"])
+def test_a_scalar_on_the_cpu_may_join_tensors_on_a_device(scalar, vectorize):
+    def model(y):
+        mu = standard("mu") if scalar == "latent" else y.mean()
+        pyro.factor("penalty", -pyro.param("shift", torch.tensor(1.0)))
+        with pyro.plate("data", N):
+            pyro.sample("y", dist.Normal(mu + torch.zeros_like(y), torch.ones_like(y)), obs=y)
+
+    guide = location_guide if scalar == "latent" else lambda y: None
+    loss = PAC2Bayes(4, vectorize_particles=vectorize, variance_weight=0)
+    with pyro.validation_enabled(False), AnswersForMeta():
+        assert loss.differentiable_loss(model, guide, torch.empty(N, device="meta")).is_meta

@@ -17,7 +17,8 @@ from torch import nn
 
 from harness import Draws, K, load_store
 from pyro_pac2m import PAC2Bayes, PAC2Warning
-from pyro_pac2m._internals.vmap import is_batched
+from pyro_pac2m._internals.vmap import is_batched, unbatch
+from pyro_pac2m.engines import guard
 from zoo import GUIDES, ZOO, N, data, location, location_guide, regression, schools, standard
 
 
@@ -322,3 +323,63 @@ def test_vmap_steps_aside_when_torch_lacks_a_private_name(monkeypatch):
     with pytest.warns(PAC2Warning, match="lacks torch._C._functorch._add_batch_dim") as caught:
         engines = [checked_engine(location), checked_engine(through(lambda mu: mu.sum()))]
     assert engines == ["plate", "loop"] and len(caught) == 1
+
+
+@pytest.mark.parametrize("vectorize", [None, True])
+@pytest.mark.filterwarnings("ignore:vectorize_particles=True gives wrong results")
+def test_a_branch_that_is_not_taken_yet_never_gets_the_plate(vectorize):
+    model = through(lambda mu: mu * 99 / mu.abs().max() if mu.abs().max() > 99 else mu)
+    explanation = PAC2Bayes(vectorize_particles=vectorize).explain(model, location_guide, data())
+    assert explanation.engine == "loop" and "reads the value of 'mu'" in explanation.reason
+
+
+def test_a_branch_that_starts_later_is_found_at_once():
+    box, loss = SimpleNamespace(is_on=False), PAC2Bayes(vectorize_particles=True)
+    model = through(lambda mu: mu - mu.mean() if box.is_on else mu)
+    for _ in range(5):  # the next regular check is three steps away
+        loss.loss(model, location_guide, data())
+    box.is_on = True
+    with pytest.warns(PAC2Warning, match="wrong results"):
+        loss.loss(model, location_guide, data())
+
+
+@pytest.mark.parametrize("barrier", [lambda mu: torch.where(mu > 0, 0, -3), lambda mu: mu > 0])
+def test_a_factor_that_is_no_float(barrier):
+    def with_barrier(mu):
+        pyro.factor("barrier", barrier(mu))
+        return mu
+
+    assert checked_engine(through(with_barrier)) == "vmap"
+
+
+def test_the_guards_own_trouble_means_the_loop(monkeypatch):
+    monkeypatch.setattr(guard, "close", lambda *_, **__: 1 / 0)
+    assert checked_engine(location) == "loop"
+
+
+def test_rounding_is_judged_by_the_precision_of_products(float32):
+    first, second = torch.ones(3), torch.full((3,), 1.002)
+    assert not guard.close(first, second)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert guard.close(first, second) and not guard.close(first.double(), second.double())
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("is_first_step", [True, False])
+def test_running_out_of_memory_names_a_cure_that_works(is_first_step):
+    box = SimpleNamespace(is_tight=is_first_step)
+
+    def hungry(mu):
+        if box.is_tight and len(unbatch(mu)) > 4:
+            torch.empty(2**55)
+        return mu
+
+    model, loss = through(hungry), PAC2Bayes()
+    if not is_first_step:
+        loss.loss(model, location_guide, data())
+    box.is_tight = True
+    with pytest.raises(torch.OutOfMemoryError, match="16 particles.*particle_chunk=4"):
+        loss.loss_and_grads(model, location_guide, data())
+    assert np.isfinite(PAC2Bayes(particle_chunk=4).loss_and_grads(model, location_guide, data()))

@@ -1,6 +1,7 @@
 """Gradients for discrete guides, against sums over every outcome of every particle."""
 
 import itertools
+import math
 from functools import partial
 
 import pyro
@@ -133,3 +134,81 @@ def test_gradients_are_about_as_quiet_as_trace_elbos():
     assert deviation(PAC2Bayes(8, variance_weight=0)) < 1.05 * reference
     assert deviation(PAC2Bayes(8)) < 1.3 * reference
     assert deviation(PACmBayes(8)) < 1.3 * reference
+
+
+def chained(spelling, logit):
+    """Each point reads the coin of the point before it, against what its plate declares."""
+    y = torch.tensor([0.0, 4.0])
+
+    def model():
+        if spelling == "sequential":
+            before = torch.tensor(0.0)
+            for t in pyro.plate("time", 2):
+                pyro.sample(f"y{t}", dist.Normal(4 * before, 1.0), obs=y[t])
+                before = pyro.sample(f"z{t}", dist.Bernoulli(0.5))
+        else:
+            with pyro.plate("time", 2):
+                z = pyro.sample("z", dist.Bernoulli(0.5))
+                pyro.sample("y", dist.Normal(4 * torch.cat([0 * z[:1], z[:1]]), 1.0), obs=y)
+
+    def guide():
+        if spelling == "sequential":
+            for t in pyro.plate("time", 2):
+                pyro.sample(f"z{t}", dist.Bernoulli(logits=logit[t]))
+        else:
+            with pyro.plate("time", 2):
+                pyro.sample("z", dist.Bernoulli(logits=logit))
+
+    def log_lik(z):
+        return dist.Normal(4 * torch.stack([0 * z[:, 0], z[:, 0]], 1), 1.0).log_prob(y)
+
+    return model, guide, log_lik
+
+
+def gradients_over_all_outcomes(model, guide, logit, objective):
+    """The estimator's mean over all outcomes of two particles' coins, and the true gradient."""
+    loss, exact, estimated = PACmBayes(2, vectorize_particles=False), 0.0, 0.0
+    loss.loss(model, guide)
+    for outcome in itertools.product([0.0, 1.0], repeat=2 * len(logit)):
+        z = torch.tensor(outcome).reshape(2, -1)
+        log_q = dist.Bernoulli(logits=logit).log_prob(z)
+        value = objective(z, (log_q + math.log(2)).sum(1).mean())
+        with Force(outcome):
+            (gradient,) = torch.autograd.grad(loss.differentiable_loss(model, guide), logit)
+        exact = exact + log_q.sum().exp() * value
+        estimated = estimated + log_q.sum().exp().detach() * gradient
+    return estimated, torch.autograd.grad(exact, logit)[0]
+
+
+@pytest.mark.parametrize("spelling", ["sequential", "vectorised"])
+def test_a_coin_that_another_point_reads_gets_the_right_gradient(spelling):
+    logit = torch.tensor([0.3, -0.4], requires_grad=True)
+    model, guide, log_lik = chained(spelling, logit)
+
+    def objective(z, kl):
+        points = log_lik(z)
+        if spelling == "sequential":  # nothing reads the last coin, so it is local
+            local = -math.log(2) - dist.Bernoulli(logits=logit[1]).log_prob(z[:, 1])
+            points, kl = points + torch.stack([0 * local, local], 1), kl + local.mean()
+        return kl - points.exp().mean(0).log().sum()
+
+    torch.testing.assert_close(*gradients_over_all_outcomes(model, guide, logit, objective))
+
+
+@pytest.mark.filterwarnings("ignore:All the data")
+def test_an_impossible_draw_leaves_the_gradient_finite():
+    logit = torch.tensor([0.3], requires_grad=True)
+
+    def model():
+        z = pyro.sample("z", dist.Bernoulli(0.5).expand([1]).to_event(1))
+        with pyro.plate("data", 1):
+            pyro.factor("y", z.log())
+
+    def guide():
+        pyro.sample("z", dist.Bernoulli(logits=logit).to_event(1))
+
+    loss, values = PACmBayes(4), []
+    for _ in range(20):
+        values.append(loss.differentiable_loss(model, guide))
+    # Descent raises the logit, since only a draw of 1 is possible.
+    assert -math.inf < torch.autograd.grad(sum(values), logit)[0] < 0

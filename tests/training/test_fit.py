@@ -1,4 +1,5 @@
 import math
+import sys
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,9 @@ from pyro.infer import SVI, RenyiELBO, Trace_ELBO, TraceMeanField_ELBO
 from pyro.optim import Adam, ExponentialLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from harness import snapshot
+from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, fit
+from pyro_pac2m.compilation import kernel
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.training.fit import Fit
 from zoo import N, data, location, location_guide, regression
@@ -137,9 +139,54 @@ def test_bad_input_is_named(given, options, message):
 
 
 @pytest.mark.parametrize("progress", [True, False])
-def test_the_progress_bar_can_be_turned_off(progress, capsys):
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_the_progress_bar_shows_only_on_a_terminal(progress, is_terminal, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     fit(location, location_guide, (data(),), num_steps=3, progress=progress)
-    assert ("3/3" in capsys.readouterr().err) == progress
+    assert ("3/3" in capsys.readouterr().err) == (progress and is_terminal)
+
+
+@pytest.mark.parametrize("loss", [Trace_ELBO(), PAC2Bayes(), PAC2Bayes(compile=True)])
+def test_a_gradient_that_is_not_finite_is_never_applied(loss, monkeypatch):
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
+
+    def model(y, gate):
+        location(y + (gate * pyro.param("root", torch.ones(()))).sqrt())
+
+    good, bad = (data(), torch.tensor(1.0)), (data(), torch.tensor(0.0))
+    quiet_fit(model, location_guide, good, loss=loss, num_steps=3)
+    before = snapshot()
+    with pytest.raises(FloatingPointError, match="At step 0, the gradient of 'root' is not finite"):
+        quiet_fit(model, location_guide, bad, loss=loss, num_steps=3)
+    assert_unchanged(before)
+
+
+def test_under_autocast_it_follows_its_own_updates(float32):
+    def bias(caches):
+        pyro.clear_param_store()
+        pyro.set_rng_seed(0)
+        layer = torch.nn.Linear(1, 1)
+
+        def model(y):
+            location(y - pyro.module("layer", layer)(torch.ones(N, 1))[:, 0].float())
+
+        with torch.autocast("cpu", cache_enabled=caches):
+            quiet_fit(model, location_guide, (data(),), num_steps=9, lr=0.5)
+        return layer.bias.item()
+
+    assert bias(True) == bias(False)
+
+
+def test_sparse_gradients_train_with_the_default_optimiser():
+    table = torch.nn.Embedding(N + 1, 1, sparse=True)
+    start = table.weight.detach().clone()
+
+    def model(y):
+        location(y - pyro.module("table", table)(torch.arange(N))[:, 0])
+
+    result = quiet_fit(model, location_guide, (data(),), num_steps=2)
+    assert (table.weight != start)[:, 0].tolist() == [True] * N + [False]
+    assert result.loss.explain(model, location_guide, data()).engine == "vmap"
 
 
 def test_a_scheduler_steps():
