@@ -1,6 +1,7 @@
 """Checks on arguments, with errors that name them."""
 
 import math
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
@@ -16,6 +17,16 @@ def checked_count(name: str, value: Any, least: int = 1) -> int:
     if name in LIMITS and int(value) > LIMITS[name]:
         raise ValueError(f"{name} must be at most {LIMITS[name]:,}, not {int(value):,}.")
     return int(value)
+
+
+def checked_names(name: str, value: Any, least: int = 1) -> tuple[str, ...] | None:
+    """None, one name or several, as None or a tuple."""
+    if value is None:
+        return None
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if len(names) < least or not all(isinstance(item, str) for item in names):
+        raise ValueError(f"{name} must be None or a list of one or more names, not {value!r}.")
+    return names
 
 
 def checked_number(name: str, value: Any) -> float:

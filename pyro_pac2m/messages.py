@@ -3,6 +3,7 @@
 import inspect
 import os
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import pyro
@@ -36,6 +37,13 @@ def calling_module() -> str:
     while (name := frame.f_globals.get("__name__", "")).startswith(_RELAYS):
         frame = frame.f_back
     return name
+
+
+def listed(names: Iterable[Any]) -> str:
+    """As in "a, b and c". Names that hold commas are set apart by semicolons."""
+    *most, last = map(str, names)
+    separator = "; " if any("," in name for name in (*most, last)) else ", "
+    return f"{separator.join(most)} and {last}" if most else last
 
 
 def first_line(error: BaseException) -> str:

@@ -65,6 +65,9 @@ class Draws:
                 self.loss = loss.differentiable_loss(model, guide, *args, **kwargs)
         self.params = list(params_in(params.trace).values())
 
+    def indices(self, plate):
+        return self._pin.indices[plate]
+
     def again(self, loss):
         """Run ``loss`` on the same draws and minibatch."""
         model, guide, args, kwargs = self.call

@@ -21,7 +21,7 @@ _HOMES = {
     "Terms": "objective.terms",
     "Explanation": "structure.explanation",
     "Evaluation": "scoring.evaluate",
-    "Fit": "training.fit",
+    "Fit": "training.result",
     "InStore": "training.stores",
     "Comparison": "comparison.result",
 }

@@ -1,46 +1,32 @@
-"""Trains one model under several losses, on equal terms."""
+"""Trains models under several losses, on equal terms."""
 
-import copy
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from numbers import Integral
 from typing import Any
 
-import pyro
-import torch
-from pyro import poutine
 from pyro.infer import Trace_ELBO
 from pyro.optim import PyroOptim
-from tqdm.auto import tqdm
 
-from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m._internals.pyro_runtime import fresh_copy
-from pyro_pac2m.arguments import checked_count
-from pyro_pac2m.comparison.folds import Split, make_splits
-from pyro_pac2m.comparison.result import Comparison, Run
-from pyro_pac2m.comparison.same_batches import SameBatches, arrange
-from pyro_pac2m.data.batches import Batch, Batches
-from pyro_pac2m.isolation.random_state import Seeded
+from pyro_pac2m.arguments import LIMITS, checked_count
+from pyro_pac2m.comparison.folds import make_splits
+from pyro_pac2m.comparison.rehearsal import Fold, Make, rehearse
+from pyro_pac2m.comparison.result import Comparison
+from pyro_pac2m.comparison.runs import Protocol, Run, run_fold
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
-from pyro_pac2m.messages import first_line
-from pyro_pac2m.scoring.evaluate import score
-from pyro_pac2m.scoring.stream import Function
-from pyro_pac2m.scoring.survey import Request
-from pyro_pac2m.structure.minibatch import Minibatch
-from pyro_pac2m.structure.program import Call, Program, params_in
+from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.structure.roles import Selection
-from pyro_pac2m.training.fit import make_update, prepare_loss, run_training
-from pyro_pac2m.training.stores import InStore
-
-Make = Callable[[], tuple[Function, Function]]
+from pyro_pac2m.training.fit import prepare_loss, progress_bar
+from pyro_pac2m.training.updates import make_update
 
 
 def compare(
-    make: Make,
+    make: Make | Mapping[str, Make],
     train: Any,
     test: Any = None,
     *,
-    folds: int | None = None,
+    folds: Any = None,
     groups: Any = None,
     losses: Mapping[str, Any] | None = None,
     reference: str | None = None,
@@ -56,76 +42,86 @@ def compare(
     data_sites: Iterable[str] | None = None,
     progress: bool = True,
     compile: bool = False,
+    from_prior: Iterable[str] | None = None,
+    convert: bool = True,
 ) -> Comparison:
     """Train under each loss from the same start, on the same batches, and score held-out data.
 
     Each run has a parameter store of its own. Yours, and your random state, stay as they were.
+    After Ctrl-C, the exception's ``.comparison`` holds the runs that had finished.
 
-    :param make: Returns a fresh ``(model, guide)`` each time.
+    :param make: Returns a fresh ``(model, guide)`` each time. A dict of such functions gives a row
+        for each with each loss, named as in ``"Poisson, PAC2Bayes"``.
     :param train: The model's arguments, as for :func:`fit`, like ``test``.
-    :param folds: In place of ``test``: cross-validate over the rows of the longest arrays.
-    :param groups: A label for each row. Rows with the same label stay in one fold.
+    :param folds: In place of ``test``, cross-validate over the rows of the longest arrays. This is
+        a number, a scikit-learn splitter, or pairs of train and test positions.
+    :param groups: A label for each row. Rows with the same label stay in one fold, unless you give
+        the folds, and count as one unit in the errors.
     :param losses: By name. By default the ELBO (``"Trace_ELBO"``, run on the fast engine),
         ``"PAC2Bayes"`` and ``"PACmBayes"``, each with ``num_particles``.
-    :param reference: The loss that others are measured against. By default the one that is, or is
-        named, Trace_ELBO, or else the first.
+    :param reference: The row that others are measured against. By default the first model under
+        the loss that is, or is named, Trace_ELBO, or else under the first.
     :param seeds: The seeds, or their number.
 
     The other arguments are those of :func:`fit` and :func:`evaluate`.
     """
     num_steps = checked_count("num_steps", num_steps)
-    checked_count("num_samples", num_samples)
-    make_update(optim, lr, final_lr, num_steps)
-    selection = Selection.of(data_plates, data_sites)
-    request = Request(local, selection)
-    if losses is None:
-        losses = _default_losses(num_particles, selection)
+    num_samples = checked_count("num_samples", num_samples)
+    request = Request.of(local, data_plates, data_sites, from_prior)
+    losses = _default_losses(num_particles, request.selection) if losses is None else losses
+    rows = crossed(make, losses, compile)
+    reference = _reference(rows, losses, reference)
+    seed_list = checked_seeds(seeds)
+
+    def fresh_update() -> Any:
+        fresh = fresh_copy(optim) if isinstance(optim, PyroOptim) else optim
+        return make_update(fresh, lr, final_lr, num_steps)
+
+    fresh_update()
+    splits = make_splits(train, test, folds, groups, convert)
+    makes = make if isinstance(make, Mapping) else {None: make}
+    plan = rehearse(makes, splits, request, seed_list[0], is_whole=isinstance(folds, Integral))
+    cells = [(seed, number) for seed in seed_list for number in range(len(plan))]
+    runs: list[Run] = []
+    with progress_bar(len(cells) * len(rows) * num_steps, progress) as bar:
+        protocol = Protocol(num_steps, fresh_update, num_samples, request.selection, bar)
+        try:
+            for seed, number in cells:
+                for run in run_fold(rows, plan[number], number, seed, protocol):
+                    runs.append(run)
+        except KeyboardInterrupt as interrupt:
+            _attach_finished(interrupt, runs, plan, list(rows), reference)
+            raise
+    if runs[0].error is not None and all(run.error is not None for run in runs):
+        raise runs[0].error
+    return Comparison(runs, plan, list(rows), reference)
+
+
+def crossed(make: Any, losses: Any, compile: bool) -> dict[Any, tuple[Make, Any]]:
+    """Each model with each loss, by the name of its row."""
     if not isinstance(losses, Mapping) or not losses:
         raise TypeError(
             "losses must be a dict such as {'ELBO': Trace_ELBO(), 'ours': PAC2Bayes()}."
         )
-    losses = {name: prepare_loss(loss, compile) for name, loss in losses.items()}
-    reference = _reference(losses, reference)
-    seed_list = _seeds(seeds)
-    splits = make_splits(train, test, folds, groups)
-    subsamples = _rehearse(make, splits[0], seed_list[0], request)
-    losses, pins_batches = arrange(dict(losses), subsamples)
+    ready = {name: prepare_loss(loss, compile) for name, loss in losses.items()}
+    if not isinstance(make, Mapping):
+        return {name: (make, loss) for name, loss in ready.items()}
+    if not make:
+        raise ValueError("make is an empty dict. Give it one function for each model.")
+    return {f"{a}, {b}": (each, loss) for a, each in make.items() for b, loss in ready.items()}
 
-    def run(name: str, seed: int, fold: int, bar: Any) -> Run:
-        split = splits[fold]
-        with Restoring(), pyro.get_param_store().scope() as store, Seeded(seed):
-            model, guide = make()
-            _run_once(model, guide, _first(split.train, seed))  # so that all start alike
-            try:
-                fit = run_training(
-                    *(model, guide, split.train, copy.deepcopy(losses[name])),
-                    make_update(
-                        fresh_copy(optim) if isinstance(optim, PyroOptim) else optim,
-                        lr,
-                        final_lr,
-                        num_steps,
-                    ),
-                    *(num_steps, seed, selection, bar),
-                    around_step=partial(SameBatches, seed) if pins_batches else None,
-                )
-                result = score(model, guide, split.test, num_samples, request, seed)
-                if result.pointwise.isnan().any():
-                    raise FloatingPointError("the held-out score is NaN")
-            except Exception as error:
-                return Run(name, seed, fold, error=error, failure=first_line(error))
-        fit = replace(fit, model=InStore(model, store), guide=InStore(guide, store))
-        return Run(name, seed, fold, fit, result)
 
-    jobs = [(n, s, f) for s in seed_list for f in range(len(splits)) for n in losses]
-    runs = []
-    with tqdm(total=len(jobs) * num_steps, disable=None if progress else True) as bar:
-        for done, (name, seed, fold) in enumerate(jobs, 1):
-            bar.set_description(str(name))
-            runs.append(run(name, seed, fold, bar))
-            bar.update(done * num_steps - bar.n)
-    if runs[0].error is not None and all(run.error is not None for run in runs):
-        raise runs[0].error
-    return Comparison(runs, splits, reference)
+def checked_seeds(seeds: int | Iterable[int]) -> list[int]:
+    """The argument ``seeds`` as a list."""
+    if not isinstance(seeds, Iterable):
+        return list(range(checked_count("seeds", seeds)))
+    listed = [
+        checked_count("Each of seeds", s, least=0) for s in islice(seeds, LIMITS["seeds"] + 1)
+    ]
+    if not listed or len(set(listed)) < len(listed):
+        raise ValueError(f"seeds must be one or more different numbers, not {listed}.")
+    checked_count("seeds", len(listed))
+    return listed
 
 
 def _default_losses(num_particles: int, selection: Selection) -> dict[str, Any]:
@@ -138,80 +134,31 @@ def _default_losses(num_particles: int, selection: Selection) -> dict[str, Any]:
     }
 
 
-def _reference(losses: Mapping[str, Any], reference: str | None) -> str:
+def _reference(rows: Mapping[Any, Any], losses: Mapping[Any, Any], reference: Any) -> Any:
     if reference is None:
         elbos = (n for n, loss in losses.items() if n == "Trace_ELBO" or type(loss) is Trace_ELBO)
-        return next(elbos, next(iter(losses)))
-    if reference not in losses:
-        raise ValueError(f"reference={reference!r} is not among the losses: {list(losses)}.")
+        reference = next(elbos, next(iter(losses)))
+    if reference not in rows and reference in losses:
+        return list(rows)[list(losses).index(reference)]  # the first model's rows come first
+    if reference not in rows:
+        raise ValueError(f"reference={reference!r} is not among the rows: {list(rows)}.")
     return reference
 
 
-def _seeds(seeds: int | Iterable[int]) -> list[int]:
-    if not isinstance(seeds, Iterable):
-        return list(range(checked_count("seeds", seeds)))
-    listed = [checked_count("Each of seeds", seed, least=0) for seed in seeds]
-    if not listed or len(set(listed)) < len(listed):
-        raise ValueError(f"seeds must be one or more different numbers, not {listed}.")
-    return listed
-
-
-def _first(batches: Batches, seed: int) -> Batch:
-    stream: Any = batches.forever(seed)
-    first = next(stream)
-    stream.close()
-    return first
-
-
-def _run_once(model: Function, guide: Function, batch: Batch) -> dict[torch.Tensor, str]:
-    """Initialise the parameters, and return their names."""
-    with poutine.trace(param_only=True) as params:
-        Program().run_until_known(Call(model, guide, *batch))
-    return {param: name for name, param in params_in(params.trace).items()}
-
-
-def _rehearse(make: Make, split: Split, seed: int, request: Request) -> bool:
-    """Raise, before any time is spent, what would spoil every run. True if the model subsamples."""
-    with Restoring(), pyro.get_param_store().scope(), Seeded(seed):
-        pair, batch = _made(make), _first(split.train, seed)
-        with Minibatch() as minibatch:
-            first = _run_once(*pair, batch)
-        _check_scoring(*pair, split, seed, request)
-    with Restoring(), pyro.get_param_store().scope(), Seeded(seed):
-        second = _run_once(*_made(make), _first(split.train, seed))
-    for param, name in first.items():
-        if param in second:
-            raise ValueError(
-                f"make() returns the same parameter '{name}' each time, so one run would leak "
-                "into the next. Create the guide and every module inside make, and give "
-                "pyro.param a fresh initial tensor."
-            )
-    return any(size is not None and size < full for _, full, size in minibatch.drawn)
-
-
-def _made(make: Make) -> tuple[Function, Function]:
-    pair = make() if callable(make) else None
-    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(callable, pair))):
-        raise TypeError(
-            "make must be a function that returns a fresh (model, guide), such as "
-            "`lambda: (model, AutoNormal(model))`."
-        )
-    return pair[0], pair[1]
-
-
-def _check_scoring(
-    model: Function, guide: Function, split: Split, seed: int, request: Request
+def _attach_finished(
+    interrupt: Any, runs: list[Run], plan: list[Fold], names: list[Any], reference: Any
 ) -> None:
-    def num_points(part: Batches) -> int:
-        return len(score(model, guide, _first(part, seed), 2, request, seed).pointwise)
-
-    held = num_points(split.test)
-    if split.whole is None:
-        return
-    kept, total = num_points(split.train), num_points(split.whole)
-    if held + kept != total:
-        raise ValueError(
-            f"folds splits the longest arrays by row, which leaves {kept} points to train "
-            f"and {held} to test out of {total}, so some would be both. Pass test data "
-            "instead, or leave the observations that are not split out of data_sites=[...]."
+    """Keep whole seeds if there are any, or else whole folds, or else the first fold's runs."""
+    whole = (len(runs) // size * size for size in (len(names) * len(plan), len(names), 1))
+    runs = runs[: next(filter(None, whole), 0)]
+    interrupt.comparison = None
+    if any(run.fit for run in runs):
+        names = [name for name in names if any(run.name == name for run in runs)]
+        plan = plan[: 1 + max(run.fold for run in runs)]
+        interrupt.comparison = Comparison(
+            runs, plan, names, reference if reference in names else names[0]
+        )
+        interrupt.args = (
+            f"{len(runs)} finished runs are in this exception's .comparison, which in a notebook "
+            "is sys.last_value.comparison.",
         )

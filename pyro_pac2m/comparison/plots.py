@@ -11,6 +11,7 @@ def plot_comparison(
     calibrations: dict[str, pd.DataFrame | None],
     reference: str,
 ) -> Any:
+    """Three panels: the gains, the calibration and the training curves."""
     try:
         import matplotlib.pyplot as plt
     except ImportError as error:
@@ -51,5 +52,5 @@ def plot_comparison(
         margin = 0.25 * (settled.max() - settled.min())
         training.set_ylim(settled.min() - margin, settled.max() + margin)
         training.legend()
-    training.set(xlabel="step", ylabel="log predictive density a point", title="Training data")
+    training.set(xlabel="step", ylabel="log predictive density per point", title="Training data")
     return figure

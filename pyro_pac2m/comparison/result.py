@@ -1,71 +1,63 @@
-"""The result of a comparison: its table and its verdict."""
+"""What ``compare`` returns."""
 
 import html
 import math
 import textwrap
-from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from pyro_pac2m._internals.stored import Stored
-from pyro_pac2m.comparison.folds import Split
+from pyro_pac2m.comparison import evidence
 from pyro_pac2m.comparison.plots import plot_comparison
-from pyro_pac2m.scoring.calibration import curve, metrics, pooled
+from pyro_pac2m.comparison.rehearsal import Fold
+from pyro_pac2m.comparison.runs import Run
+from pyro_pac2m.comparison.verdict import Findings
+from pyro_pac2m.messages import listed
+from pyro_pac2m.scoring.calibration import coverage_note, curve, metrics, pooled
 from pyro_pac2m.scoring.evaluate import Evaluation
-from pyro_pac2m.training.fit import Fit
+from pyro_pac2m.training.result import Fit
 
-# A difference is clear beyond this many errors. Below 4 nats the error itself is unreliable, by
-# the rule of thumb used with R's loo.
-_CLEAR_ERRORS, _CLEAR_NATS = 2.0, 4.0
 _COLUMNS = ["elpd", "se", "elpd_diff", "dse", "p_better", "mlpd", "seed_sd", "mcse"]
 _METRICS = ["coverage_50", "coverage_90", "crps", "accuracy", "calibration_error"]
 _DECIMALS = {"elpd": 1, "se": 1, "elpd_diff": 1, "dse": 1, "seed_sd": 1, "mcse": 1, "seconds": 1}
 
 
-@dataclass
-class Run:
-    name: str
-    seed: int
-    fold: int
-    fit: Fit | None = None
-    evaluation: Evaluation | None = None
-    error: Exception | None = None
-    failure: str = ""
-
-
 class Comparison(Stored):
-    """Held-out scores of several losses. It prints as its table and its verdict."""
+    """Held-out scores of several losses or models. It prints as its table and its verdict."""
 
-    def __init__(self, runs: list[Run], splits: list[Split], reference: str) -> None:
-        #: The name of the loss that the others are measured against.
+    def __init__(
+        self, runs: list[Run], folds: list[Fold], names: list[Any], reference: Any
+    ) -> None:
+        #: The name of the row that the others are measured against.
         self.reference = reference
-        self._runs: dict[str, list[Run]] = {}
-        for run in runs:
-            self._runs.setdefault(run.name, []).append(run)
-        self._failures = {run.name: run.failure for run in reversed(runs) if run.error}
-        finished = {name: own for name, own in self._runs.items() if name not in self._failures}
+        self._runs = {name: [run for run in runs if run.name == name] for name in names}
+        finished = [name for name in names if not any(run.error for run in self._runs[name])]
         #: By name, the fit of the first seed and fold.
         self.fits: dict[str, Fit] = {n: own[0].fit for n, own in self._runs.items() if own[0].fit}
 
-        by_seed = {name: _scores_by_seed(own) for name, own in finished.items()}
-        #: Each held-out point's score under each loss, averaged over the seeds.
+        by_seed = {name: self._by_seed(name, lambda result: result.pointwise) for name in finished}
+        if len({scores.shape for scores in by_seed.values()}) > 1:
+            counts = {name: scores.shape[1] for name, scores in by_seed.items()}
+            raise ValueError(f"The rows score different points, so cannot be compared: {counts}.")
+        #: Each held-out point's score in each row of the table, averaged over the seeds. Under
+        #: cross-validation with at most one point per row of the data, the index is that row.
         self.pointwise = pd.DataFrame({name: seeds.mean(0) for name, seeds in by_seed.items()})
-        self._groups: pd.Series | None = None
-        self._index_by_row(splits, next(iter(finished.values()), []))
-        self._calibrations = {
-            name: pooled([run.evaluation.sums for run in own if run.evaluation])
-            for name, own in finished.items()
-        }
         self._totals = {name: seeds.sum(1) for name, seeds in by_seed.items()}
+        self._units: np.ndarray | None = None
+        self._unit = "points"
+        self._place_points(folds)
 
-        table = pd.DataFrame.from_dict({name: self._row(name) for name in self._runs}, "index")
-        order = [*_COLUMNS, *(c for c in _METRICS if c in table), "seconds", "status"]
-        #: One row a loss, best first. ``elpd_diff`` is a loss's ``elpd`` minus the reference's.
+        table = pd.DataFrame.from_dict({name: self._row(name) for name in names}, "index")
+        errors = [column for column in table.columns if column.startswith(("rmse", "crps["))]
+        order = [*_COLUMNS, *(c for c in _METRICS if c in table), *errors, "seconds", "status"]
+        #: One row for each loss and model, best first. ``elpd_diff`` is a row's ``elpd`` minus the
+        #: reference's.
         self.table = table.reindex(columns=order).sort_values(
-            "elpd", ascending=False, kind="stable"
+            ["elpd", "elpd_diff"], ascending=False, kind="stable"
         )
         #: All runs' training curves, with the columns ``name``, ``seed``, ``fold`` and ``step``.
         self.history = pd.concat(
@@ -77,140 +69,176 @@ class Comparison(Stored):
             ignore_index=True,
         )
 
-    def _index_by_row(self, splits: list[Split], runs: list[Run]) -> None:
-        """Under cross-validation, put points that are rows of the data back in their order."""
-        counts = [len(run.evaluation.pointwise) for run in runs[: len(splits)] if run.evaluation]
-        rows = [split.rows for split in splits if split.rows is not None]
-        if rows and counts == list(map(len, rows)):
-            self.pointwise = self.pointwise.set_axis(np.concatenate(rows))
-            groups = [split.groups for split in splits if split.groups is not None]
-            if groups:
-                self._groups = pd.Series(np.concatenate(groups), self.pointwise.index)
-            self.pointwise = self.pointwise.sort_index()
-
-    def _error_of_sum(self, scores: pd.Series) -> float:
-        """Rows of one group are not independent, so a group counts as one unit."""
-        centred = scores - scores.mean(skipna=False)
-        units = centred if self._groups is None else centred.groupby(self._groups).sum()
-        return float(units.std(skipna=False) * math.sqrt(len(units)))
-
-    def _row(self, name: str) -> dict[str, Any]:
-        if name in self._failures:
-            return {"status": "diverged"}
-        scores, totals = self.pointwise[name], self._totals[name]
-        fits = [run.fit for run in self._runs[name] if run.fit]
-        errors = [run.evaluation.mcse for run in self._runs[name] if run.evaluation]
-        row: dict[str, Any] = {
-            "elpd": scores.sum(),
-            "se": self._error_of_sum(scores),
-            "mlpd": scores.mean(),
-            "seed_sd": totals.std(ddof=1) if len(totals) > 1 else math.nan,
-            "mcse": math.hypot(*errors) / len(totals),
-            "seconds": sum(fit.seconds for fit in fits),
-            "status": "ok" if all(fit.converged for fit in fits) else "not converged",
-        }
-        if self.reference in self.pointwise:
-            differences = scores - self.pointwise[self.reference]
-            gain, error = differences.sum(skipna=False), self._error_of_sum(differences)
-            chance = NormalDist().cdf(gain / error) if error > 0 else math.nan
-            row |= {"elpd_diff": gain, "dse": error, "p_better": chance}
-        return row | metrics(self._calibrations[name])
-
-    def _is_clear(self, name: str) -> bool:
-        """Whether the difference stands out from the test points', seeds' and draws' noise."""
-        row: Any = self.table.loc[name]
-        by_seed = self._totals[name] - self._totals[self.reference]
-        seed_error = by_seed.std(ddof=1) / math.sqrt(len(by_seed)) if len(by_seed) > 1 else 0.0
-        draw_errors = self.table.loc[[name, self.reference], "mcse"].fillna(0.0)
-        error = math.hypot(row["dse"], seed_error, *draw_errors)
-        size = abs(row["elpd_diff"])
-        return bool(math.isinf(size) or (size > _CLEAR_NATS and size > _CLEAR_ERRORS * error))
-
     @property
     def winners(self) -> list[str]:
-        """The losses that predict clearly better than the reference, best first."""
-        gains = self.table["elpd_diff"]
-        return [name for name in gains.index[gains > 0] if self._is_clear(name)]
+        """The rows whose log score is clearly better than the reference's, best first."""
+        return [name for name, d in self._differences().items() if d.is_clear and d.gain > 0]
+
+    @property
+    def best(self) -> str:
+        """The row to ship: the best winner that does not harm the mean, or else the reference."""
+        sound = (name for name in self.winners if self.harm(name) is None)
+        fallback = self.reference if self.reference in self._totals else self.table.index[0]
+        return next(sound, fallback)
 
     @property
     def verdict(self) -> str:
-        """The comparison in one sentence."""
-        caveats = [f"{name} diverged ({why})" for name, why in self._failures.items()]
-        if moving := list(self.table.index[self.table["status"] == "not converged"]):
-            caveats.append(f"{_listed(moving)} had not converged, so raise num_steps or lr")
-        rough = [
-            name
-            for name, runs in self._runs.items()
-            if any(run.evaluation and run.evaluation.needs_more_samples for run in runs)
-        ]
-        if rough:
-            caveats.append(f"more draws would move the score of {_listed(rough)} (num_samples)")
-        return "; ".join([self._finding(), *caveats]) + "."
+        """The comparison in a few sentences, of which the first is the finding."""
+        differences = self._differences()
+        harms = {n: (*found, self._cure(n)) for n in differences if (found := self.harm(n))}
+        infinite = {name: int(n) for name, n in np.isinf(self.pointwise).sum().items() if n}
+        return Findings(
+            *(self.reference, self.best, differences, len(self.pointwise), self._unit),
+            *(harms, infinite, self._caveats()),
+        ).verdict()
 
-    def _finding(self) -> str:
-        reference = self.reference
-        others = [name for name in self.table.index if name in self._totals and name != reference]
-        if reference in self._failures or not others:
-            return "There is nothing to compare"
+    def difference(self, name: Any, other: Any) -> evidence.Difference:
+        """The paired difference of two rows. It is for the package's own use."""
+        with np.errstate(invalid="ignore"):
+            by_seed = self._totals[name] - self._totals[other]
+            seeds = by_seed.std(ddof=1) / math.sqrt(len(by_seed)) if len(by_seed) > 1 else 0.0
+        noise = math.hypot(*np.nan_to_num([seeds, self._mcse(name), self._mcse(other)]))
+        return evidence.paired(self.pointwise[name], self.pointwise[other], self._units, noise)
 
-        def with_margins(names: list[str]) -> str:
-            per_point: Any = self.table[["elpd_diff", "dse"]].abs() / len(self.pointwise)
-            margins = (per_point.loc[name].tolist() for name in names)
-            return _listed([f"{gain:.3f} ± {error:.3f}" for gain, error in margins])
-
-        if names := self.winners:
-            side = "better"
-        elif len(names := [name for name in others if self._is_clear(name)]) == len(others):
-            side = "worse"
-        else:
-            tied = _listed([name for name in others if name not in names])
-            worse = f", which beats {_listed(names)}" if names else ""
-            return (
-                f"There is no clear difference between {tied} and the reference, {reference}{worse}"
-            )
-        verb = "predicts" if len(names) == 1 else "predict"
-        return (
-            f"{_listed(names)} {verb} held-out data {side} than {reference}, "
-            f"by {with_margins(names)} nats a point"
-        )
+    def harm(self, name: Any) -> tuple[str, float] | None:
+        """The site whose mean the row harms, and by what factor. For the package's own use."""
+        if name not in self._totals or self.reference not in self._totals:
+            return None
+        squares = ({s: e[0] for s, e in self._errors(n).items()} for n in (name, self.reference))
+        return evidence.harm(*squares)
 
     def plot(self) -> Any:
         """A matplotlib figure of the differences, the calibration and the training curves."""
-        curves = {name: curve(sums) for name, sums in self._calibrations.items()}
+        curves = {name: curve(self._sums(name)) for name in self._totals}
         return plot_comparison(self.table, self.history, curves, self.reference)
 
-    def _stored_state(self) -> dict[str, Any]:
-        return vars(self) | {"_runs": {n: list(map(vars, own)) for n, own in self._runs.items()}}
-
-    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
-        runs = {name: list(map(vars, own)) for name, own in state["_runs"].items()}
-        sums = {name: vars(old)["_sums"] for name, old in state["_calibrations"].items()}
-        return state | {"_runs": runs, "_calibrations": sums}
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        runs = {name: [Run(**run) for run in own] for name, own in state["_runs"].items()}
-        vars(self).update(state, _runs=runs)
-
-    def _rounded(self) -> pd.DataFrame:
-        shown = self.table.dropna(axis=1, how="all")
-        return shown.round({column: _DECIMALS.get(column, 3) for column in shown.columns})
-
     def __repr__(self) -> str:
-        shown = self._rounded().drop(columns=["mcse", "coverage_50", "crps"], errors="ignore")
+        hidden = ["se", "p_better", "mcse", "coverage_50", "seconds"]
+        shown = self._rounded().drop(columns=hidden, errors="ignore")
         return f"{shown.to_string(na_rep='-')}\n\n{textwrap.fill(self.verdict, 100)}"
 
     def _repr_html_(self) -> str:
         return f"{self._rounded().to_html(na_rep='')}<p>{html.escape(self.verdict)}</p>"
 
+    def _rounded(self) -> pd.DataFrame:
+        shown = self.table.dropna(axis=1, how="all")
+        return shown.round({column: _DECIMALS.get(column, 3) for column in shown.columns})
 
-def _scores_by_seed(runs: list[Run]) -> np.ndarray:
-    folds: dict[int, list[np.ndarray]] = {}
-    for run in runs:
-        assert run.evaluation is not None
-        folds.setdefault(run.seed, []).append(run.evaluation.pointwise.cpu().numpy())
-    return np.stack([np.concatenate(parts) for parts in folds.values()])
+    def _place_points(self, folds: list[Fold]) -> None:
+        """Under cross-validation, put the points in their rows' order, and find the units."""
+        table = folds[0].split.table
+        parts = [fold.rows for fold in folds if fold.rows is not None]
+        if table is None or len(parts) < len(folds) or self.pointwise.empty:
+            return
+        rows = np.concatenate(parts)
+        if len(rows) != len(self.pointwise):  # a mask that follows the latents has moved them
+            if table.labels is not None:
+                raise ValueError("groups cannot count, because the draws change the points' mask.")
+            return
+        if len(set(rows)) == len(rows):
+            self.pointwise = self.pointwise.set_axis(rows).sort_index()
+            rows = np.sort(rows)
+        if table.labels is not None:
+            self._units, self._unit = table.labels[rows], "groups"
+        elif sum(len(set(part)) for part in parts) > len(set(rows)):
+            self._units, self._unit = rows, "rows"  # the folds test some rows more than once
 
+    def _evaluations(self, name: Any) -> list[Evaluation]:
+        return [run.evaluation for run in self._runs[name] if run.evaluation]
 
-def _listed(names: list[str]) -> str:
-    *most, last = map(str, names)
-    return f"{', '.join(most)} and {last}" if most else last
+    def _by_seed(self, name: Any, part: Any) -> np.ndarray:
+        """``part`` of each evaluation, joined over the folds and stacked over the seeds."""
+        folds: dict[int, list[torch.Tensor]] = {}
+        for run in self._runs[name]:
+            folds.setdefault(run.seed, []).append(part(run.evaluation).cpu().double())
+        return np.stack([torch.cat(parts).numpy() for parts in folds.values()])
+
+    def _errors(self, name: Any) -> dict[str, tuple[np.ndarray, float]]:
+        """By site: each element's squared error, averaged over the seeds, and the mean CRPS."""
+        first, *others = self._evaluations(name)
+        sites = [site for site in first.errors if all(site in other.errors for other in others)]
+        found = {s: self._by_seed(name, lambda result, s=s: result.errors[s]) for s in sites}
+        return {s: (np.square(e[..., 0]).mean(0), e[..., 2].mean()) for s, e in found.items()}
+
+    def _sums(self, name: Any) -> Any:
+        return pooled([result.sums for result in self._evaluations(name)])
+
+    def _mcse(self, name: Any) -> float:
+        return math.hypot(*(e.mcse for e in self._evaluations(name))) / len(self._totals[name])
+
+    def _differences(self) -> dict[Any, evidence.Difference]:
+        names = [n for n in self.table.index if n in self._totals and n != self.reference]
+        has_reference = self.reference in self._totals
+        return {name: self.difference(name, self.reference) for name in names if has_reference}
+
+    def _row(self, name: Any) -> dict[str, Any]:
+        if name not in self._totals:
+            has_diverged = all(run.has_diverged for run in self._runs[name] if run.error)
+            return {"status": "diverged" if has_diverged else "failed"}
+        scores, totals = self.pointwise[name], self._totals[name]
+        fits = [run.fit for run in self._runs[name] if run.fit]
+        row: dict[str, Any] = {
+            "elpd": scores.sum(),
+            "se": evidence.error_of_sum(scores, self._units),
+            "mlpd": scores.mean(),
+            "seed_sd": pd.Series(totals).where(np.isfinite).std(),
+            "mcse": self._mcse(name),
+            "seconds": sum(fit.seconds for fit in fits),
+            "status": "ok" if all(fit.converged for fit in fits) else "not converged",
+        }
+        if self.reference in self._totals:
+            gain, error, *_ = self.difference(name, self.reference)
+            chance = NormalDist().cdf(gain / error) if error > 0 else math.nan
+            row |= {"elpd_diff": gain, "dse": error, "p_better": chance}
+        errors = self._errors(name)
+        for site, (squares, crps) in errors.items():
+            suffix = f"[{site}]" if len(errors) > 1 else ""
+            row |= {f"rmse{suffix}": math.sqrt(squares.mean()), f"crps{suffix}": crps}
+        return row | metrics(self._sums(name))
+
+    def _cure(self, name: Any) -> str:
+        weight = getattr(self.fits[name].loss, "elbo_weight", None)
+        if weight is None or weight >= 0.5:
+            return "robustness=0.03, or a likelihood with heavier tails"
+        return f"PACmBayes(elbo_weight={max(0.1, 2 * weight):g}), or with outliers robustness=0.03"
+
+    def _caveats(self) -> list[str]:
+        caveats = []
+        for name, runs in self._runs.items():
+            if failed := next((run for run in runs if run.error), None):
+                outcome = "diverged" if failed.has_diverged else "failed with an error"
+                caveats.append(f"{name} {outcome} ({failed.failure})")
+        if moving := list(self.table.index[self.table["status"] == "not converged"]):
+            caveats.append(
+                f"{listed(moving)} had not converged, so the ranking may change; raise num_steps "
+                "or the learning rate"
+            )
+        if rough := [
+            n for n in self._runs if any(e.needs_more_samples for e in self._evaluations(n))
+        ]:
+            caveats.append(f"More draws would move the score of {listed(rough)}; raise num_samples")
+        notes = (coverage_note(self._sums(name)) for name in self._totals)
+        return caveats + list(filter(None, notes))[:1]
+
+    def _stored_state(self) -> dict[str, Any]:
+        """An error's class may be a private one, so only its text is stored."""
+        runs = {
+            name: [vars(run) | {"error": run.error and RuntimeError(run.failure)} for run in own]
+            for name, own in self._runs.items()
+        }
+        return vars(self) | {"_runs": runs}
+
+    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
+        runs = {name: list(map(vars, own)) for name, own in state["_runs"].items()}
+        groups = state.pop("_groups")
+        units = None if groups is None else groups.loc[state["pointwise"].index].to_numpy()
+        del state["_calibrations"], state["_failures"]
+        return state | {
+            "_runs": runs,
+            "_units": units,
+            "_unit": "points" if units is None else "groups",
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        runs = {name: [Run(**run) for run in own] for name, own in state["_runs"].items()}
+        vars(self).update(state, _runs=runs)

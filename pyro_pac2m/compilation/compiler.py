@@ -14,6 +14,7 @@ from pyro_pac2m.compilation.watch import Watch
 from pyro_pac2m.isolation.random_state import TorchState
 from pyro_pac2m.isolation.reachable import SCALARS
 from pyro_pac2m.messages import NotCompilable, first_line, warn
+from pyro_pac2m.structure.minibatch import SeededBatches
 from pyro_pac2m.structure.program import Call
 
 _MAX_GRAPHS = 8
@@ -55,12 +56,13 @@ class Compiler:
         """
         if not torch.is_grad_enabled():
             return None
-        if not all(getattr(handler, "param_only", False) for handler in HANDLERS):
+        others = [handler for handler in HANDLERS if not getattr(handler, "param_only", False)]
+        if others and list(map(type, others)) != [SeededBatches]:
             self._warn("a Pyro handler around the step could change the model")
             return None
         tensors: list[Tensor] = []
         objects: list[Any] = []
-        signature = [call.model, call.guide, form, torch.get_default_dtype()]
+        signature = [call.model, call.guide, form, len(others), torch.get_default_dtype()]
         signature += [torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
         signature += [torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()]
         signature.append(dist.is_validation_enabled())

@@ -17,6 +17,7 @@ from pyro_pac2m.engines.guard import is_coarse
 from pyro_pac2m.isolation.random_state import TorchState
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import NotCompilable
+from pyro_pac2m.structure.minibatch import SeededBatches
 from pyro_pac2m.structure.program import Call
 from pyro_pac2m.tensors import map_tensors
 
@@ -33,8 +34,8 @@ class KnownGradients:
     reported: list[Tensor]
     inputs: list[Tensor]
     gradients: list[Tensor]
-    #: How many of the inputs, from the first, are Pyro parameters.
-    num_params: int
+    #: The first of the inputs, which are Pyro's parameters, by name.
+    params: dict[str, Tensor]
 
     def backward(self, retain_graph: bool | None) -> None:
         """Add the gradients to ``.grad``, through any hooks."""
@@ -58,7 +59,9 @@ class _WithGradients(torch.autograd.Function):
 
 
 class Graph:
-    """Its inputs are the parameters, the tensor arguments (trainable ones first), the weights."""
+    """Its inputs are the parameters, the tensor arguments (trainable ones first), the weights,
+    and the rows that a comparison gives each subsampled plate.
+    """
 
     def __init__(
         self,
@@ -81,21 +84,30 @@ class Graph:
         with sandbox(call):
             example = step(rebuild(arguments), weights)[0]
         self._params = [p for p in leaves_of([example]) if all(p is not a for a in arguments)]
-        registered = set(watch.params.values())
-        self._params.sort(key=lambda param: param not in registered)
-        self._num_registered = len(registered.intersection(self._params))
+        names = {param: name for name, param in watch.params.items()}
+        self._params.sort(key=lambda param: param not in names)
+        self._named = {names[param]: param for param in self._params if param in names}
         if not self._params:
             raise NotCompilable("the loss has no parameter to train")
         self._num_differentiable = len(self._params) + sum(t.requires_grad for t in tensors)
         self._weight_tensors = [example.new_tensor(w) for w in self._weights.values()]
         first, last = len(self._params), len(self._params) + len(arguments)
 
+        batches = SeededBatches.active()
+        self._plates = dict(batches.drawn) if batches else {}
+
         def flat_step(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-            return step(rebuild(inputs[first:last]), dict(zip(weights, inputs[last:], strict=True)))
+            if batches:
+                batches.indices.update(
+                    zip(self._plates, inputs[last + len(weights) :], strict=True)
+                )
+            return step(
+                rebuild(inputs[first:last]), dict(zip(weights, inputs[last:], strict=False))
+            )
 
         with sandbox(call):
             carried = [slot.now() for slot in watch.rewritten]
-            inputs = [*self._params, *arguments, *self._weight_tensors]
+            inputs = [*self._params, *arguments, *self._weight_tensors, *self._rows()]
             graph = capture(flat_step, inputs, self._num_differentiable)
         constants = {id(t) for t in (*graph.buffers(), *graph.parameters(), *vars(graph).values())}
         for slot, value in zip(watch.rewritten, carried, strict=True):
@@ -115,21 +127,23 @@ class Graph:
             for tensor, weight in zip(self._weight_tensors, weights.values(), strict=True):
                 tensor.fill_(weight)
         arguments = [tensors[i] for i in self._order]
-        summary, *rest = self._kernel(arguments + self._weight_tensors)
+        summary, *rest = self._kernel(arguments + self._weight_tensors + self._rows())
         count = self._num_differentiable
         holds, value = summary.tolist()
         if not holds:
             return None
         inputs = (self._params + arguments)[:count]
-        return KnownGradients(
-            value, summary, rest[count:], inputs, rest[:count], self._num_registered
-        )
+        return KnownGradients(value, summary, rest[count:], inputs, rest[:count], self._named)
+
+    def _rows(self) -> list[Tensor]:
+        batches = SeededBatches.active() if self._plates else None
+        return [batches.rows(*plate) for plate in self._plates.items()] if batches else []
 
     def announce_params(self) -> None:
         """SVI learns from its trace which parameters to step."""
         handler: Any
         for handler in HANDLERS:
-            for site in self._param_sites:
+            for site in self._param_sites if hasattr(handler, "trace") else ():
                 handler.trace.add_node(site["name"], **site)
 
     def run_and_verify(

@@ -16,6 +16,8 @@ _OPTIONS: dict[str, Any] = {
     "size_asserts": False,
     "alignment_asserts": False,
 }
+_MAX_BUILT = 64
+_built: dict[Any, Callable[..., Sequence[Tensor]]] = {}
 _form = attrgetter("dtype", "device", "shape")
 
 
@@ -30,9 +32,7 @@ class Kernel:
         self._layout = self._current_layout()
         with torch.no_grad():
             inputs = [tensor.detach() for tensor in (*params, *examples, *self._constants)]
-            self._run = (
-                _build_for_cuda(graph) if is_cuda else compile_graph(graph, inputs, _OPTIONS)
-            )
+            self._run = _build_for_cuda(graph) if is_cuda else _build(graph, inputs)
 
     def __call__(self, arguments: list[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad():
@@ -66,6 +66,20 @@ def _is_literal(node: Node, tensor: Tensor) -> bool:
     """A Python number, as in ``Normal(0.0, 1.0)``. Baked in, it needs no check in each step."""
     is_fresh = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
     return is_fresh and tensor.dim() == 0
+
+
+def _build(graph: GraphModule, inputs: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    """Other seeds, folds and weights give the same graph, which is then compiled only once."""
+    literals = [attrgetter(node.target)(graph) for node in graph.graph.find_nodes(op="get_attr")]
+    memory = [tensor.untyped_storage().data_ptr() for tensor in inputs]
+    layouts = [(_form(t), t.stride(), memory.index(m)) for t, m in zip(inputs, memory, strict=True)]
+    values = [(t.dtype, t.item()) if isinstance(t, Tensor) else t for t in literals]
+    settings = torch.get_num_threads(), torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
+    key = (compile_graph, graph.code, *layouts, *values, *settings)
+    _built[key] = _built.pop(key) if key in _built else compile_graph(graph, inputs, _OPTIONS)
+    if len(_built) > _MAX_BUILT:
+        del _built[next(iter(_built))]
+    return _built[key]
 
 
 def _build_for_cuda(graph: GraphModule) -> Callable[..., Sequence[Tensor]]:

@@ -1,62 +1,71 @@
-"""Turns what users pass as data into the model's arguments."""
+"""Data as a sequence of calls' arguments, which can be gone through any number of times."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
+from pyro_pac2m.data.conversion import Batch, Columns, as_arguments, converted
+from pyro_pac2m.data.spool import Spool
 from pyro_pac2m.isolation.random_state import Seeded
 
 _ARRAYS = (Tensor, np.ndarray, pd.DataFrame, pd.Series)
-
-
-class Batch(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+# A generator that has given more than this is taken to be endless, and is no longer kept.
+_MAX_KEPT_BYTES = 1_000_000_000
 
 
 class Batches:
-    """Data that can be gone through any number of times, one call's arguments at a time."""
+    """One call's arguments, or a source of several.
 
-    def __init__(self, data: Any, name: str = "data") -> None:
-        self._name = name
-        self._source: Iterable[Any] = ()
-        self._seen: list[Batch] = []
+    :param columns: The columns that frames must have. It learns those of frames that it lacks.
+    """
+
+    def __init__(
+        self, data: Any, name: str = "data", convert: bool = True, columns: Columns | None = None
+    ) -> None:
+        self.name, self.convert = name, convert
+        self.columns = {} if columns is None else columns
+        #: The first batch as it was given, once it has been read.
+        self.given: Batch | None = None
         #: The only batch, if the data are one call's arguments.
-        self.single = _batch(data, name) if isinstance(data, (tuple, dict, *_ARRAYS)) else None
-        if self.single is not None:
+        self.single: Batch | None = None
+        self._source, self._kept = data, Spool() if isinstance(data, Iterator) else None
+        if isinstance(data, (tuple, dict, *_ARRAYS)) or is_foreign_frame(data):
+            self.single = self._batch(data)
             return
-        is_arguments = isinstance(data, list) and any(isinstance(x, _ARRAYS) for x in data)
+        is_arguments = isinstance(data, list) and any(
+            isinstance(item, (*_ARRAYS, int, float)) or is_foreign_frame(item) for item in data
+        )
         if is_arguments or isinstance(data, str) or not isinstance(data, Iterable):
             raise TypeError(
                 f"{name} must be the model's arguments: a tuple such as (x, y), a dict of keyword "
                 f"arguments, or an iterable of these, such as a DataLoader. Got {type(data)}."
             )
-        self._source = data
-
-    @classmethod
-    def of(cls, data: Any, name: str = "data") -> "Batches":
-        return data if isinstance(data, Batches) else cls(data, name)
 
     def __iter__(self) -> Iterator[Batch]:
         if self.single is not None:
             yield self.single
             return
-        yield from self._seen
-        is_empty = not self._seen
+        had_begun, is_empty = self.given is not None, not self._kept
+        yield from self._kept or ()
         for item in self._source:
-            batch, is_empty = _batch(item, self._name), False
-            if isinstance(self._source, Iterator):  # it can be read only once
-                self._seen.append(batch)
+            batch, is_empty = self._batch(item), False
+            if self._kept is not None:  # it can be read only once
+                self._kept.append(batch)
+                self._kept = self._kept if self._kept.num_bytes < _MAX_KEPT_BYTES else None
             yield batch
+        if is_empty and had_begun:
+            raise ValueError(
+                f"{self.name} has ended, and was too large to keep for another pass. Pass a list, "
+                "a DataLoader, or a generator that never ends."
+            )
         if is_empty:
-            raise ValueError(f"{self._name} is empty. For a model without arguments, pass ().")
+            raise ValueError(f"{self.name} is empty. For a model without arguments, pass ().")
 
-    def forever(self, seed: int | None) -> Iterator[Batch]:
+    def forever(self, seed: int | None) -> Generator[Batch, None, None]:
         """Epoch after epoch. With a seed, the order is the same whatever else draws at random."""
         stream = (batch for _ in iter(int, 1) for batch in self)
         if seed is None or self.single is not None:
@@ -74,34 +83,35 @@ class Batches:
             if generator is not None:
                 generator.set_state(generator_state)
 
+    def first(self, seed: int) -> Batch:
+        """The first batch of :meth:`forever`."""
+        with closing(self.forever(seed)) as stream:
+            return next(stream)
 
-def _batch(item: Any, name: str) -> Batch:
-    if isinstance(item, Batch):
-        return item
-    if isinstance(item, dict):
-        return Batch((), {key: _convert(value, f"{name}[{key!r}]") for key, value in item.items()})
-    items = item if isinstance(item, tuple | list) else (item,)
-    return Batch(tuple(_convert(value, f"{name}[{i}]") for i, value in enumerate(items)), {})
+    def like(self, batch: Batch) -> "Batches":
+        """Other arguments that have been through the same conversion, such as some of the rows."""
+        part = Batches(batch, self.name, False, self.columns)
+        part.convert, part.given = self.convert, self.given
+        return part
+
+    def fixed(self) -> "Batches":
+        """One pass, kept, so that every reader gets the same batches in the same order."""
+        if self.single is not None:
+            return self
+        spool = Spool()
+        with Seeded(0):
+            for batch in self:
+                spool.append(batch)
+        fixed = Batches(spool, self.name, self.convert, self.columns)
+        fixed.given = self.given
+        return fixed
+
+    def _batch(self, item: Any) -> Batch:
+        batch = as_arguments(item)
+        self.given = self.given or batch
+        return converted(batch, self.name, self.columns) if self.convert else batch
 
 
-def _convert(value: Any, name: str) -> Any:
-    """Frames and real numbers get torch's default dtype; integers and booleans keep their kind."""
-    if isinstance(value, pd.DataFrame | pd.Series):
-        frame = value if isinstance(value, pd.DataFrame) else value.to_frame()
-        bad = [column for column, dtype in frame.dtypes.items() if not is_numeric_dtype(dtype)]
-        if bad:
-            raise TypeError(
-                f"{name} has columns that are not numeric: {bad}. Drop them, or encode them, "
-                "for example with pandas.get_dummies or pandas.factorize."
-            )
-        keeps_kind = (
-            isinstance(value, pd.Series) and value.dtype.kind in "biu" and not value.hasnans
-        )
-        dtype = {"b": bool}.get(frame.dtypes.iloc[0].kind, int) if keeps_kind else float
-        value = value.to_numpy(dtype) if keeps_kind else value.to_numpy(dtype, na_value=np.nan)
-    if not isinstance(value, np.ndarray):
-        return value
-    dtypes = {"f": torch.get_default_dtype(), "i": torch.long, "u": torch.long, "b": torch.bool}
-    if value.dtype.kind not in dtypes:
-        raise TypeError(f"{name} is an array of {value.dtype}. Convert it to numbers.")
-    return torch.from_numpy(value.copy()).to(dtypes[value.dtype.kind])
+def is_foreign_frame(value: Any) -> bool:
+    """Whether it is a frame or column of another library than pandas, such as polars."""
+    return hasattr(value, "to_pandas") and hasattr(value, "shape")

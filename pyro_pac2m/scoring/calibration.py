@@ -1,60 +1,99 @@
 """How well a predictive's intervals or class probabilities fit held-out values."""
 
-from collections import defaultdict
+import math
+import re
+from collections import Counter, defaultdict
+from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from pyro_pac2m.scoring.stream import Chunk
+from pyro_pac2m.structure.points import Points, per_point
+from pyro_pac2m.structure.sites import Site
 
 _LEVELS = torch.linspace(0, 1, 21, dtype=torch.float64, device="cpu")
 _BINS = 10
 # Replicates kept for one site, in numbers, but never fewer than this many draws.
 _MAX_STORED, _MIN_DRAWS = 20_000_000, 100
 _BLOCK = 5_000
+# More sites than this whose names differ only in a number are taken to come from a loop.
+_MAX_OUTCOMES = 3
 
 #: Totals over the observed elements, from which the metrics follow.
 Sums = dict[str, Tensor]
 
 
 class Calibration:
-    """Reduces the replicates to sums over the observed elements."""
+    """Reduces the replicates to sums over the observed elements, and to each element's errors."""
 
     def __init__(self) -> None:
-        self._observed: dict[str, Tensor] = {}
-        self._probs: dict[str, Tensor] = {}
-        self._draws: dict[str, list[Tensor]] = defaultdict(list)
+        self._sites: dict[str, _Replicates] = {}
+        self._errors: dict[str, list[Tensor]] = defaultdict(list)
+        self._from_loops: set[str] = set()
         self.sums: Sums = {}
 
     def add(self, chunk: Chunk) -> None:
         for site in chunk.sites:
-            if site.varies or "observed" not in site.extras:
-                continue
-            name, observed = site.name, site.extras["observed"][0, :, 0]
-            self._observed[name] = observed.detach()
-            if "probs" in site.extras:
-                self._probs[name] = self._probs.get(name, 0) + chunk.rows(site.extras["probs"]).sum(
-                    0
-                )
-            elif sum(map(len, self._draws[name])) < max(_MIN_DRAWS, _MAX_STORED // len(observed)):
-                self._draws[name].append(chunk.rows(site.extras["draw"])[..., 0])
+            if not site.varies and "observed" in site.extras:
+                self._sites.setdefault(site.name, _Replicates()).add(site, chunk)
+                if any(plate.dim is None for plate in site.plates):
+                    self._from_loops.add(site.name)
+        if chunk.draws.start == 0:
+            self._count_uncovered(chunk.points)
 
     def end_batch(self) -> None:
-        for name, observed in self._observed.items():
-            for block in filter(len, observed.isfinite().nonzero()[:, 0].split(_BLOCK)):
-                if name in self._probs:
-                    self._add_labels(observed[block], self._probs[name][block])
+        for name, site in self._sites.items():
+            for block in filter(len, site.observed.isfinite().nonzero()[:, 0].split(_BLOCK)):
+                observed = site.observed[block].cpu().double()
+                if site.draws:
+                    draws = torch.cat([part[:, block] for part in site.draws]).T.cpu().double()
+                    median, crps = self._add_numbers(observed, draws)
                 else:
-                    draws = torch.cat([part[:, block] for part in self._draws[name]])
-                    self._add_numbers(observed[block].cpu().double(), draws.T.cpu().double())
-        self._observed, self._probs, self._draws = {}, {}, defaultdict(list)
+                    median = self._add_labels(observed, site.probs[block].cpu())
+                    crps = torch.full_like(median, math.nan)
+                if site.draws or site.has_mean:
+                    mean = site.total[block].cpu().double() / site.count
+                    mean = mean.where(~mean.isnan(), median)  # as a Cauchy has none
+                    columns = mean - observed, (median - observed).abs(), crps
+                    self._errors[name].append(torch.stack(columns, 1))
+        self._sites = {}
+
+    def errors(self) -> dict[str, Tensor]:
+        """By site, ``[elements, 3]``: the mean's error, the median's absolute one, and the CRPS.
+
+        The sites that a loop has numbered count as one.
+        """
+        stems = {name: re.sub(r"_?\d+", "", name) or name for name in self._errors}
+        counts, joined = Counter(stems.values()), defaultdict[str, list[Tensor]](list)
+        for name, stem in stems.items():
+            is_numbered = name in self._from_loops or counts[stem] > _MAX_OUTCOMES
+            joined[stem if is_numbered else name] += self._errors[name]
+        return {name: torch.cat(parts) for name, parts in joined.items()}
+
+    def _count_uncovered(self, points: Points) -> None:
+        """Those for which nothing is drawn, or only a label that never varies, as "censored"."""
+        covered = torch.zeros_like(points.weight, dtype=torch.bool)
+        for placement in points.layout.placements:
+            site = placement.site
+            if site.name not in self._sites or placement.group is None or site.log_prob is None:
+                continue
+            observed = self._sites[site.name].observed
+            if "draw" in site.extras or len(observed[observed.isfinite()].unique()) > 1:
+                present = (
+                    torch.ones_like(site.log_prob[:1]) if site.present is None else site.present
+                )
+                covered |= per_point(points, placement, present.float(), 0.0) > 0
+        counted = points.weight > 0
+        self._count(points=counted.sum(), uncovered=(counted & ~covered).sum())
 
     def _count(self, **sums: Tensor) -> None:
         for name, value in sums.items():
             self.sums[name] = self.sums.get(name, 0.0) + value.cpu().double()
 
-    def _add_labels(self, observed: Tensor, summed_probs: Tensor) -> None:
+    def _add_labels(self, observed: Tensor, summed_probs: Tensor) -> Tensor:
+        """Returns the most probable class."""
         confidence, guess = (summed_probs / summed_probs.sum(-1, keepdim=True)).max(-1)
         bins = torch.nn.functional.one_hot((confidence * _BINS).long().clamp(0, _BINS - 1), _BINS)
         self._count(
@@ -62,8 +101,10 @@ class Calibration:
             confidence=(bins * confidence[:, None]).sum(0),
             correct=(bins * (guess == observed)[:, None]).sum(0),
         )
+        return guess.double()
 
-    def _add_numbers(self, observed: Tensor, draws: Tensor) -> None:
+    def _add_numbers(self, observed: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the median and the CRPS."""
         count, observed = draws.shape[1], observed[:, None]
         draws = draws.contiguous().sort().values
         # The value's rank among the draws is a span: wide for counts, which tie. An interval gets
@@ -74,14 +115,49 @@ class Calibration:
         inside = (high.minimum(0.5 + half) - low.maximum(0.5 - half)).clamp(min=0) / (high - low)
         ranks = 2 * torch.arange(count, device=draws.device) - (count - 1)
         half_spread = (draws * ranks).sum(1) / max(1, count * (count - 1))
-        q05, q25, q75, q95 = draws.quantile(draws.new_tensor([0.05, 0.25, 0.75, 0.95]), dim=1)
+        levels = draws.new_tensor([0.05, 0.25, 0.5, 0.75, 0.95])
+        q05, q25, median, q75, q95 = draws.quantile(levels, dim=1)
+        crps = (draws - observed).abs().mean(1) - half_spread
         self._count(
             numbers=torch.tensor(len(draws)),
             covered=inside.sum(0),
             width_50=(q75 - q25).sum(),
             width_90=(q95 - q05).sum(),
-            crps=((draws - observed).abs().mean(1) - half_spread).sum(),
+            crps=crps.sum(),
         )
+        return median, crps
+
+
+class _Replicates:
+    """One site's, over the chunks of a batch."""
+
+    def __init__(self) -> None:
+        self.draws: list[Tensor] = []
+        self.probs: Any = 0.0
+        self.total: Any = 0.0
+        self.count, self.has_mean = 0, False
+
+    def add(self, site: Site, chunk: Chunk) -> None:
+        extras, self.count = site.extras, self.count + len(chunk.draws)
+        self.observed, self.has_mean = extras["observed"][0, :, 0].detach(), "mean" in extras
+        if "probs" in extras:
+            self.probs = self.probs + chunk.rows(extras["probs"]).sum(0)
+        elif sum(map(len, self.draws)) < max(_MIN_DRAWS, _MAX_STORED // len(self.observed)):
+            self.draws.append(chunk.rows(extras["draw"])[..., 0])
+        if (centre := extras.get("mean", extras.get("draw"))) is not None:
+            self.total = self.total + chunk.rows(centre)[..., 0].sum(0)
+
+
+def coverage_note(sums: Sums) -> str | None:
+    """Says so if the intervals were checked on only some of the points."""
+    if "numbers" not in sums or not sums.get("uncovered"):
+        return None
+    total, left_out = int(sums["points"]), int(sums["uncovered"])
+    return (
+        f"Coverage, CRPS and RMSE are over only {total - left_out} of the {total} points, since no "
+        "value can be drawn for the others. If those are censored, even a right model misses its "
+        "levels."
+    )
 
 
 def pooled(parts: list[Sums]) -> Sums:

@@ -55,7 +55,7 @@ class Scores(Matrix):
         """
         sums, sizes = self.result(), self._group_of_draw.bincount().tolist()
         if not sums.shape[1]:
-            raise ValueError("Every point of these data is masked, so there is no score.")
+            raise ValueError("Every point of these data is masked or past, so there is no score.")
         pointwise, count = sums.logsumexp(0) - math.log(sum(sizes)), len(sizes)
         dtype = torch.float32 if self._device.type == "mps" else torch.float64
         elpd, pointwise = pointwise.sum(), pointwise.to(dtype).to(self._device)

@@ -1,7 +1,7 @@
 """Held-out scores of a trained guide."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m._internals.stored import Stored
+from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.messages import warn
-from pyro_pac2m.scoring.calibration import Calibration, Sums, curve, metrics
+from pyro_pac2m.scoring.calibration import Calibration, Sums, coverage_note, curve, metrics
 from pyro_pac2m.scoring.densities import Matrix, Scores
+from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function, Stream
-from pyro_pac2m.scoring.survey import Request
-from pyro_pac2m.structure.roles import Selection
 
 
 @dataclass(repr=False)
@@ -41,6 +42,7 @@ class Evaluation(Stored):
     #: The expected calibration error of the most probable class, over ten bins.
     calibration_error: float | None = None
     sums: Sums = field(default_factory=dict)
+    errors: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def elpd(self) -> float:
@@ -66,16 +68,42 @@ class Evaluation(Stored):
         return curve(self.sums)
 
     @property
+    def rmse(self) -> float | dict[str, float] | None:
+        """The root mean squared error of the predictive mean. With several sites, one for each."""
+        return self._by_site(lambda errors: errors[:, 0].square().mean().sqrt())
+
+    @property
+    def mae(self) -> float | dict[str, float] | None:
+        """The mean absolute error of the predictive median, like ``rmse``."""
+        return self._by_site(lambda errors: errors[:, 1].mean())
+
+    @property
+    def bias(self) -> float | dict[str, float] | None:
+        """The predictive mean less the observed value, on average, like ``rmse``."""
+        return self._by_site(lambda errors: errors[:, 0].mean())
+
+    @property
     def needs_more_samples(self) -> bool:
         """Whether more draws would move the score by a quarter of ``se`` and 0.01 a point."""
         tolerance = max(0.01 * len(self.pointwise), 0.25 * self.se)
         return abs(self.mc_bias) + self.mcse > tolerance
 
     def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {"sums": vars(state.pop("_calibration"))["_sums"], **state}
+        return {"sums": vars(state.pop("_calibration"))["_sums"], "errors": {}, **state}
+
+    def _by_site(self, measure: Callable[[Tensor], Tensor]) -> float | dict[str, float] | None:
+        found = {name: float(measure(errors)) for name, errors in self.errors.items()}
+        return found if len(found) > 1 else next(iter(found.values()), None)
 
     def __repr__(self) -> str:
-        extras = "".join(f"\n{k} {v:.3g}" for k, v in metrics(self.sums).items())
+        shown = metrics(self.sums)
+        for name, value in {"rmse": self.rmse, "mae": self.mae, "bias": self.bias}.items():
+            if isinstance(value, dict):
+                shown |= {f"{name}[{site}]": number for site, number in value.items()}
+            elif value is not None:
+                shown[name] = value
+        extras = "".join(f"\n{name} {value:.3g}" for name, value in shown.items())
+        extras += f"\n{note}" if (note := coverage_note(self.sums)) else ""
         return (
             f"elpd {self.elpd:.1f} ± {self.se:.1f} on {len(self.pointwise)} points "
             f"(Monte Carlo error {self.mcse:.2g})\nmlpd {self.mlpd:.3f}{extras}"
@@ -92,6 +120,9 @@ def log_likelihood(
     data_plates: Iterable[str] | None = None,
     data_sites: Iterable[str] | None = None,
     seed: int | None = None,
+    from_prior: Iterable[str] | None = None,
+    past: Any = None,
+    convert: bool = True,
 ) -> Tensor:
     """Each point's log-likelihood under each draw from the guide, as ``[samples, points]``.
 
@@ -100,13 +131,20 @@ def log_likelihood(
     :param data: The model's arguments: a tuple, a dict, or an iterable of either.
     :param num_samples: For an ensemble, this is rounded up to a multiple of its size.
     :param local: Local latents come from their ``"prior"``, or from an amortised ``"guide"``, in
-        which case the entries include the log importance weights.
+        which case the entries include the log importance weights. ``"either"`` takes the guide if
+        it is amortised.
     :param data_plates: As for :class:`PAC2Bayes`, like ``data_sites``.
     :param seed: If given, the result is repeatable and the global random state is left alone.
+    :param from_prior: Latents to draw from their prior, such as the effects of new groups, with
+        all whose priors read them. A name may be a pattern, as in ``"z_*"``.
+    :param past: The training data, if ``data`` holds them followed by their future. Latents then
+        keep the guide's values for the past and go on from there, and only the future is scored.
+    :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
     """
-    request = Request(local, Selection.of(data_plates, data_sites), replicates=False)
+    earlier = None if past is None else batches_for(guide, past, convert, "past")
+    request = Request.of(local, data_plates, data_sites, from_prior, earlier, replicates=False)
     with Restoring(), Seeded(seed):
-        stream = Stream(model, guide, data, num_samples, request)
+        stream = Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
         stream.feed(matrix := Matrix(stream.num_samples))
     return matrix.result()
 
@@ -121,14 +159,20 @@ def evaluate(
     data_plates: Iterable[str] | None = None,
     data_sites: Iterable[str] | None = None,
     seed: int | None = None,
+    from_prior: Iterable[str] | None = None,
+    past: Any = None,
+    convert: bool = True,
 ) -> Evaluation:
     """Score a trained guide on held-out data, without ever holding all draws in memory.
 
     The arguments are those of :func:`log_likelihood`. A :class:`PAC2Warning` says when more draws
     would change the answer.
     """
-    request = Request(local, Selection.of(data_plates, data_sites))
-    result = score(model, guide, data, num_samples, request, seed)
+    earlier = None if past is None else batches_for(guide, past, convert, "past")
+    request = Request.of(local, data_plates, data_sites, from_prior, earlier)
+    result = score(model, guide, batches_for(guide, data, convert), num_samples, request, seed)
+    if note := coverage_note(result.sums):
+        warn(note)
     if result.needs_more_samples:
         warn(
             f"More draws would change this score: with num_samples={result.num_samples}, elpd is "
@@ -141,7 +185,7 @@ def evaluate(
 def score(
     model: Function,
     guide: Function,
-    data: Any,
+    data: Batches,
     num_samples: int,
     request: Request,
     seed: int | None,
@@ -151,4 +195,12 @@ def score(
         stream = Stream(model, guide, data, num_samples, request)
         stream.feed(scores := Scores(stream), calibration := Calibration())
     (pointwise, mcse, bias), sums = scores.summary(), calibration.sums
-    return Evaluation(pointwise, mcse, bias, stream.num_samples, **metrics(sums), sums=sums)
+    return Evaluation(
+        pointwise,
+        mcse,
+        bias,
+        stream.num_samples,
+        **metrics(sums),
+        sums=sums,
+        errors=calibration.errors(),
+    )

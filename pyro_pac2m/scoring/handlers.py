@@ -10,7 +10,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyro_pac2m._internals.pyro_runtime import BeforeReparam, widen_plate
+from pyro_pac2m._internals.pyro_runtime import ENUMERATED_BY_DIM, BeforeReparam, widen_plate
 from pyro_pac2m.structure.distributions import core
 
 
@@ -101,5 +101,23 @@ class ReplayWhatFits(Messenger):
         node = self._nodes.get(msg["name"])
         if node is None or msg["is_observed"] or site_is_subsample(msg):
             return
-        if not msg["cond_indep_stack"] or node["value"].shape == msg["fn"].shape():
+        if _fits(node["value"], msg):
             msg.update(value=node["value"], infer=node["infer"], done=True)
+
+
+def _fits(value: Any, message: Any) -> bool:
+    """Whether the value has the site's size along each of its dims, but for enumerated ones."""
+    fn = message["fn"]
+    if not isinstance(value, Tensor) or not hasattr(fn, "batch_shape"):
+        return True
+    needed, event_dims = fn.batch_shape + fn.event_shape, len(fn.event_shape)
+    fixed = {frame.dim for frame in message["cond_indep_stack"] if frame.size > 0}
+    free = message["infer"].get(ENUMERATED_BY_DIM, {})
+    for dim in range(-len(needed), 0):
+        size, batch_dim = value.shape[dim] if -dim <= value.dim() else 1, dim + event_dims
+        may_differ = (
+            batch_dim < 0 and batch_dim not in fixed and (needed[dim] == 1 or batch_dim in free)
+        )
+        if size != needed[dim] and not may_differ:
+            return False
+    return True

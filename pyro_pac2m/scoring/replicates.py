@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from pyro.distributions import DirichletMultinomial
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Multinomial, OneHotCategorical
+from torch.distributions import Bernoulli, Categorical, Multinomial, OneHotCategorical, StudentT
 
-from pyro_pac2m.structure.distributions import core, factorise, joint_mask, own_mask, widen
+from pyro_pac2m.structure.distributions import core, factorise
 from pyro_pac2m.structure.sites import Lift
 
 
@@ -16,7 +16,7 @@ def is_possible(message: Any) -> bool:
     """Whether the site can draw values like those observed."""
     inner, value = core(message["fn"]), message["value"]
     try:
-        observed = draw(message, lambda tensor, _: tensor.unsqueeze(0))["observed"]
+        observed = draw(message, lambda tensor, _: tensor.unsqueeze(0), None)["observed"]
     except (RuntimeError, AttributeError, AssertionError, TypeError, ValueError):
         return False
     if isinstance(inner, Multinomial | DirichletMultinomial):  # log_prob ignores total_count
@@ -25,15 +25,14 @@ def is_possible(message: Any) -> bool:
     return observed.numel() > 0 and not has_fractions
 
 
-def draw(message: Any, lift: Lift) -> dict[str, Tensor]:
+def draw(message: Any, lift: Lift, present: Tensor | None) -> dict[str, Tensor]:
     """The ``observed`` elements, NaN where masked, and for each a ``draw`` or a label's ``probs``.
 
-    Each is ``[particles, elements, columns]``.
+    Each is ``[particles, elements, columns]``, and so is the ``mean`` if the distribution has one.
     """
     fn, freed = factorise(message["fn"])
     inner, value = core(fn), message["value"]
-    mask = True if message["mask"] is None else widen(message["mask"], freed)
-    mask, event_dims = joint_mask(mask, own_mask(fn, value)), freed
+    event_dims = freed
     if isinstance(inner, Bernoulli):
         name, predicted = "probs", torch.stack([1 - inner.probs, inner.probs], -1)
     elif isinstance(inner, Categorical | OneHotCategorical):
@@ -41,15 +40,25 @@ def draw(message: Any, lift: Lift) -> dict[str, Tensor]:
         value = value.argmax(-1) if isinstance(inner, OneHotCategorical) else value
     else:
         name, predicted = "draw", inner.sample().unsqueeze(-1)
-        mask, event_dims = widen(mask, fn.event_dim), freed + fn.event_dim
-    value = value.to(predicted.dtype)
-    if mask is not True:
-        value = torch.where(torch.as_tensor(mask, device=value.device), value, math.nan)
-    value, predicted = torch.broadcast_tensors(value.unsqueeze(-1), predicted)
-    lifted = {
-        "observed": lift(value[..., :1], event_dims + 1)[:1],
-        name: lift(predicted, event_dims + 1),
-    }
-    return {
-        key: tensor.reshape(len(tensor), -1, tensor.shape[-1]) for key, tensor in lifted.items()
-    }
+        event_dims += fn.event_dim
+    value, predicted = torch.broadcast_tensors(value.to(predicted.dtype).unsqueeze(-1), predicted)
+    mean, shape = _mean(inner), predicted.shape
+    observed, predicted = lift(value[..., :1], event_dims + 1)[:1], lift(predicted, event_dims + 1)
+    if present is not None:
+        is_counted = present.any(0).reshape(1, -1, 1)
+        observed = observed.reshape(1, is_counted.numel(), -1).where(is_counted, math.nan)
+    extras = {"observed": observed.reshape(1, -1, 1)}
+    extras[name] = predicted.reshape(len(predicted), -1, predicted.shape[-1])
+    if mean is not None:
+        mean = lift(mean.unsqueeze(-1).expand(shape[:-1] + (1,)), event_dims + 1)
+        extras["mean"] = mean.reshape(len(mean), -1, 1)
+    return extras
+
+
+def _mean(fn: Any) -> Tensor | None:
+    if isinstance(fn, StudentT):  # its own writes in place, which vmap cannot
+        return fn.loc.where(fn.df > 1, math.nan)
+    try:
+        return None if isinstance(fn, Categorical | OneHotCategorical) else fn.mean
+    except (RuntimeError, AttributeError):  # which includes NotImplementedError
+        return None

@@ -11,12 +11,16 @@ from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
 from pyro_pac2m.arguments import checked_count
+from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner
 from pyro_pac2m.isolation.random_state import PrivateStream
 from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.scoring.survey import Request, layout_of, survey
+from pyro_pac2m.scoring.layout import layout_of
+from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.scoring.survey import survey
 from pyro_pac2m.structure.points import Points, assemble
 from pyro_pac2m.structure.program import Call
 from pyro_pac2m.structure.sites import Site
@@ -53,32 +57,45 @@ class Stream:
     """The chunks of all batches. Each batch gets the same draws of the parameters."""
 
     def __init__(
-        self, model: Function, guide: Function, data: Any, num_samples: int, request: Request
+        self,
+        model: Function,
+        guide: Function,
+        batches: Batches,
+        num_samples: int,
+        request: Request,
+        seed: int | None = None,
     ) -> None:
         num_samples = checked_count("num_samples", num_samples)
-        calls = (Call(model, guide, *batch) for batch in Batches.of(data))
-        first = next(calls)
-        self._calls, self._request = chain([first], calls), request
+        self._pair, self._batches, self._request = (model, guide), batches, request
+        unread = iter(batches)
+        batch = next(unread)
+        self._unread: Iterator[Batch] | None = chain([batch], unread)
+        first = Call(model, guide, *batch)
         if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
             with suppress(Exception), PrivateStream():  # the survey reports errors
-                guide(*first.args, **first.kwargs)
-        self._survey, self._shapes = survey(first, request), first.shapes()
+                args, kwargs = request.past or batch
+                guide(*args, **kwargs)
+        with advising(model, batches):
+            self._survey, self._shapes = survey(first, request), first.shapes()
 
         #: An ensemble's members take turns, so each round of this many draws is exact.
         self.round = self._survey.program.ensemble_size or 1
         self.num_samples = math.ceil(num_samples / self.round) * self.round
         largest = max(1, min(_MAX_CHUNK, _CHUNK_BYTES // max(1, self._survey.allocated)))
         self._size = math.ceil(self.num_samples / math.ceil(self.num_samples / largest))
-        self._seeds = torch.randint(2**62, (self.num_samples,), device="cpu")[
-            :: self._size
-        ].tolist()
-        self._runners: dict[Any, Runner] = {}
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        seeds = torch.randint(2**62, (self.num_samples,), generator=generator, device="cpu")
+        self._seeds = seeds[:: self._size].tolist()
+        self._runner: Runner | None = None
 
     def feed(self, *reducers: Reducer) -> None:
         """Give every chunk to every reducer."""
-        for call in self._calls:
+        batches, self._unread = self._unread or self._batches, None
+        for batch in batches:
+            call = Call(*self._pair, *batch)
             if call.shapes() != self._shapes:  # another size may add sites
                 self._survey, self._shapes = survey(call, self._request), call.shapes()
+                self._runner = None
             for chunk in self._chunks(call):
                 for reducer in reducers:
                     reducer.add(chunk)
@@ -88,7 +105,7 @@ class Stream:
     def _chunks(self, call: Call) -> Iterator[Chunk]:
         found, size = self._survey, self._size
         settings = Settings(size, is_training=False, reports_loop=False)
-        runner = self._runners.setdefault(found.program, Runner(found.program, settings))
+        runner = self._runner = self._runner or Runner(found.program, settings)
         for start, seed in zip(range(0, self.num_samples, size), self._seeds, strict=True):
             with sandbox(call, seed), torch.set_grad_enabled(found.needs_autograd):
                 sites = runner.run(call, range(start, start + size)).sites

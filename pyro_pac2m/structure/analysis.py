@@ -131,13 +131,17 @@ def _mixed(
             found = [
                 s for s in readers.get(latent.name, ()) if plate in s.plates and not s.in_guide
             ]
-            if plate.size == 1 or plate in encoded or plate.dim is None:
+            if plate.size == 1 or plate.dim is None:
                 continue
-            if latent.name in read_as_numbers:  # nothing shows where those go
+            if (
+                latent.name in read_as_numbers and plate not in encoded
+            ):  # nothing shows where those go
                 yield latent.name, plate.name
             elif found:
                 targets = [site.log_prob for site in found if site.log_prob is not None]
-                owners = tape.owners(latent.name, plate.dim - latent.event_dims, targets)
+                owners = tape.owners(
+                    latent.name, plate.dim - latent.event_dims, targets, plate in encoded
+                )
                 for site, owner in zip(found, owners, strict=True):
                     dim = site.plates[site.plates.index(plate)].dim or 0
                     cell = torch.arange(plate.size, device="cpu").reshape(-1, *[1] * (-1 - dim))

@@ -1,5 +1,6 @@
 """One minibatch for all particles."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.util import site_is_subsample
 
 from pyro_pac2m._internals import vmap
+from pyro_pac2m._internals.pyro_runtime import HANDLERS
 from pyro_pac2m.messages import warn
 from pyro_pac2m.structure.sites import PARTICLE_PLATE
 
@@ -47,6 +49,44 @@ class Minibatch(Messenger):
             self.drawn.add(key)
             self.indices.setdefault(key, vmap.outside(fn.sample))
         msg["value"], msg["done"] = self.indices[key], True
+
+
+class SeededBatches(Messenger):
+    """Makes a step's minibatch depend on the seed and the step alone, whatever the loss."""
+
+    def __init__(self, seed: int, step: int) -> None:
+        super().__init__()
+        self._seed = hash((seed, step)) % 2**63
+        self._generator: torch.Generator | None = None
+        self.indices: dict[str, Any] = {}
+        #: For each plate whose rows were drawn here: its size, its subsample_size and its device.
+        self.drawn: dict[str, tuple[int, int, Any]] = {}
+
+    @classmethod
+    def active(cls) -> "SeededBatches | None":
+        """The one around the current step, if any."""
+        return next((handler for handler in HANDLERS if isinstance(handler, cls)), None)
+
+    def rows(self, name: str, plate: tuple[int, int, Any]) -> torch.Tensor:
+        """The plate's minibatch."""
+        if name not in self.indices:
+            size, batch_size, device = self.drawn[name] = plate
+            self._generator = self._generator or torch.Generator().manual_seed(self._seed)
+            draw = partial(torch.randperm, size, generator=self._generator, device="cpu")
+            self.indices[name] = vmap.outside(draw)[:batch_size].to(device)
+        return self.indices[name]
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if not site_is_subsample(msg):
+            return
+        name, size, batch_size = msg["name"], msg["fn"].size, msg["fn"].subsample_size
+        if msg["value"] is not None and not msg["done"]:  # the user's own indices
+            self.indices[name] = msg["value"]
+            return
+        if batch_size is not None and batch_size < size:
+            self.rows(name, (size, batch_size, msg["fn"].device))
+        if name in self.indices and (msg["done"] or batch_size is not None):
+            msg["value"], msg["done"] = self.indices[name], True
 
 
 class Replay(ReplayMessenger):

@@ -67,6 +67,16 @@ def assemble(layout: Layout, count: int) -> Points:
     )
 
 
+def per_point(points: Points, placement: Placement, tensor: Tensor, fill: float) -> Tensor:
+    """``[N]``: the largest entry in each point of a tensor over the site's cells, or ``fill``."""
+    assert placement.group is not None
+    plates = points.layout.groups[placement.group]
+    largest = project(tensor, placement.plates, plates, torch.amax).amax(0)
+    result = tensor.new_full(points.weight.shape, fill)
+    result[points.spans[placement.group]] = largest.expand(cell_shape(plates)).reshape(-1)
+    return result
+
+
 def _join(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 

@@ -86,9 +86,8 @@ class Tracer:
         replay = Replay(guide_trace)
         return traced(model, call, replay, enumeration, plate(), around_model), guide_trace
 
-    def extras(self, message: Any, lift: Lift) -> dict[str, Tensor]:
-        """Further tensors to keep with a site of the model, with the particles first."""
-        return {}
+    def finish(self, site: Site, message: Any, lift: Lift) -> None:
+        """Change or add to a site of the model, once it has been read from its message."""
 
 
 def traced(function: Callable[..., Any], call: Call, *contexts: Any) -> Trace:
@@ -182,7 +181,7 @@ class Program:
         sites = [read_site(message, True, lift, shortcut) for message in guided]
         for message in modelled:
             sites.append(read_site(message, False, lift, shortcut))
-            sites[-1].extras = self.tracer.extras(message, lift)
+            self.tracer.finish(sites[-1], message, lift)
         if validates:
             _check_shapes(guided + modelled, sites, nesting)
         return Run(sites, program, frozenset([operations.digest()] if operations else []))

@@ -108,7 +108,7 @@ class Provenance(TorchFunctionMode):
                 roots_read[site.name] = roots
                 if roots & data:
                     amortised[site.name] = frozenset(n for n in observed if observed[n] & roots)
-        arguments = _roots(self.tags(call.tensors()))
+        arguments = _roots(self.tags([t for t in call.tensors() if t.dtype is not torch.bool]))
         readers = (s.name for s in sites if not s.in_guide and self.tags(s.log_prob) & arguments)
         return Description(parents, {}, amortised, frozenset(readers), _latents(self.steering))
 

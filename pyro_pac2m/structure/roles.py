@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import NamedTuple
 
+from pyro_pac2m.arguments import checked_names
 from pyro_pac2m.structure.description import Description
 from pyro_pac2m.structure.plates import Plate, Plates, compact, vectorised
 from pyro_pac2m.structure.sites import Kind, Site
@@ -34,7 +35,7 @@ class Selection(NamedTuple):
     @classmethod
     def of(cls, plates: Iterable[str] | None, sites: Iterable[str] | None) -> "Selection":
         """From the arguments as given, checked."""
-        return cls(_names("data_plates", plates), _names("data_sites", sites))
+        return cls(checked_names("data_plates", plates), checked_names("data_sites", sites))
 
 
 @dataclass
@@ -76,15 +77,6 @@ def assign_roles(sites: Sequence[Site], description: Description, selection: Sel
         _place_locals(layout, description)
     _check_summed_sites(layout, selection)
     return layout
-
-
-def _names(argument: str, names: Iterable[str] | None) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    names = (names,) if isinstance(names, str) else tuple(names)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ValueError(f"{argument} must be None or a list of one or more names, not {names}.")
-    return names
 
 
 def _default_role(site: Site) -> Role:

@@ -52,6 +52,8 @@ class Site:
     #: The value's shape without the particle dim and the event dims.
     value_shape: torch.Size | None = None
     event_dims: int = 0
+    #: The number of elements of one run's value.
+    size: int = 0
     is_point_mass: bool = False
     #: Pyro's score parts, for a guide site that is not fully reparameterised.
     score_function: Tensor | None = None
@@ -78,6 +80,7 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
     frames = [f for f in message["cond_indep_stack"] if f.name != PARTICLE_PLATE]
     site = Site(message["name"], in_guide, _kind(message, in_guide), ())
     site.event_dims = len(getattr(fn, "event_shape", ()))
+    site.size = value.numel() if isinstance(value, Tensor) else 1
     site.is_point_mass = isinstance(core(fn), dist.Delta)
     if site.kind is Kind.DENSITY and own_mask(fn, value) is False:
         return site

@@ -8,6 +8,7 @@ mask that hides every row, cannot conceal a path. The model never sees an altere
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import reduce
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -51,22 +52,35 @@ class Tape(DispatchMode):
         return any(entry.picks_by_label for entry in self._entries[key])
 
     def reach(
-        self, key: Hashable, marked: Tensor, targets: Sequence[Tensor], by_label: bool = True
+        self,
+        key: Hashable,
+        marked: Tensor,
+        targets: Sequence[Tensor],
+        by_label: bool = True,
+        is_lenient: bool = False,
     ) -> list[Tensor]:
         """Which elements of each target read a ``marked`` element of the followed tensor.
 
         :param by_label: If False, whatever is picked by label counts as reading everything.
+        :param is_lenient: If True, batch norm counts as keeping elements apart, and an operation
+            that cannot be followed as reading nothing, rather than everything.
         """
         marks = _Marks()
         with torch.no_grad(), without_dispatch_modes():
             marks.add(self.sources[key], marked)
             for entry in _leading_to(targets, self._entries[key]):
                 found = _pass_on(entry, marks) if by_label or not entry.picks_by_label else None
-                for position, output in enumerate(entry.outputs):
-                    marks.add(output, _flag(True) if found is None else found[position])
+                if is_lenient and "batch_norm" in traits_of(entry.op).name:
+                    found = [marks.of(entry.arguments["input"])]
+                for output, flags in zip(
+                    entry.outputs, found or repeat(_flag(not is_lenient)), strict=False
+                ):
+                    marks.add(output, flags)
             return [marks.of(target) for target in targets]
 
-    def owners(self, key: Hashable, dim: int, targets: Sequence[Tensor]) -> list[Tensor]:
+    def owners(
+        self, key: Hashable, dim: int, targets: Sequence[Tensor], is_lenient: bool = False
+    ) -> list[Tensor]:
         """For each element of each target: the slice along ``dim`` that it reads, NONE or MANY."""
         source = self.sources[key]
         trailing = source.dim() - 1 - dim % source.dim()
@@ -74,7 +88,10 @@ class Tape(DispatchMode):
         owners = [torch.zeros(target.shape, dtype=torch.long, device="cpu") for target in targets]
         # Two slices differ in some bit, so whatever reads both is reached from both of its halves.
         for bit in (2**power for power in range(max(1, (len(index) - 1).bit_length()))):
-            halves = (self.reach(key, (index & bit) == side, targets) for side in (0, bit))
+            halves = (
+                self.reach(key, (index & bit) == side, targets, True, is_lenient)
+                for side in (0, bit)
+            )
             for owner, low, high in zip(owners, *halves, strict=True):
                 owner += bit * (high & (owner >= 0))
                 owner.masked_fill_(low & high, MANY).masked_fill_(~(low | high), NONE)
@@ -144,7 +161,7 @@ def _pass_on(entry: _Entry, marks: _Marks) -> list[Tensor] | None:
     name, inputs = traits_of(op).name, list(tensors_in(arguments))
     if not any(marks.of(tensor).any() for tensor in inputs):
         return [_flag(False)] * len(outputs)
-    is_draw = traits_of(op).is_random
+    is_draw = traits_of(op).is_random and not any(n in name for n in ("attention", "rnn"))
     if is_draw and inputs[0].shape != outputs[0].shape:  # a draw from each row's probabilities
         return [marks.of(inputs[0]).any(-1, keepdim=True)] if name == "multinomial" else None
     if traits_of(op).is_pointwise or is_draw or name in ("copy_", "_to_copy", "masked_fill_"):

@@ -18,6 +18,11 @@ class InStore(Stored):
     def __init__(self, wrapped: Callable[..., Any], store: StateDict) -> None:
         self.__wrapped__, self._store = wrapped, store
 
+    @property
+    def own_store(self) -> StateDict:
+        """The parameters and their constraints."""
+        return self._store
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with pyro.get_param_store().scope(self._store):
             return self.__wrapped__(*args, **kwargs)

@@ -1,6 +1,8 @@
+import itertools
 import math
 import random
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -8,14 +10,18 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro import poutine
 from pyro.infer import Predictive, Trace_ELBO
-from pyro.infer.autoguide import AutoNormal, init_to_sample
-from pyro.optim import Adam
-from torch.utils.data import DataLoader, TensorDataset
+from pyro.infer.autoguide import AutoNormal, init_to_sample, init_to_value
+from pyro.optim import SGD, Adam
+from sklearn.model_selection import GroupKFold, ShuffleSplit, StratifiedKFold, TimeSeriesSplit
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
-from harness import assert_unchanged, snapshot
-from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, compare, evaluate
-from zoo import N, Network, data, location, location_guide, regression, standard
+from harness import assert_unchanged, compiled_steps, snapshot
+from pyro_pac2m import PAC2Bayes, PACmBayes, compare, evaluate
+from pyro_pac2m.comparison import runs
+from pyro_pac2m.compilation import kernel
+from zoo import N, Network, data, groups, location, location_guide, regression, standard
 
 
 def make():
@@ -37,7 +43,8 @@ def test_it_finds_the_gain_and_reports_it_in_loos_terms():
     table, pointwise = result.table, result.pointwise
     assert list(table.index) == ["PACmBayes", "PAC2Bayes", "Trace_ELBO"]
     assert result.winners == ["PACmBayes", "PAC2Bayes"]
-    assert "predict held-out data better than Trace_ELBO" in " ".join(repr(result).split())
+    assert result.verdict.startswith("PACmBayes predicts held-out data better than Trace_ELBO, by ")
+    assert "rmse" in repr(result) and "crps" in repr(result) and result.best == "PACmBayes"
     assert "<table" in result._repr_html_()
     differences = pointwise.sub(pointwise["Trace_ELBO"], axis=0)
     for column, want in {
@@ -72,7 +79,10 @@ def test_it_finds_the_gain_and_reports_it_in_loos_terms():
 
 def test_a_right_model_shows_no_clear_difference():
     result, _ = settled(noise=1.0)
-    assert result.verdict.startswith("There is no clear difference") and result.winners == []
+    assert result.verdict.startswith(
+        "Nothing predicts held-out data clearly better than Trace_ELBO."
+    )
+    assert result.winners == [] and result.best == "Trace_ELBO" and "mean" not in result.verdict
     assert "converged" not in result.verdict
 
 
@@ -116,7 +126,9 @@ def test_all_losses_get_the_same_start_and_batches(loader):
 
 
 @pytest.mark.parametrize("reference", [Trace_ELBO(4), PAC2Bayes(2, variance_weight=0)])
-def test_a_compiled_loss_gets_the_batches_of_an_unlike_one(reference):
+def test_a_compiled_loss_gets_the_batches_of_an_unlike_one(reference, monkeypatch):
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
+
     def model(y):
         mean = 0 * standard("unused") * pyro.param("weight", torch.ones(()))
         with pyro.plate("data", len(y), subsample_size=3) as rows:
@@ -127,11 +139,10 @@ def test_a_compiled_loss_gets_the_batches_of_an_unlike_one(reference):
 
     # With no KL and a constant likelihood, a step's loss tells its batch alone.
     losses = {"a": reference, "b": PAC2Bayes(variance_weight=0, compile=True)}
-    with pytest.warns(PAC2Warning, match="different minibatches"):
-        result = quick(lambda: (model, prior_guide), (data(40),), (data(),), losses=losses)
+    result = quick(lambda: (model, prior_guide), (data(40),), (data(),), losses=losses)
     curves = result.history.pivot(index="step", columns="name", values="loss")
     assert curves["a"].tolist() == pytest.approx(curves["b"].tolist())
-    assert curves["a"].nunique() == 4 and losses["b"].compile
+    assert curves["a"].nunique() == 4 and compiled_steps(result.fits["b"].loss) == 3
 
 
 def test_the_same_seeds_give_the_same_table():
@@ -172,6 +183,7 @@ def test_the_users_store_and_random_state_are_left_alone(failure):
     assert_unchanged(before)
 
 
+@pytest.mark.filterwarnings("ignore:Encountered NaN")
 @pytest.mark.parametrize("position", [0, 1])
 def test_a_loss_that_diverges_is_marked_and_the_rest_kept(position):
     def diverging(model, guide, y):
@@ -239,6 +251,12 @@ def test_shared_objects_are_refused():
         ({"folds": 2, "reference": "x"}, "reference='x'"),
         ({"folds": 2, "losses": [Trace_ELBO()]}, "losses must be a dict"),
         ({"folds": 2, "seeds": [1, 1]}, "seeds"),
+        ({"folds": 2, "seeds": 10**9}, "seeds must be at most"),
+        ({"folds": 2, "seeds": range(10**9)}, "seeds must be at most"),
+        ({"folds": 2, "num_steps": 10**9}, "num_steps must be at most"),
+        ({"folds": [([0, 1], [1, 2])]}, "row 1 in both"),
+        ({"folds": [([0, 1], [9])]}, "no pair of train and test positions"),
+        ({"folds": iter([])}, "used up"),
         ({"folds": 2, "local": "posterior"}, "local must be"),
     ],
 )
@@ -265,3 +283,174 @@ def test_folds_refuse_observations_that_they_cannot_split():
     result = quick(*arguments, folds=2, data_sites=["y"])
     assert len(result.pointwise) == N
     assert len(result.fits["PAC2Bayes"].evaluate(arguments[1], seed=0).pointwise) == N
+
+
+def test_folds_seeds_and_weights_share_one_compilation(monkeypatch):
+    built = []
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: built.append(0) or graph)
+    losses = {weight: PACmBayes(kl_weight=weight) for weight in (1, 2)}
+    result = quick(make, (data(),), folds=2, seeds=2, losses=losses, compile=True)
+    eager = quick(make, (data(),), folds=2, seeds=2, losses=losses)
+    assert len(built) == 1
+    pd.testing.assert_frame_equal(result.pointwise, eager.pointwise)
+
+
+TWINS = {"a": PAC2Bayes(4), "b": PAC2Bayes(4)}
+
+
+@pytest.mark.parametrize("block_bytes", [10**8, 1])
+@pytest.mark.parametrize("source", ["own sampler", "endless", "reused tensor"])
+def test_twins_tie_whatever_the_source_of_batches(source, block_bytes, monkeypatch):
+    monkeypatch.setattr(runs, "_BLOCK_BYTES", block_bytes)
+    rows, rng, buffer = TensorDataset(data(40)), np.random.default_rng(0), torch.zeros(5)
+    train = {
+        "own sampler": DataLoader(
+            rows, 5, sampler=RandomSampler(rows, generator=torch.Generator())
+        ),
+        "endless": ((rng.normal(size=5),) for _ in itertools.count()),
+        "reused tensor": ((buffer.normal_(),) for _ in itertools.count()),
+    }[source]
+    result = quick(make, train, (data(),), losses=TWINS)
+    assert result.pointwise["a"].equals(result.pointwise["b"])
+
+
+def test_taking_turns_changes_no_number(monkeypatch):
+    loader, tables = DataLoader(TensorDataset(data(40)), 5, shuffle=True), []
+    for block_bytes in (10**8, 1):
+        monkeypatch.setattr(runs, "_BLOCK_BYTES", block_bytes)
+        tables.append(quick(make, loader, (data(),)).pointwise)
+    pd.testing.assert_frame_equal(*tables)
+
+
+def test_a_shuffled_test_loader_gives_the_same_table():
+    rows, tables = TensorDataset(3 * data(20)), []
+    for shuffle in (False, True):
+        test = DataLoader(rows, 10, shuffle=shuffle, generator=torch.Generator())
+        tables.append(quick(make, (data(),), test, seeds=2).table[["elpd", "se", "dse"]])
+    np.testing.assert_allclose(*tables, rtol=0.05)
+
+
+def test_no_run_shares_memory_with_another_or_with_the_user():
+    start = {"mu": torch.tensor(0.5)}
+    guide = partial(AutoNormal, location, init_loc_fn=init_to_value(values=start))
+    result = quick(lambda: (location, guide()), (3 * data(),), (data(),), optim=SGD({"lr": 0.1}))
+    assert start["mu"] == 0.5
+    assert len({fit.guide.median()["mu"].item() for fit in result.fits.values()}) == 3
+
+
+def masked(y, seen):
+    mu = standard("mu")
+    with pyro.plate("rows", len(y)), poutine.mask(mask=seen):
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+
+def two_columns(y, seen):
+    mu = standard("mu")
+    with pyro.plate("rows", len(y), dim=-1), pyro.plate("columns", 2, dim=-2):
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=torch.stack([y, y]))
+
+
+def by_factor(y, seen):
+    mu = standard("mu")
+    with pyro.plate("rows", int(seen.sum())):
+        pyro.factor("y", dist.Normal(mu, 1.0).log_prob(y[seen].flip(0)))
+
+
+@pytest.mark.parametrize(
+    ("model", "copies", "first_row"),
+    [(masked, 1, 1), (two_columns, 2, 0), (by_factor, 1, 1), (lambda y, s: location(y[s]), 1, 1)],
+)
+def test_groups_count_in_the_errors_however_rows_map_to_points(model, copies, first_row):
+    def guide(y, seen):
+        pyro.sample("mu", dist.Delta(0 * pyro.param("loc", torch.tensor(0.0))))
+
+    labels = torch.arange(12).repeat(3)
+    y, seen = 2 * data(12)[labels], torch.arange(36) > 0
+    options = {"folds": 3, "groups": labels, "losses": {"a": Trace_ELBO()}, "num_steps": 1}
+    result = quick(lambda: (model, guide), (y, seen), **options)
+    scores = dist.Normal(0.0, 1.0).log_prob(y)[first_row:]
+    totals = torch.zeros(12).index_add(0, labels[first_row:], copies * (scores - scores.mean()))
+    assert result.table.loc["a", "se"] == pytest.approx(float(totals.std()) * math.sqrt(12))
+
+
+@pytest.mark.parametrize(
+    "splitter",
+    [
+        TimeSeriesSplit(2),
+        StratifiedKFold(2),
+        GroupKFold(2),
+        ShuffleSplit(3, test_size=6, random_state=0),
+    ],
+)
+def test_a_splitter_and_its_pairs_give_the_same_folds(splitter):
+    y = (data(12) > 0.5).double()
+    labels = np.arange(12) // 2 if isinstance(splitter, GroupKFold) else None
+    pairs = list(splitter.split(y[:, None], y, labels))
+    options = {"groups": labels, "losses": {"a": PAC2Bayes(2)}, "num_steps": 1}
+    first, second = (quick(make, (y,), folds=folds, **options) for folds in (splitter, pairs))
+    pd.testing.assert_frame_equal(first.pointwise, second.pointwise)
+    assert len(first.pointwise) == sum(len(test) for _, test in pairs)
+
+
+def test_new_groups_across_folds_are_scored_from_the_prior():
+    def model(group, y):
+        with pyro.plate("groups", 4):
+            effect = standard("effect")
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(effect[group], 1.0), obs=y)
+
+    group, y = torch.arange(8) % 4, data(8)
+    options = {"folds": 2, "groups": group, "losses": {"a": PAC2Bayes()}, "num_samples": 20_000}
+    result = quick(lambda: (model, AutoNormal(model)), (group, y), from_prior=["effect"], **options)
+    exact = dist.Normal(0.0, math.sqrt(2)).log_prob(y)
+    np.testing.assert_allclose(result.pointwise["a"], exact, atol=0.03)
+
+
+def test_folds_never_give_a_held_out_row_a_training_rows_effect():
+    with pytest.raises(ValueError, match="'effect'.*from_prior"):
+        quick(lambda: (groups, AutoNormal(groups)), (data(4, 3),), folds=2)
+
+
+def wide(y, transform=lambda y: y):
+    mu = standard("mu")
+    with pyro.plate("cases", len(transform(y))):
+        pyro.sample("outcome", dist.Normal(mu, 3.0), obs=transform(y))
+
+
+def test_models_are_crossed_with_losses():
+    train, test = (3 * data(60),), (3 * data(120),)
+    makes = {"narrow": make, "wide": lambda: (wide, AutoNormal(wide))}
+    losses = {"PAC2Bayes": PAC2Bayes(), "Trace_ELBO": PAC2Bayes(variance_weight=0)}
+    result = quick(makes, train, test, losses=losses)
+    assert result.reference == "narrow, Trace_ELBO" and len(result.table) == 4
+    assert set(result.winners) >= {"wide, PAC2Bayes", "wide, Trace_ELBO"}
+    alone = quick(makes["wide"], train, test, losses=losses).pointwise["PAC2Bayes"]
+    assert result.pointwise["wide, PAC2Bayes"].tolist() == alone.tolist()
+
+
+@pytest.mark.parametrize(
+    ("transform", "why"), [(torch.exp, "observe other values"), (lambda y: y[1:], "6 against 5")]
+)
+def test_models_that_score_different_points_are_refused(transform, why):
+    other = partial(wide, transform=transform)
+    with pytest.raises(ValueError, match=f"'a' and 'b' score different points.*{why}"):
+        quick({"a": make, "b": lambda: (other, AutoNormal(other))}, (data(),), (data(),))
+
+
+def test_a_bug_is_not_called_divergence():
+    def buggy(model, guide, y):
+        return {}["key"]
+
+    result = quick(make, (data(),), (data(),), losses={"ELBO": Trace_ELBO(), "bad": buggy})
+    assert result.table.loc["bad", "status"] == "failed"
+    assert "KeyError" in result.verdict and "diverged" not in result.verdict
+
+
+def test_after_ctrl_c_the_finished_runs_can_be_had():
+    def interrupted(model, guide, y):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt, match="comparison") as caught:
+        quick(make, (data(),), (data(),), losses=TWINS | {"c": interrupted})
+    finished = quick(make, (data(),), (data(),), losses=TWINS)
+    pd.testing.assert_frame_equal(caught.value.comparison.pointwise, finished.pointwise)

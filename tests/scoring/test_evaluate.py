@@ -267,24 +267,18 @@ WHOLE |= {
 }
 
 
+IN_TIME = {"markov_chain": "state_*", "forecast": "drift", "recurrent_network": "inputs"}
+IN_TIME |= {"haar_latent": "steps", "haar_observed": "steps"}
+
+
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_idiom_can_be_scored(name):
     case = ZOO[name]()
     PAC2Bayes(2, vectorize_particles=False).loss(case.model, case.guide, *case.args)
-    result = evaluate(case.model, case.guide, case.args, num_samples=4, **case.options)
+    options = case.options | {"from_prior": IN_TIME.get(name)}
+    result = evaluate(case.model, case.guide, case.args, num_samples=4, **options)
     assert len(result.pointwise) == WHOLE.get(name, case.points) and math.isfinite(result.elpd)
-
-
-def test_a_latent_for_each_row_in_another_plate_gets_a_warning():
-    def model(y):
-        with pyro.plate("rows", N):
-            z = standard("z")
-        with pyro.plate("data", N):
-            pyro.sample("y", dist.Normal(z, 1.0), obs=y)
-
-    with pytest.warns(PAC2Warning, match="'z' has one value for each point of 'y'"):
-        log_likelihood(model, AutoNormal(model), (data(),), num_samples=2)
 
 
 def test_scoring_leaves_running_statistics_alone():
@@ -325,36 +319,6 @@ def test_there_is_no_calibration_for_values_that_the_likelihood_cannot_draw(like
     assert len(result.pointwise) == 2 and result.accuracy is result.crps is None
 
 
-@pytest.mark.parametrize(
-    "effects",
-    [
-        lambda: standard("z", N),
-        lambda: standard("z", N, 2).sum(-1),
-        lambda: standard("z", 2, N).sum(-2),
-        lambda: standard("z", N).cumsum(-1),
-    ],
-)
-@pytest.mark.parametrize("in_plate", [True, False])
-def test_a_latent_for_each_row_under_to_event_gets_a_warning(effects, in_plate):
-    def model(y):
-        likelihood = dist.Normal(effects(), 1.0)
-        with pyro.plate("data", N) if in_plate else nullcontext():
-            pyro.sample("y", likelihood if in_plate else likelihood.to_event(1), obs=y)
-
-    with pytest.warns(PAC2Warning, match="'z' has one value for each point of 'y'"):
-        log_likelihood(model, AutoNormal(model), (data(),), num_samples=2)
-
-
-def test_as_many_weights_as_rows_get_no_warning():
-    def model(x, y):
-        mean = x @ standard("weight", N)
-        with pyro.plate("data", N):
-            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
-
-    matrix = log_likelihood(model, AutoNormal(model), (data(N, N), data()), num_samples=2)
-    assert matrix.shape == (2, N)
-
-
 @pytest.mark.filterwarnings("ignore:More draws")
 @pytest.mark.parametrize(
     "observe",
@@ -389,3 +353,104 @@ def test_a_guide_that_draws_the_training_points_first_is_told_the_cure():
 
     with pytest.raises(ValueError, match="draw 'mu' and the other global latents first"):
         evaluate(model, guide, (data(5),))
+
+
+def counts(y):
+    rate = standard("mu").exp()
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", dist.Poisson(rate), obs=y)
+
+
+def test_errors_come_from_the_likelihoods_own_mean_and_the_median():
+    y = torch.tensor([0.0, 1.0, 7.0])
+    result, mean = evaluate(counts, fixed, (y,)), math.exp(0.2)
+    assert result.rmse == pytest.approx(float((mean - y).square().mean().sqrt()))
+    assert result.bias == pytest.approx(mean - float(y.mean()))
+    assert result.mae == pytest.approx(7 / 3) and "rmse" in repr(result)  # the median is 1
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "centre", "tolerance"),
+    [
+        (lambda mu: dist.StudentT(3.0, mu, 1.0), 0.2, 1e-9),
+        (lambda mu: dist.Cauchy(mu, 1.0), 0.2, 0.1),  # it has no mean, so the median serves
+        (lambda mu: dist.Bernoulli(mu), 0.2, 1e-9),
+        (lambda mu: dist.FoldedDistribution(dist.Normal(mu + 9, 1.0)), 9.2, 0.1),
+    ],
+)
+def test_the_mean_of_other_likelihoods(likelihood, centre, tolerance):
+    def model(y):
+        fn = likelihood(standard("mu"))
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", fn, obs=y)
+
+    assert evaluate(model, fixed, (torch.ones(9),)).bias == pytest.approx(centre - 1, abs=tolerance)
+
+
+def test_sites_are_reported_apart_unless_a_loop_made_them():
+    def model(y):
+        mu = standard("mu")
+        with pyro.plate("data", len(y)):
+            pyro.sample("y1", dist.Normal(mu, 1.0), obs=y)
+            pyro.sample("y2", dist.Normal(100 * mu, 100.0), obs=100 * y)
+
+    y = data()
+    bias = 0.2 - float(y.mean())
+    assert evaluate(model, fixed, (y,)).bias == pytest.approx({"y1": bias, "y2": 100 * bias})
+    assert evaluate(training_idioms, fixed, (y, "sequential")).bias == pytest.approx(bias)
+
+
+def censored(time, event, spelling):
+    rate = standard("mu").exp()
+    with pyro.plate("events", int(event.sum())):
+        pyro.sample("time", dist.Exponential(rate), obs=time[event])
+    with pyro.plate("others", int((~event).sum())) if spelling != "loose" else nullcontext():
+        if spelling == "label":
+            survival = dist.Bernoulli((-rate * time[~event]).exp())
+            pyro.sample("censored", survival, obs=torch.ones_like(time[~event]))
+        else:
+            pyro.factor("censored", -rate * time[~event])
+
+
+TIMES = torch.tensor([0.3, 0.5, 1.0, 0.1, 1.0], dtype=torch.float64)
+
+
+def test_a_likelihood_outside_every_plate_is_not_left_out_silently():
+    with pytest.warns(PAC2Warning, match="'censored' reads the data.*put it in a plate"):
+        assert len(evaluate(censored, fixed, (TIMES, TIMES < 1, "loose")).pointwise) == 3
+    evaluate(censored, fixed, (TIMES, TIMES < 1, "loose"), data_sites=["time"])
+
+
+@pytest.mark.parametrize("spelling", ["factor", "label"])
+def test_it_says_when_coverage_is_over_some_of_the_points(spelling):
+    with pytest.warns(PAC2Warning, match="over only 3 of the 5 points"):
+        result = evaluate(censored, fixed, (TIMES, TIMES < 1, spelling))
+    assert result.elpd == pytest.approx(3 * 0.2 - math.exp(0.2) * float(TIMES.sum()))
+    assert "over only 3 of the 5" in repr(result)
+
+
+def test_a_batch_that_is_all_padding_adds_nothing():
+    def model(y, seen):
+        with poutine.mask(mask=seen):
+            training_idioms(y, "scale and penalty")
+
+    batches = [(data(1), torch.tensor(True)), (data(1), torch.tensor(False))]
+    assert len(evaluate(model, fixed, batches).pointwise) == 1
+
+
+def test_a_likelihood_that_cannot_draw_is_scored():
+    def chain(mu):
+        return dist.DiscreteHMM(torch.zeros(2), torch.zeros(2, 2), dist.Normal(mu * data(2), 1.0))
+
+    def model(y):
+        likelihood = chain(standard("mu"))
+        with pyro.plate("sequences", len(y)):
+            pyro.sample("y", likelihood, obs=y)
+
+    result = evaluate(model, fixed, (data(3, 4),), num_samples=4)
+    torch.testing.assert_close(result.pointwise, chain(0.2).log_prob(data(3, 4)))
+
+
+def test_absurd_counts_are_refused_at_once():
+    with pytest.raises(ValueError, match="num_samples must be at most"):
+        evaluate(location, fixed, (data(),), num_samples=10**9)

@@ -181,3 +181,21 @@ def test_a_guide_that_overrides_the_given_rows_is_told_the_cure(has_plates, recw
     SVI(model, guide, Adam({}), PAC2Bayes()).step(ROWS, data())
     told = [w for w in recwarn if w.category is PAC2Warning and "create_plates" in str(w.message)]
     assert bool(told) != has_plates
+
+
+@pytest.mark.parametrize(
+    ("decode", "expected"),
+    [
+        (lambda z: z.cumsum(0), "parameter"),
+        (
+            lambda z: torch.nn.functional.batch_norm(z[:, None], None, None, training=True)[:, 0],
+            "local",
+        ),
+    ],
+)
+def test_an_encoders_code_stays_local_under_batch_norm_but_not_in_a_walk(decode, expected):
+    def encoder(y, mean):
+        with pyro.plate("time", N):
+            pyro.sample("shock", dist.Normal(y, 0.4))
+
+    assert PACmBayes().explain(series, encoder, data(), decode).sites["role"]["shock"] == expected

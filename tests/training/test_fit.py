@@ -15,7 +15,7 @@ from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, fit
 from pyro_pac2m.compilation import kernel
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.training.fit import Fit
+from pyro_pac2m.training.result import Fit
 from zoo import N, data, location, location_guide, regression
 
 

@@ -1,23 +1,16 @@
-"""One training step: a loss's gradients, and an optimiser's update."""
+"""Optimisers that take whichever parameters a step has used."""
 
-import math
 from collections.abc import Callable
 from operator import is_
 from typing import Any
 
-import pyro
 import torch
-from pyro import poutine
-from pyro.infer import ELBO
-from pyro.optim import PyroLRScheduler, PyroOptim
+from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.optim.adam import adam
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pyro_pac2m._internals.adam import fused_adam
-from pyro_pac2m._internals.autograd import has_hooks
-from pyro_pac2m.losses import PointwiseLoss
-from pyro_pac2m.structure.program import Call, params_in
+from pyro_pac2m.arguments import checked_number
 
 _ADAM: Any = {
     **{"beta1": 0.9, "beta2": 0.999, "eps": 1e-8},
@@ -39,6 +32,7 @@ class FusedAdam:
         self.apply(used, [param.grad.to_dense() for param in used])  # type: ignore[union-attr]
 
     def apply(self, params: list[Tensor], gradients: list[Tensor]) -> None:
+        """One update, from gradients that need not be in ``.grad``."""
         if len(params) != len(self._params) or not all(map(is_, params, self._params)):
             self._select(params)
         means, squares, steps = self._selected
@@ -90,54 +84,19 @@ class TorchOptimiser:
 Update = FusedAdam | TorchOptimiser | PyroOptim
 
 
-def take_step(loss: Any, update: Update, call: Call) -> float:
-    """As ``SVI.step``, but a NaN loss or a bad gradient raises before the parameters change."""
-    compiles = isinstance(loss, PointwiseLoss) and loss.compile
-    if compiles and (step := loss.stepper.compiled(call)):
-        value, params = step.value, step.inputs[: step.num_params]
-        if isinstance(update, FusedAdam) and not any(map(has_hooks, params)):
-            update.apply(params, step.gradients[: step.num_params])
-            torch.clear_autocast_cache()
-            return value
-        step.backward(loss.retain_graph)
-    else:
-        with poutine.trace(param_only=True) as captured:
-            value = _loss_and_grads(loss, call)
-        params = list(dict.fromkeys(params_in(captured.trace).values()))
-    try:
-        if math.isnan(value):
-            raise FloatingPointError("the loss is NaN. Try a smaller learning rate.")
-        _check_gradients(params)
-        update(params)
-        torch.clear_autocast_cache()  # or autocast would go on using its copies of the old values
-        if isinstance(update, PyroLRScheduler):
-            watches_loss = update.pt_scheduler_constructor is ReduceLROnPlateau
-            update.step(*[value] if watches_loss else [])
-    finally:
-        for param in params:
-            param.grad = None
-    return value
-
-
-def _check_gradients(params: list[Tensor]) -> None:
-    zeros = {p: (p.grad * 0).sum() for p in params if p.grad is not None}  # or NaN, if not finite
-    if sum(zeros.values()) != 0:
-        bad = next(param for param, zero in zeros.items() if zero != 0)
-        name = pyro.get_param_store().param_name(bad) or "a parameter"
-        raise FloatingPointError(
-            f"the gradient of '{name}' is not finite. Try a smaller learning rate, or look for a "
-            "root or a logarithm of zero in the model."
+def make_update(optim: Any, lr: float | None, final_lr: float | None, num_steps: int) -> Update:
+    """The optimiser that the arguments of ``fit`` ask for."""
+    if optim is None:
+        first = checked_number("lr", 0.01 if lr is None else lr)
+        last = first if final_lr is None else checked_number("final_lr", final_lr)
+        if min(first, last) <= 0:
+            raise ValueError(f"lr and final_lr must be above zero, not {lr} and {final_lr}.")
+        return FusedAdam(first, last, num_steps)
+    if lr is not None or final_lr is not None:
+        raise ValueError("lr and final_lr set the default optimiser. With optim, set them there.")
+    if not callable(optim):
+        raise TypeError(
+            "optim must be a pyro.optim optimiser, or a function that builds a torch one, such as "
+            f"`lambda params: torch.optim.Adam(params)`. Got {type(optim)}."
         )
-
-
-def _loss_and_grads(loss: Any, call: Call) -> float:
-    model, guide, args, kwargs = call
-    if isinstance(loss, PointwiseLoss) and loss.compile:  # its graph has declined this step
-        value: Any = loss.stepper.eager(call, backward=True, retain_graph=loss.retain_graph)[1]
-    elif isinstance(loss, ELBO):
-        value = loss.loss_and_grads(model, guide, *args, **kwargs)  # type: ignore[attr-defined]
-    else:
-        value = loss(model, guide, *args, **kwargs)
-        value.backward()
-    value = value[0] if isinstance(value, tuple) else value
-    return value.item() if isinstance(value, Tensor) else float(value)
+    return optim if isinstance(optim, PyroOptim) else TorchOptimiser(optim)

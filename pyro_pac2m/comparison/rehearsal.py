@@ -1,0 +1,154 @@
+"""Raises, before any time is spent on training, what would spoil a comparison."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro import poutine
+
+from pyro_pac2m._internals.interrupts import Restoring
+from pyro_pac2m.comparison.folds import Split
+from pyro_pac2m.data.advice import advising
+from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.data.conversion import Batch
+from pyro_pac2m.isolation.random_state import Seeded
+from pyro_pac2m.scoring.locate import Located, locate
+from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.scoring.row_latents import TrainingLatents
+from pyro_pac2m.scoring.stream import Function
+from pyro_pac2m.structure.program import Call, Program, params_in
+
+Make = Callable[[], tuple[Function, Function]]
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A split, with how it is scored."""
+
+    split: Split
+    request: Request
+    #: Under cross-validation, each scored point's row, if that could be told.
+    rows: np.ndarray | None = None
+
+
+def rehearse(
+    makes: Mapping[Any, Make], splits: list[Split], request: Request, seed: int, is_whole: bool
+) -> list[Fold]:
+    """The folds to run. ``is_whole`` says that each row must give its points in some fold."""
+    for make in makes.values():
+        _check_fresh(make, splits[0].train, seed)
+    request = replace(request, has_new_rows=splits[0].table is not None)
+    try:
+        folds = [_fold(makes, split, request, seed) for split in splits]
+    except TrainingLatents as error:
+        # A latent that runs through time can be scored where the test data continue the training.
+        continued = [split.with_past() for split in splits]
+        try:
+            return [_fold(makes, s, replace(request, past=s.train.single), seed) for s in continued]  # type: ignore[arg-type,union-attr]
+        except (AttributeError, ValueError):
+            raise TrainingLatents(
+                f"{error} In compare, the training data count as past=... if the test data begin "
+                "with them, or if each fold's test rows directly follow its training rows."
+            ) from None
+    for make in makes.values() if splits[0].table else ():
+        _check_parts(make, splits[0], request, seed, is_whole)
+    return folds
+
+
+def start(make: Make, batch: Batch) -> tuple[Function, Function, dict[torch.Tensor, str]]:
+    """A fresh model and guide, with their parameters initialised, and those by name."""
+    pair = make() if callable(make) else None
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(callable, pair))):
+        raise TypeError(
+            "make must be a function that returns a fresh (model, guide), such as "
+            "`lambda: (model, AutoNormal(model))`, or a dict of such functions by name."
+        )
+    model, guide = pair
+    with poutine.trace(param_only=True) as traced:
+        Program().run_until_known(Call(model, guide, *batch))
+    params = {param: name for name, param in params_in(traced.trace).items()}
+    for param in params:  # it may be a view of a tensor of the user's, as under init_to_value
+        param.data = param.data.clone()
+    return model, guide, params
+
+
+@contextmanager
+def _started(make: Make, train: Batches, seed: int) -> Iterator[Any]:
+    with Restoring(), pyro.get_param_store().scope(), Seeded(seed):
+        with advising(lambda *args, **kwargs: make()[0](*args, **kwargs), train):
+            started = start(make, train.first(seed))
+        yield started
+
+
+def _check_fresh(make: Make, train: Batches, seed: int) -> None:
+    with _started(make, train, seed) as first, _started(make, train, seed) as second:
+        if shared := [name for param, name in first[2].items() if param in second[2]]:
+            raise ValueError(
+                f"make() returns the same parameter '{shared[0]}' each time, so one run would leak "
+                "into the next. Create the guide and every module inside make, and give "
+                "pyro.param a fresh initial tensor."
+            )
+
+
+def _fold(makes: Mapping[Any, Make], split: Split, request: Request, seed: int) -> Fold:
+    num_rows = None if split.test_rows is None else len(split.test_rows)
+    found: dict[Any, Located] = {}
+    for name, make in makes.items():
+        with _started(make, split.train, seed) as (model, guide, _), advising(model, split.test):
+            found[name] = locate(Call(model, guide, *split.test.first(seed)), request, num_rows)
+    (first_name, first), *others = found.items()
+    for name, other in others:
+        if why := _difference(first, other):
+            raise ValueError(
+                f"'{first_name}' and '{name}' score different points ({why}), so their scores "
+                "cannot be compared. Let both observe the same values, in the same units and "
+                "plates, or choose what counts with data_sites=[...] and data_plates=[...]."
+            )
+    return Fold(split, request, _rows(first, split))
+
+
+def _difference(first: Located, second: Located) -> str | None:
+    if first.num_points != second.num_points:
+        return f"{first.num_points} against {second.num_points}"
+    if first.rows and second.rows and not torch.equal(first.rows[0], second.rows[0]):
+        return "they are of other rows"
+    has_values = first.values is not None and second.values is not None
+    if has_values and not torch.allclose(first.values, second.values):  # type: ignore[arg-type]
+        return "they observe other values"
+    return None
+
+
+def _rows(located: Located, split: Split) -> np.ndarray | None:
+    if split.table is None or split.test_rows is None:
+        return None
+    labels = split.table.labels
+    if located.rows is not None:
+        first, last = (split.test_rows[rows.numpy()] for rows in located.rows)
+        if labels is None or (labels[first] == labels[last]).all():
+            return first
+    elif located.num_points == len(split.test_rows):
+        return split.test_rows
+    if labels is None:
+        return None
+    raise ValueError(
+        "groups cannot count in the errors, because the scored points do not each come from one "
+        "group's rows of the data. Let the model observe tensors that it takes from its arguments."
+    )
+
+
+def _check_parts(make: Make, split: Split, request: Request, seed: int, is_whole: bool) -> None:
+    assert split.table and split.train_rows is not None and split.test_rows is not None
+    both = split.table.take(np.sort(np.concatenate([split.train_rows, split.test_rows])))
+    with _started(make, split.train, seed) as (model, guide, _):
+        calls = (Call(model, guide, *part.first(seed)) for part in (split.train, split.test, both))
+        kept, held, total = (locate(call, request, None).num_points for call in calls)
+    if held + kept > total or (is_whole and held + kept < total):
+        raise ValueError(
+            f"folds splits the longest arrays by row, which leaves {kept} points to train "
+            f"and {held} to test out of {total}, so some would be both or neither. Pass test data "
+            "instead, or leave the observations that are not split out of data_sites=[...]."
+        )

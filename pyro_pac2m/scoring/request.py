@@ -1,0 +1,48 @@
+"""What the user wants scored or predicted."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pyro_pac2m.arguments import checked_names
+from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.data.conversion import Batch
+from pyro_pac2m.structure.roles import Selection
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The public arguments that shape a run on held-out data, and what the caller knows."""
+
+    #: Where local latents come from. "either" takes the guide if that is amortised.
+    local: str = "prior"
+    selection: Selection = Selection()
+    from_prior: tuple[str, ...] = ()
+    #: The training data, if the data extend them.
+    past: Batch | None = None
+    #: Whether to draw from the observed sites, beside scoring them.
+    replicates: bool = True
+    #: Whether to keep every site's value. The model then need not observe anything.
+    predicts: bool = False
+    #: Whether the data are the training data, so that every latent keeps the guide's value.
+    is_training_data: bool = False
+    #: Whether the data's rows are known to be others than those of the training data.
+    has_new_rows: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        local: str,
+        data_plates: Any,
+        data_sites: Any,
+        from_prior: Any,
+        past: Batches | None = None,
+        **knowledge: bool,
+    ) -> "Request":
+        """From the public arguments, checked."""
+        if local not in ("prior", "guide", "either"):
+            raise ValueError(f"local must be 'prior', 'guide' or 'either', not {local!r}.")
+        if past is not None and past.single is None:
+            raise TypeError("past must be one call's arguments, a tuple or a dict, not batches.")
+        names = checked_names("from_prior", from_prior, least=0) or ()
+        selection = Selection.of(data_plates, data_sites)
+        return cls(local, selection, names, None if past is None else past.single, **knowledge)

@@ -1,0 +1,79 @@
+"""What the verdict claims, on scores that are made up so that the truth is known."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from pyro_pac2m import PACmBayes
+from pyro_pac2m.comparison.folds import Split
+from pyro_pac2m.comparison.rehearsal import Fold
+from pyro_pac2m.comparison.result import Comparison
+from pyro_pac2m.comparison.runs import Run
+from pyro_pac2m.scoring.evaluate import Evaluation
+from pyro_pac2m.training.result import Fit
+
+
+def comparison(**rows):
+    """Each row is scores, or those and the errors of the mean. The first is the reference."""
+    runs = []
+    for name, row in rows.items():
+        scores, errors = row if isinstance(row, tuple) else (row, torch.ones(len(row)))
+        fit = Fit(None, None, PACmBayes(), pd.DataFrame({"log_predictive": [math.nan]}), 0.0)
+        evaluation = Evaluation(scores, 0.0, 0.0, 1000, errors={"y": errors[:, None].expand(-1, 3)})
+        runs.append(Run(name, 0, 0, fit, evaluation))
+    return Comparison(runs, [Fold(Split(None, None), None)], list(rows), next(iter(rows)))
+
+
+def noise(count=200):
+    return 0.1 * torch.randn(count)
+
+
+def test_it_leads_with_the_finding():
+    result = comparison(ELBO=noise(), a=noise() + 1, b=noise() + 2, c=noise() - 1, d=noise())
+    assert result.winners == ["b", "a"] and result.best == "b"
+    first, second, third = result.verdict.split(". ")
+    assert first.startswith("b predicts held-out data better than ELBO, by ")
+    assert second.startswith("So does a, by ") and third.startswith("c is worse, by ")
+
+
+@pytest.mark.parametrize("count", [2, 9, 10, 99, 100])
+def test_few_points_are_named(count):
+    result = comparison(ELBO=noise(count), a=noise(count) + 5)
+    assert result.winners == ["a"] * (count >= 10)
+    assert ("too few" in result.verdict) == (count < 100)
+
+
+def test_a_difference_that_two_points_carry_is_named():
+    lucky = noise().index_fill(0, torch.tensor([3, 7]), 40.0)
+    assert "One or two points carry" in comparison(ELBO=noise(), a=lucky).verdict
+    assert "One or two" not in comparison(ELBO=noise(), a=noise() + 0.1).verdict
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_an_infinite_score_is_named_and_the_other_points_still_count(is_shared):
+    reference, other = noise(), noise() + 1
+    reference[0], other[0] = -math.inf, -math.inf if is_shared else 0.0
+    result = comparison(ELBO=reference, a=other)
+    assert "infinite" in result.verdict and result.winners == ["a"]
+    assert result.table.index[0] == "a"
+
+
+def test_harm_from_one_huge_error_is_named_though_a_t_test_misses_it():
+    errors = torch.randn(200)
+    ruined = errors.index_fill(0, torch.tensor([5]), 1500.0)
+    excess = (ruined**2 - errors**2).numpy()
+    assert excess.sum() < 2 * excess.std() * np.sqrt(200)
+    result = comparison(ELBO=(noise(), errors), a=(noise() + 2, ruined), b=(noise() + 1, errors))
+    assert result.winners == ["a", "b"] and result.best == "b"
+    size = f"{math.sqrt(float((ruined**2).mean() / (errors**2).mean())):.0f} times"
+    assert all(words in result.verdict for words in ("But a harms", size, "ship b"))
+
+
+@pytest.mark.parametrize(("factor", "is_harm"), [(1.04, False), (1.15, True), (0.5, False)])
+def test_a_small_harm_needs_clear_evidence(factor, is_harm):
+    errors = torch.randn(200)
+    result = comparison(ELBO=(noise(), errors), a=(noise() + 1, factor * errors))
+    assert ("harms" in result.verdict) == is_harm and result.best == ("ELBO" if is_harm else "a")

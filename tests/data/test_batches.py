@@ -1,0 +1,160 @@
+"""Data as people hold them give the result of clean data, or a message that names the cause."""
+
+import gc
+import itertools
+import weakref
+
+import numpy as np
+import pandas as pd
+import polars
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO
+from pyro.infer.autoguide import AutoNormal
+
+from pyro_pac2m import PAC2Warning, compare, evaluate, fit
+from pyro_pac2m.data import batches, spool
+from pyro_pac2m.data.batches import Batches
+from zoo import data, location, location_guide, regression, standard
+
+QUICK = {"num_steps": 3, "lr": 0.5, "progress": False}
+pytestmark = pytest.mark.filterwarnings("ignore:More draws")
+
+
+def frames():
+    x = pd.DataFrame(data(8, 2).numpy(), columns=["a", "b"])
+    return x, 3 * x["a"] - x["b"]
+
+
+def make():
+    return regression, AutoNormal(regression)
+
+
+def test_columns_in_another_order_are_matched():
+    x, y = frames()
+    trained, swapped = fit(*make(), (x, y), **QUICK), x[["b", "a"]]
+    want = trained.evaluate((x, y), seed=0).elpd
+    assert trained.evaluate((swapped, y), seed=0).elpd == want
+    assert trained.evaluate({"x": swapped, "y": y}, seed=0).elpd == want
+    assert evaluate(trained.model, trained.guide, (swapped, y), seed=0).elpd == want
+    first, second = (compare(make, (x, y), (t, y), num_samples=9, **QUICK) for t in (x, swapped))
+    pd.testing.assert_frame_equal(first.pointwise, second.pointwise)
+    torch.testing.assert_close(*(batch.args for batch in Batches([(x, y), (swapped, y)])))
+
+
+def test_other_columns_are_named():
+    x, y = frames()
+    trained = fit(*make(), (x, y), **QUICK)
+    for columns in (["b", "c"], ["a"]):
+        with pytest.raises(ValueError, match=r"data\[0\] has other columns.*lacks"):
+            trained.evaluate((x.assign(c=1.0)[columns], y))
+    with pytest.warns(PAC2Warning, match="matched by position"):
+        trained.evaluate((x.set_axis(["A", "B"], axis=1), y))
+
+
+def test_indexes_that_disagree_are_named_and_both_cures_work():
+    x, y = frames()
+    x = x.sort_values("a")
+    with pytest.warns(PAC2Warning, match=r"data\[0\] and data\[1\].*not the same index"):
+        Batches((x, y))
+    assert Batches((x, y.loc[x.index])).single.args[1].tolist() == (3 * x["a"] - x["b"]).tolist()
+    Batches((x, y.to_numpy()))
+
+
+def test_a_masked_array_is_refused_and_the_cure_works():
+    def model(y, seen):
+        mu = standard("mu")
+        with pyro.plate("rows", len(y)), poutine.mask(mask=seen):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+    y = np.ma.masked_equal([0.1, -999.0, 0.3], -999.0)
+    with pytest.raises(ValueError, match=r"data\[0\] is a masked array"):
+        evaluate(location, location_guide, (y,))
+    cured = evaluate(model, location_guide, (y.filled(0), ~y.mask), seed=0)
+    assert cured.elpd == evaluate(location, location_guide, (y[[0, 2]],), seed=0).elpd
+
+
+def logistic(x, y):
+    logits = x @ standard("weight", 2)
+    with pyro.plate("data", len(x)):
+        pyro.sample("y", dist.Bernoulli(logits=logits), obs=y)
+
+
+@pytest.mark.parametrize("dtype", [bool, int])
+def test_a_boolean_or_integer_target(dtype):
+    x, y = frames()
+    results = []
+    for target in ((y > 0).astype(dtype), (y > 0).astype(float)):
+        pyro.clear_param_store()
+        trained = fit(logistic, AutoNormal(logistic), (x, target), seed=0, **QUICK)
+        results.append(trained.evaluate((x, target), seed=0))
+    assert (results[0].elpd, results[0].accuracy) == (results[1].elpd, results[1].accuracy)
+    with pytest.raises(TypeError, match=r"data\[1\] holds torch.(bool|int64).*float64"):
+        fit(logistic, AutoNormal(logistic), (x, (y > 0).astype(dtype)), loss=Trace_ELBO(), **QUICK)
+
+
+@pytest.mark.parametrize("run", ["fit", "evaluate", "compare"])
+@pytest.mark.parametrize(
+    ("held", "message"),
+    [
+        (lambda x: x.to_numpy().tolist(), r"\[0\] is a list.*numpy.array"),
+        (lambda x: polars.DataFrame(x.to_dict("list")), r"\[0\] is a polars object.*to_numpy"),
+    ],
+)
+def test_lists_and_polars_frames_are_named(run, held, message):
+    x, y = frames()
+    with pytest.raises(TypeError, match=message):
+        if run == "compare":
+            compare(make, (held(x), y), folds=2, **QUICK)
+        else:
+            {"fit": fit, "evaluate": evaluate}[run](*make(), (held(x), y))
+
+
+@pytest.mark.parametrize("library", [pd, polars])
+def test_a_model_can_read_a_frame(library):
+    def model(table):
+        location(torch.tensor(table["a"].to_list()))
+
+    table = library.DataFrame(frames()[0].to_dict("list"))
+    if library is pd:
+        with pytest.raises(TypeError, match="convert=False"):
+            fit(model, location_guide, (table,), **QUICK)
+    trained = fit(model, location_guide, (table,), convert=False, **QUICK)
+    want = evaluate(location, location_guide, (frames()[0]["a"],), seed=0).elpd
+    assert trained.evaluate((table,), seed=0).elpd == want and not trained.convert
+    options = {"folds": 2, "convert": False, "num_samples": 9}
+    assert (
+        len(compare(lambda: (model, location_guide), (table,), **options, **QUICK).pointwise) == 8
+    )
+
+
+def test_a_bug_in_the_model_stays_the_models():
+    with pytest.raises(AttributeError, match="nonsense"):
+        fit(lambda x, y: x.nonsense, lambda x, y: None, frames(), **QUICK)
+
+
+def test_a_generator_is_kept_on_disk_and_an_endless_one_not_at_all(monkeypatch):
+    monkeypatch.setattr(spool, "_MEMORY_BYTES", 10_000)
+    monkeypatch.setattr(batches, "_MAX_KEPT_BYTES", 100_000)
+
+    def numbers(count):
+        return Batches((torch.full((3,), i),) for i in itertools.islice(itertools.count(), count))
+
+    assert [int(b.args[0][0]) for b in itertools.islice(numbers(9).forever(0), 18)] == [
+        *range(9)
+    ] * 2
+    stream = numbers(None).forever(None)
+    seen = [weakref.ref(batch.args[0]) for batch in itertools.islice(stream, 100)]
+    gc.collect()
+    assert sum(ref() is not None for ref in seen) <= 2
+    with pytest.raises(ValueError, match="too large to keep for another pass"):
+        list(itertools.islice(numbers(50).forever(0), 51))
+
+
+def test_converted_data_go_to_the_default_device():
+    given = frames()
+    with torch.device("meta"):
+        assert all(tensor.is_meta for tensor in Batches(given).single.args)

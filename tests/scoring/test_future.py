@@ -1,0 +1,197 @@
+"""Scores of a time series' future, against a Kalman filter."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.contrib.forecast import ForecastingModel
+from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
+from pyro.infer.reparam import HaarReparam, LocScaleReparam
+
+from pyro_pac2m import PAC2Bayes, compare, evaluate, fit
+from zoo import ZOO, data, location, location_guide
+
+STEP, NOISE, PAST, ALL = 0.5, 0.7, 8, 11
+
+
+def series():
+    return data(ALL).cumsum(0)
+
+
+def kalman(y):
+    """Each future value's log density given the past, and that of all of them together."""
+    mean = variance = 0.0
+    for value in y[:PAST].tolist():
+        variance += STEP**2
+        gain = variance / (variance + NOISE**2)
+        mean, variance = mean + gain * (value - mean), variance * (1 - gain)
+    ahead = torch.arange(1, len(y) - PAST + 1)
+    covariance = variance + STEP**2 * torch.minimum(ahead, ahead[:, None])
+    covariance = covariance + NOISE**2 * torch.eye(len(ahead))
+    each = dist.Normal(mean, covariance.diag().sqrt()).log_prob(y[PAST:])
+    return each, dist.MultivariateNormal(mean + 0 * y[PAST:], covariance).log_prob(y[PAST:])
+
+
+def exact_steps(y):
+    """The posterior of the steps, given the values ``y``."""
+    sums = torch.ones(len(y), len(y)).tril()
+    precision = sums.T @ sums / NOISE**2 + torch.eye(len(y)) / STEP**2
+    mean = torch.linalg.solve(precision, sums.T @ y / NOISE**2)
+    steps = dist.MultivariateNormal(mean, precision_matrix=precision)
+    return pyro.sample("joint", steps, infer={"is_auxiliary": True})
+
+
+def walk(y):
+    with pyro.plate("time", len(y)):
+        step = pyro.sample("step", dist.Normal(0.0, STEP))
+        pyro.sample("y", dist.Normal(step.cumsum(-1), NOISE), obs=y)
+
+
+def walk_guide(y):
+    steps = exact_steps(y)
+    with pyro.plate("time", len(y)):
+        pyro.sample("step", dist.Delta(steps))
+
+
+def event_walk(y):
+    step = pyro.sample("step", dist.Normal(0.0, STEP).expand([len(y)]).to_event(1))
+    pyro.sample("y", dist.Normal(step.cumsum(-1), NOISE).to_event(1), obs=y)
+
+
+def event_guide(y):
+    pyro.sample("step", dist.Delta(exact_steps(y), event_dim=1))
+
+
+def haar_guide(y):
+    pyro.sample(
+        "step_haar", dist.Delta(dist.transforms.HaarTransform()(exact_steps(y)), event_dim=1)
+    )
+
+
+def loop_walk(y):
+    level = 0.0
+    for t in pyro.markov(range(len(y))):
+        level = pyro.sample(f"level_{t}", dist.Normal(level, STEP))
+        pyro.sample(f"y_{t}", dist.Normal(level, NOISE), obs=y[t])
+
+
+def loop_guide(y):
+    for t, level in enumerate(exact_steps(y).cumsum(-1).unbind(-1)):
+        pyro.sample(f"level_{t}", dist.Delta(level))
+
+
+class Level(ForecastingModel):
+    def model(self, zero_data, covariates):
+        with self.time_plate:
+            drift = pyro.sample("drift", dist.Normal(zero_data, STEP).to_event(1))
+        self.predict(dist.Normal(0.0, NOISE), drift.cumsum(-2))
+
+
+def level_guide(y, covariates):
+    steps = exact_steps(y[:, 0])
+    with pyro.plate("time", len(y)):
+        pyro.sample("drift", dist.Delta(steps[:, None], event_dim=1))
+
+
+def as_columns(y):
+    return y[:, None], torch.zeros(len(y), 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "guide", "arguments"),
+    [
+        (walk, walk_guide, lambda y: (y,)),
+        (event_walk, event_guide, lambda y: (y,)),
+        (poutine.reparam(event_walk, {"step": HaarReparam()}), haar_guide, lambda y: (y,)),
+        (loop_walk, loop_guide, lambda y: (y,)),
+        (Level(), level_guide, as_columns),
+    ],
+)
+def test_the_future_under_the_exact_posterior(model, guide, arguments):
+    y = series()
+    result = evaluate(model, guide, arguments(y), past=arguments(y[:PAST]), num_samples=20_000)
+    torch.testing.assert_close(result.pointwise, kalman(y)[0], atol=0.06, rtol=0)
+
+
+def test_a_trained_guide_through_a_reparameteriser():
+    model, y = poutine.reparam(walk, {"step": LocScaleReparam(0.0)}), series()
+    options = {"num_steps": 400, "lr": 0.1, "final_lr": 0.005, "progress": False}
+    loss = PAC2Bayes(variance_weight=0)
+    trained = fit(model, AutoMultivariateNormal(model), (y[:PAST],), loss=loss, **options)
+    result = trained.evaluate((y,), past=(y[:PAST],), num_samples=10_000)
+    torch.testing.assert_close(result.pointwise, kalman(y)[0], atol=0.15, rtol=0)
+    with pytest.raises(ValueError, match="whole series as data, and the training data as past"):
+        trained.evaluate((y[PAST:],))
+
+
+def test_a_joint_likelihood_is_scored_given_its_start():
+    class Filtered(ForecastingModel):
+        def model(self, zero_data, covariates):
+            start, step, noise = (
+                dist.Normal(torch.zeros(1), scale).to_event(1) for scale in (1e-6, STEP, NOISE)
+            )
+            eye, duration = torch.eye(1), len(zero_data)
+            self.predict(
+                dist.GaussianHMM(start, eye, step, eye, noise, duration=duration), zero_data
+            )
+
+    y = series()
+    result = evaluate(
+        Filtered(), lambda *_: None, as_columns(y), past=as_columns(y[:PAST]), num_samples=2
+    )
+    assert result.elpd == pytest.approx(float(kalman(y)[1]), abs=1e-4)
+
+
+def test_cells_that_were_masked_in_training_are_the_ones_scored():
+    def model(y, seen):
+        with poutine.mask(mask=seen):
+            walk(y)
+
+    y, seen = series(), torch.arange(ALL) != 4
+    guide = AutoDelta(model)
+    level = guide(y, seen)["step"].cumsum(0)[4]
+    result = evaluate(model, guide, (y, seen | True), past=(y, seen), num_samples=2)
+    assert result.elpd == pytest.approx(dist.Normal(level, NOISE).log_prob(y[4]).item())
+
+
+def test_what_does_not_extend_the_past_is_refused():
+    y = series()
+    for given in (y[PAST:], y.flip(0)):
+        with pytest.raises(ValueError, match="training data followed by their future"):
+            evaluate(walk, walk_guide, (given,), past=(y[:PAST],))
+    with pytest.raises(ValueError, match="masked or past"):
+        evaluate(location, location_guide, (y,), past=(y,))
+
+
+def test_a_future_that_cannot_be_drawn_or_set_apart_is_refused():
+    def process(y):
+        prior = dist.MultivariateNormal(0 * y, torch.eye(len(y)) + 1)
+        pyro.sample("y", dist.Normal(pyro.sample("f", prior), 1.0).to_event(1), obs=y)
+
+    with pytest.raises(ValueError, match="future of 'f'.*independent steps"):
+        evaluate(process, AutoNormal(process), (series(),), past=(series()[:PAST],))
+    case = ZOO["enumerated_hidden_markov"]()
+    y, lengths, _ = case.args
+    with pytest.raises(ValueError, match="enumerated variable joins them"):
+        evaluate(case.model, case.guide, (y, lengths), past=(y[:, :2], lengths))
+
+
+@pytest.mark.parametrize("how", ["test data", "rolling folds"])
+def test_compare_scores_a_future_that_follows_its_training_data(how):
+    def make():
+        def guide(y):
+            pyro.param("unused", torch.zeros(()))
+            walk_guide(y)
+
+        return walk, guide
+
+    y, options = series(), {"losses": {"a": PAC2Bayes()}, "num_steps": 1, "num_samples": 20_000}
+    if how == "test data":
+        result = compare(make, (y[:PAST],), (y,), **options)
+    else:
+        result = compare(make, (y,), folds=[(range(PAST), range(PAST, ALL))], **options)
+        assert list(result.pointwise.index) == list(range(PAST, ALL))
+    assert result.pointwise["a"].tolist() == pytest.approx(kalman(y)[0].tolist(), abs=0.06)
+    with pytest.raises(ValueError, match="'step'.*directly follow its training rows"):
+        compare(make, (y,), folds=2, **options)

@@ -1,0 +1,171 @@
+"""A held-out point never gets a training point's latent, and a right model gets no alarm."""
+
+import ast
+import re
+from contextlib import nullcontext
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoDelta, AutoNormal, init_to_value
+from pyro.infer.reparam import LocScaleReparam
+
+from pyro_pac2m import PAC2Warning, evaluate, log_likelihood
+from zoo import N, data, standard
+
+
+def in_plate(name, size):
+    with pyro.plate(name, size):
+        return standard("z")
+
+
+#: Each gives n values that are standard normal under the prior, or a random walk of such steps.
+SPELLINGS = {
+    "event": lambda n: standard("z", n),
+    "columns": lambda n: standard("z", n, 4).sum(-1) / 2,
+    "rows last": lambda n: standard("z", 4, n).sum(-2) / 2,
+    "another plate": lambda n: in_plate("rows", n),
+    "a spare supply": lambda n: standard("z", 50)[:n],
+    "a Python loop": lambda n: torch.stack([standard(f"z{i}") for i in range(n)]),
+    "walk": lambda n: standard("z", n).cumsum(-1),
+    "walk in a plate": lambda n: in_plate("time", n).cumsum(-1),
+    "walk in a loop": lambda n: torch.stack([standard(f"z{i}") for i in range(n)]).cumsum(-1),
+    "walk by a matrix": lambda n: torch.ones(n, n).tril() @ standard("z", n),
+}
+
+
+def far_off(model, *args):
+    """A guide whose values would ruin any score that borrowed them."""
+    guide = AutoDelta(model, init_loc_fn=lambda site: torch.full(site["fn"].shape(), 30.0))
+    guide(*args)
+    return guide
+
+
+@pytest.mark.filterwarnings("ignore:More draws")
+@pytest.mark.parametrize(("rows", "is_baked"), [(N, False), (N, True), (N - 2, False)])
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_latent_for_each_row_is_refused_with_a_cure_that_works(name, rows, is_baked):
+    if is_baked and name == "walk by a matrix":
+        pytest.skip("with its size fixed, nothing tells it from a regression on as many weights")
+
+    def model(y):
+        size = N if is_baked else len(y)
+        likelihood = dist.Normal(SPELLINGS[name](size), 1.0)
+        with pyro.plate("data", size) if rows == N else nullcontext():
+            pyro.sample("y", likelihood if rows == N else likelihood.to_event(1), obs=y)
+
+    guide, y = far_off(model, data()), data(rows)
+    with pytest.raises(ValueError, match="'z0?'") as refusal:
+        evaluate(model, guide, (y,))
+    names = ast.literal_eval(re.search(r"from_prior=(\[.*?'\])", str(refusal.value))[1])
+    got = evaluate(model, guide, (y,), from_prior=names, num_samples=4000).pointwise
+    variance = 1 + (torch.arange(1, rows + 1) if "walk" in name else 1)
+    exact = dist.Normal(0.0, torch.as_tensor(variance).double().sqrt()).log_prob(y)
+    torch.testing.assert_close(got, exact, atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("is_baked", [False, True])
+def test_a_loop_of_sites_with_their_own_latents_is_refused(is_baked):
+    def model(y):
+        for i in range(N if is_baked else len(y)):
+            pyro.sample(f"y{i}", dist.Normal(standard(f"z{i}"), 1.0), obs=y[i])
+
+    with pytest.raises(ValueError, match=r"'z0' and 5 more.*from_prior=\['z\[0-9\]\*'\]"):
+        evaluate(model, far_off(model, data()), (data(),))
+
+
+def weights(x, y):
+    mean = x @ standard("weight", x.shape[1])
+    with pyro.plate("data", len(x)):
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+
+def by_label(group, y):
+    effect = in_plate("groups", N)
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", dist.Normal(effect[group], 1.0), obs=y)
+
+
+def by_feature(y):
+    pyro.sample("y", dist.Normal(standard("mean", N), 1.0).expand(y.shape).to_event(2), obs=y)
+
+
+def by_feature_in_a_loop(y):
+    mean, features = standard("mean", N), pyro.plate("features", N)
+    for i in pyro.plate("rows", len(y)):
+        with features:
+            pyro.sample(f"y{i}", dist.Normal(mean, 1.0), obs=y[i])
+
+
+def autoregression(y):
+    mean = torch.cat([standard("start")[None], standard("rho") * y[:-1]])
+    with pyro.plate("time", len(y)):
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+
+def trend_by_time(time, y):
+    level = in_plate("time", 20).cumsum(-1)
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", dist.Normal(level[time], 1.0), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "args"),
+    [
+        (weights, lambda: (data(N, N), data())),
+        (by_label, lambda: (torch.arange(N), data())),
+        (by_feature, lambda: (data(1, N),)),
+        (by_feature, lambda: (data(N, N),)),
+        (by_feature_in_a_loop, lambda: (data(4, N),)),
+        (by_feature_in_a_loop, lambda: (data(N, N),)),
+        (autoregression, lambda: (data(),)),
+        (trend_by_time, lambda: (torch.arange(20), data(20))),
+    ],
+)
+def test_a_right_model_gets_no_alarm(model, args):
+    matrix = log_likelihood(model, AutoNormal(model), args(), num_samples=2)
+    assert matrix.shape == (2, args()[-1].numel())
+
+
+@pytest.mark.parametrize(
+    "mean", [lambda y: standard("z", len(y))[:, None], lambda y: standard("z", 5).cumsum(-1)]
+)
+def test_what_may_be_the_same_units_again_gets_a_warning(mean):
+    def model(y):
+        pyro.sample("y", dist.Normal(mean(y), 1.0).expand(y.shape).to_event(2), obs=y)
+
+    with pytest.warns(PAC2Warning, match="'z'.*right only if they are of the same units"):
+        log_likelihood(model, AutoNormal(model), (data(3, 5),), num_samples=2)
+
+
+def schools(group, y):
+    mu, tau = standard("mu"), pyro.sample("tau", dist.HalfNormal(1.0))
+    with pyro.plate("groups", int(group.max()) + 1):
+        effect = pyro.sample("effect", dist.Normal(mu, tau))
+        pupil = pyro.sample("class", dist.Normal(effect, 0.5))
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", dist.Normal(pupil[group], 1.0), obs=y)
+
+
+@pytest.mark.parametrize("num_groups", [2, 3])
+@pytest.mark.parametrize("is_centred", [True, False])
+def test_new_groups_against_the_closed_form(num_groups, is_centred):
+    model = schools if is_centred else poutine.reparam(schools, {"effect": LocScaleReparam(0.0)})
+    values = {"mu": torch.tensor(0.7), "tau": torch.tensor(1.5), "class": torch.full((3,), 30.0)}
+    guide = AutoDelta(model, init_loc_fn=init_to_value(values=values))
+    guide(torch.arange(N) % 3, data())
+    test = torch.arange(N) % num_groups, data()
+    got = evaluate(model, guide, test, from_prior=["effect"], num_samples=20_000).pointwise
+    exact = dist.Normal(0.7, (1.5**2 + 0.5**2 + 1) ** 0.5).log_prob(data())
+    torch.testing.assert_close(got, exact, atol=0.03, rtol=0)
+
+
+def test_more_groups_than_were_trained_are_not_sent_to_data_plates():
+    guide = far_off(schools, torch.arange(N) % 3, data())
+    with pytest.raises(ValueError, match=r"3 values of 'class'.*from_prior=") as refusal:
+        evaluate(schools, guide, (torch.arange(N), data()))
+    assert "data_plates" not in str(refusal.value)
+    with pytest.raises(ValueError, match=r"from_prior names 'y'.*\['mu', 'tau'"):
+        evaluate(schools, guide, (torch.arange(N), data()), from_prior=["y"])
