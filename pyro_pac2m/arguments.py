@@ -46,3 +46,11 @@ def checked_weight(name: str, value: Any) -> float:
     if weight < 0:
         raise ValueError(f"{name} must be zero or more, not {value!r}.")
     return weight
+
+
+def checked_share(name: str, value: Any) -> float:
+    """A number from 0 to 1."""
+    share = checked_number(name, value)
+    if not 0 <= share <= 1:
+        raise ValueError(f"{name} must lie between 0 and 1, not {value!r}.")
+    return share

@@ -81,6 +81,26 @@ class LogMeanExp(Bound):
 
 
 @dataclass(frozen=True)
+class Blend(Bound):
+    """``(1 - elbo_weight) · log mean exp(l) + elbo_weight · mean(l)``.
+
+    The first term asks only that some particle fits a point. The second charges for every particle,
+    which restrains their tails, and so keeps the predictive mean sound.
+    """
+
+    annealed = ("elbo_weight",)
+    elbo_weight: Tensor | float = 0.1
+
+    def __call__(self, log_lik: Tensor) -> Tensor:
+        share = self.elbo_weight
+        return (1 - share) * log_mean_exp(log_lik) + (share / len(log_lik)) * log_lik.sum(0)
+
+    def advantage(self, log_lik: Tensor) -> Tensor:
+        of_mean = log_lik.mean(0) - mean_without_each(log_lik)
+        return (1 - self.elbo_weight) * LogMeanExp().advantage(log_lik) + self.elbo_weight * of_mean
+
+
+@dataclass(frozen=True)
 class Custom(Bound):
     """Any callable as a bound, with its result checked."""
 
@@ -96,6 +116,19 @@ class Custom(Bound):
                 "Reduce over dim 0, the particles, and over nothing else."
             )
         return result
+
+
+def robust_factors(log_lik: Tensor, weight: Tensor, robustness: Tensor | float) -> Tensor:
+    """``[N]``: constants in proportion to ``p̄ ** robustness`` that keep the total weight.
+
+    ``p̄`` is the particles' mean likelihood. Before they are normalised, the factors are the
+    gradient of the t-logarithm of Zecchin et al. (2022), with ``t = 1 - robustness``.
+    """
+    weight = weight.detach()
+    exponents = (robustness * log_mean_exp(log_lik.detach())).masked_fill(weight == 0, -math.inf)
+    factors = exponents.softmax(0)
+    # The NaN is where no point counts, or none is possible.
+    return (factors * (weight.sum() / (weight * factors).sum())).nan_to_num(1.0)
 
 
 def mean_without_each(log_lik: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyro_pac2m import bounds
 from pyro_pac2m._internals.stored import Stored
-from pyro_pac2m.arguments import checked_count, checked_number, checked_weight
+from pyro_pac2m.arguments import checked_count, checked_number, checked_share, checked_weight
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.objective.step import Objective
 from pyro_pac2m.objective.terms import Summands, Terms
@@ -23,7 +23,10 @@ from pyro_pac2m.structure.roles import Selection
 
 Function = Callable[..., Any]
 #: Checked as they are set, so that a refused value leaves the old one.
-_NUMBERS = {"kl_weight": checked_weight, "variance_weight": checked_weight}
+_NUMBERS = {
+    **dict.fromkeys(["kl_weight", "variance_weight"], checked_weight),
+    **dict.fromkeys(["elbo_weight", "robustness"], checked_share),
+}
 _Loss = TypeVar("_Loss", bound=type)
 
 
@@ -52,9 +55,12 @@ class PointwiseLoss(Stored, ELBO):
     :param data_sites: The observed sites or factors that are data. Others count as prior.
     :param compile: Compile loss and gradient into one graph, with torch's inductor.
     :param particle_chunk: Keep the activations of only this many particles in memory.
+    :param robustness: From 0 to 1. Weighs each point by its likelihood to this power, so that
+        outliers count less. 0.03 suits points of one value.
     """
 
     _is_changed: bool
+    robustness = 0.0  # for losses that were stored without one
 
     def __init__(
         self,
@@ -74,6 +80,7 @@ class PointwiseLoss(Stored, ELBO):
         data_sites: Iterable[str] | None = None,
         compile: bool = False,
         particle_chunk: int | None = None,
+        robustness: float = 0.0,
     ) -> None:
         if hasattr(self, "_bound"):
             raise TypeError(
@@ -94,7 +101,7 @@ class PointwiseLoss(Stored, ELBO):
         self.vectorize_particles: Any = vectorize_particles
         if bound is not _OF_SUBCLASS:
             self.bound = bound
-        self.kl_weight = kl_weight
+        self.kl_weight, self.robustness = kl_weight, robustness
         self.data_plates, self.data_sites = Selection.of(data_plates, data_sites)
         self.compile, self.particle_chunk = compile, particle_chunk
         self._restore({})
@@ -159,7 +166,9 @@ class PointwiseLoss(Stored, ELBO):
 
     def _objective(self) -> Objective:
         selection = Selection.of(self.data_plates, self.data_sites)
-        return Objective(self._checked_bound(), self.kl_weight, selection)
+        return Objective(
+            self._checked_bound(), self.kl_weight, selection, self.robustness, self.robustness > 0
+        )
 
     def _settings(self) -> Settings:
         vectorize, chunk = self.vectorize_particles, self.particle_chunk
@@ -277,16 +286,27 @@ class PACmBayes(PointwiseLoss):
 
     .. math::
 
-        \text{loss} = -\sum_i w_i \log \operatorname{mean}_k e^{l_{ki}} + \mathrm{KL}(q \,\|\, p)
+        \text{loss} = -\sum_i w_i \left[(1 - \varepsilon) \log \operatorname{mean}_k e^{l_{ki}}
+        + \varepsilon \operatorname{mean}_k l_{ki}\right] + \mathrm{KL}(q \,\|\, p)
 
-    For local latents this is the importance-weighted bound, and with one particle the ELBO. It
-    takes the arguments of :class:`PointwiseLoss`, without ``bound``.
+    With :math:`\varepsilon = 0` this is the loss of Morningstar, Alemi and Dillon (2020),
+    arXiv:2010.09629, and for local latents the importance-weighted bound. That can ruin the
+    predictive mean. A small :math:`\varepsilon` keeps nearly all the gain without the harm::
 
-    Morningstar, Alemi and Dillon (2020), arXiv:2010.09629.
+        svi = SVI(model, guide, Adam({"lr": 0.01}), loss=PACmBayes(elbo_weight=0.1))
+
+    It takes the arguments of :class:`PointwiseLoss`, without ``bound``, and this one:
+
+    :param elbo_weight: :math:`\varepsilon`, from 0 to 1, where 1 gives the ELBO.
     """
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    elbo_weight = 0.0  # for losses that were stored without one
+
+    def __init__(self, *args: Any, elbo_weight: float = 0.0, **options: Any) -> None:
+        self.elbo_weight = elbo_weight
         super().__init__(*args, bound=_OF_SUBCLASS, **options)
 
     def _checked_bound(self) -> bounds.Bound:
-        return bounds.LogMeanExp()
+        if self.elbo_weight in (0, 1):  # the other term may be infinite, and is not computed
+            return bounds.Bound() if self.elbo_weight else bounds.LogMeanExp()
+        return bounds.Blend(self.elbo_weight)

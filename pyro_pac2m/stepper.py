@@ -31,6 +31,7 @@ class Stepper:
         self.has_advised = False
         self.compiler: Compiler | None = None
         self._runners = Runners()
+        self._robust_steps: int | None = 0
         self.configure(objective, settings, compiles=False)
 
     def configure(self, objective: Objective, settings: Settings, compiles: bool) -> None:
@@ -79,7 +80,7 @@ class Stepper:
                 )
         if math.isnan(value):
             warn(advice.nan_message(estimate.particles.sites), UserWarning)
-        self.summands = estimate.summands
+        self._keep(estimate.summands)
         return loss, value
 
     def compiled(self, call: Call) -> "KnownGradients | None":
@@ -97,8 +98,18 @@ class Stepper:
         with Restoring():
             result = self.compiler.step(call, self._form, self._weights, self._fixed_step)
         if result is not None:
-            self.summands = Summands(*result.reported)
+            self._keep(Summands(*result.reported))
         return result
+
+    def _keep(self, summands: Summands) -> None:
+        self.summands = summands
+        if self.objective.is_robust and self._robust_steps is not None:
+            steps = self._robust_steps = self._robust_steps + 1
+            if steps & (steps - 1) == 0 or steps % 256 == 0:  # the check waits for the device
+                robustness = float(self.objective.robustness)
+                if message := advice.concentration_message(summands, robustness):
+                    self._robust_steps = None
+                    warn(message)
 
     def _fixed_step(self, call: Call) -> "TensorStep | None":
         """The step on the engine that has been chosen, or None while there is none."""

@@ -2,13 +2,18 @@
 
 import torch
 
+from pyro_pac2m.bounds import robust_factors
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.messages import first_line
 from pyro_pac2m.objective.step import Estimate
+from pyro_pac2m.objective.terms import Summands
 from pyro_pac2m.structure.analysis import analyse
 from pyro_pac2m.structure.program import Call
 from pyro_pac2m.structure.roles import Role
 from pyro_pac2m.structure.sites import Kind, Site
+
+# Robust weights are too concentrated if their effective number falls below this share.
+_LEAST_SHARE, _LEAST_POINTS = 0.1, 8
 
 
 def why_no_gain(call: Call, estimate: Estimate) -> str | None:
@@ -90,4 +95,19 @@ def memory_message(error: Exception, settings: Settings) -> str:
     return (
         f"A step that holds {held} particles at a time ran out of memory ({first_line(error)}). "
         f"{cure} smaller batches or fewer particles."
+    )
+
+
+def concentration_message(summands: Summands, robustness: float) -> str | None:
+    """Says so if robustness has left nearly all the weight on a few points."""
+    weight = summands.weight
+    robust = weight * robust_factors(summands.log_lik, weight, robustness)
+    before, after = (float(w.sum().square() / w.square().sum()) for w in (weight, robust))
+    if not (before >= _LEAST_POINTS and after < 1 + _LEAST_SHARE * before):
+        return None
+    return (
+        f"robustness={robustness:g} puts nearly all the weight on about {after:.1f} of these "
+        f"{before:.0f} points, because their log-likelihoods lie far apart. Lower it: for points "
+        "of many values, such as images, divide it by their number. If the fit has only just begun "
+        "far from the data, raise it from zero during training."
     )

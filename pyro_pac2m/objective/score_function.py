@@ -18,11 +18,12 @@ def score_surrogate(
     description: Description,
     kl_weight: Tensor | float,
     bound: Bound,
+    factors: Tensor | None,
 ) -> Tensor | None:
     """A term whose gradient, added to the bound's pathwise one, makes that unbiased.
 
     The mean term gets Trace_ELBO's plate-wise estimator. The correction gets one of its own, from
-    how much each particle adds to it at each point.
+    how much each particle adds to it at each point. The robust ``factors`` count as constants.
     """
     placements = points.layout.placements
     scored = [p for p in placements if p.site.score_function is not None]
@@ -33,7 +34,7 @@ def score_surrogate(
         # An impossible draw must not make NaN of a bound that the other particles keep finite.
         finite = replace(points.layout, placements=list(map(_made_finite, placements)))
         rewards = _mean_term_rewards(finite.placements, description, kl_weight, count)
-        gains = _correction_rewards(points, finite, bound)
+        gains = _correction_rewards(points, finite, bound, factors)
     # Where a latent reaches other cells of a plate, a draw can affect all of that plate's rewards.
     crossed = set(description.mixed.values())
     total = points.kl.new_zeros(())
@@ -89,15 +90,18 @@ def _mean_term_rewards(
     return rewards
 
 
-def _correction_rewards(points: Points, finite: Layout, bound: Bound) -> dict[Plates, Tensor]:
+def _correction_rewards(
+    points: Points, finite: Layout, bound: Bound, factors: Tensor | None
+) -> dict[Plates, Tensor]:
     log_lik = points.log_lik.detach()
-    if type(bound) is Bound or len(log_lik) == 1:
+    if (type(bound) is Bound and factors is None) or len(log_lik) == 1:
         return {}
     counted = assemble(finite, len(log_lik)).log_lik
     in_mean_term = counted.mean(0) - mean_without_each(counted)
     # Where a baseline is infinite, zero serves. Where the bound is, there is no gradient to have.
     advantage = bound.advantage(log_lik)
     advantage = advantage.where(advantage.isfinite(), bound(log_lik).nan_to_num(0.0, 0.0, 0.0))
+    advantage = advantage if factors is None else advantage * factors
     weighted = (advantage - in_mean_term) * points.weight
     return {
         plates: weighted[:, points.spans[key]].reshape(len(weighted), *cell_shape(plates))

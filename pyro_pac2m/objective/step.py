@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_pac2m.bounds import Bound
+from pyro_pac2m.bounds import Bound, robust_factors
 from pyro_pac2m.engines.runner import Particles
 from pyro_pac2m.objective.score_function import score_surrogate
 from pyro_pac2m.objective.terms import Summands
@@ -40,16 +40,20 @@ class Objective:
     bound: Bound
     kl_weight: Tensor | float = 1.0
     selection: Selection = Selection()
+    robustness: Tensor | float = 0.0
+    #: Whether that is above zero, which in a graph its value cannot tell.
+    is_robust: bool = False
 
     def weights(self) -> dict[str, Any]:
         """The numbers that a user may change on every step, by name."""
         of_bound = {name: getattr(self.bound, name) for name in self.bound.annealed}
-        return {"kl_weight": self.kl_weight, **of_bound}
+        return {"kl_weight": self.kl_weight, "robustness": self.robustness, **of_bound}
 
     def with_weights(self, weights: dict[str, Any]) -> "Objective":
         """The same objective, with other values for its :meth:`weights`."""
         of_bound = {name: weights[name] for name in self.bound.annealed}
-        return replace(self, bound=replace(self.bound, **of_bound), kl_weight=weights["kl_weight"])
+        own = {name: weights[name] for name in ("kl_weight", "robustness")}
+        return replace(self, bound=replace(self.bound, **of_bound), **own)
 
     def points(self, particles: Particles) -> Points:
         """Each point's log-likelihood under each particle."""
@@ -68,12 +72,16 @@ class Objective:
         bound = self.bound.for_ensemble() if particles.program.ensemble_size else self.bound
         points = self.points(particles)
         per_point, kl = bound(points.log_lik), points.kl.mean()
+        factors = None
+        if self.is_robust:
+            factors = robust_factors(points.log_lik, points.weight, self.robustness)
+            per_point = factors * per_point.masked_fill(factors == 0, 0.0)  # even if it is -inf
         loss = self.kl_weight * kl - (points.weight * per_point).sum()
         outside_points = kl.new_zeros(())
         if points.outside_points is not None:
             outside_points = points.outside_points.mean()
             loss = loss - outside_points
-        surrogate = score_surrogate(points, particles.description, self.kl_weight, bound)
+        surrogate = score_surrogate(points, particles.description, self.kl_weight, bound, factors)
         if surrogate is not None:
             loss = loss - _GradientOnly.apply(surrogate)
         summands = (points.log_lik, points.weight, per_point, kl, outside_points)

@@ -16,7 +16,7 @@ class Terms(NamedTuple):
 
     #: The ELBO's data term, with log p - log q of the local latents.
     expected_log_likelihood: Tensor
-    #: What the bound adds to that, ``variance_weight`` included.
+    #: What the bound adds to that, with ``variance_weight`` and ``robustness``.
     correction: Tensor
     #: The parameters' KL divergence from the prior, less the regularisers.
     kl: Tensor

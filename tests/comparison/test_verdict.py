@@ -69,7 +69,9 @@ def test_harm_from_one_huge_error_is_named_though_a_t_test_misses_it():
     result = comparison(ELBO=(noise(), errors), a=(noise() + 2, ruined), b=(noise() + 1, errors))
     assert result.winners == ["a", "b"] and result.best == "b"
     size = f"{math.sqrt(float((ruined**2).mean() / (errors**2).mean())):.0f} times"
-    assert all(words in result.verdict for words in ("But a harms", size, "ship b"))
+    assert all(
+        words in result.verdict for words in ("But a harms", size, "elbo_weight=0.1", "ship b")
+    )
 
 
 @pytest.mark.parametrize(("factor", "is_harm"), [(1.04, False), (1.15, True), (0.5, False)])

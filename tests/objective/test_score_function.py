@@ -28,6 +28,10 @@ CASES = {
         partial(PAC2Bayes, tight=False, log_max=3.0),
         partial(paper_formula, tight=False, log_max=3.0),
     ),
+    "blend": (
+        partial(PACmBayes, elbo_weight=0.3),
+        lambda log_lik: 0.7 * FORMULAS[PACmBayes](log_lik) + 0.3 * log_lik.mean(),
+    ),
     "PACm": (PACmBayes, FORMULAS[PACmBayes]),
 }
 
@@ -94,6 +98,7 @@ def exact_objective(formula, outcome, logits, slope):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("spelling", "count"), [("plate", 3), ("sequential", 2), ("auxiliary", 2)])
 def test_the_expected_gradient_is_exact(name, spelling, count):
+    count = count if name in ("PAC2", "custom") else 2  # only a variance needs three for a baseline
     make, formula = CASES[name]
     model, guide, params = make_problem(spelling)
     loss = make(count, vectorize_particles=False, kl_weight=0.5)
