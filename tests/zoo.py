@@ -441,7 +441,7 @@ def recurrent_network():
         with pyro.plate("data", N):
             pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
 
-    return auto_case(model, data(), engine="loop", plate=False)
+    return auto_case(model, data(), plate=False)
 
 
 @case

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import pyro
+from pyro.infer.autoguide.effect import AutoMessenger
+from pyro.ops.special import _SafeLog
 from pyro.optim import PyroOptim
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.subsample_messenger import SubsampleMessenger
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions.dirichlet import _Dirichlet
 
@@ -24,6 +27,8 @@ ENUMERATION_DIM, ENUMERATED_BY_DIM = "_enumerate_dim", "_dim_to_id"
 DIM_NAMES = "_pyro_dims"
 #: The autograd function behind Dirichlet's and Beta's draws.
 DIRICHLET: Any = _Dirichlet
+#: The one behind ``safe_log``, which hidden Markov models use.
+SAFE_LOG: Any = _SafeLog
 
 
 def mask_of(masked_distribution: Any) -> Tensor | bool:
@@ -46,6 +51,27 @@ def fresh_copy(optim: PyroOptim) -> PyroOptim:
     optim = copy.copy(optim)
     optim.optim_objs, optim.grad_clip, optim._state_waiting_to_be_consumed = {}, {}, {}
     return optim
+
+
+def on_known_sites(guide: Any) -> Any:
+    """The guide, or for a messenger guide one that leaves alone the sites that it has not trained.
+
+    Such a guide takes any unobserved site for a latent, also one that is to be predicted.
+    """
+    if not isinstance(guide, AutoMessenger):
+        return guide
+    names = [name.removesuffix("_unconstrained") for name, _ in guide.named_parameters()]
+    known = {name.partition(".")[2] for name in names}
+    if not known:
+        return guide
+
+    def is_new(msg: Any) -> bool:
+        is_latent = msg["type"] == "sample" and not (msg["is_observed"] or site_is_subsample(msg))
+        return is_latent and msg["name"] not in known
+
+    restricted = object.__new__(type(guide))
+    vars(restricted).update(vars(guide), _model=(pyro.poutine.block(guide.model, is_new),))
+    return restricted
 
 
 def widen_plate(message: Any, indices: Tensor) -> None:

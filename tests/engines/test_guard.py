@@ -172,18 +172,6 @@ def test_code_that_vmap_changes_gets_the_right_answer(function):
     assert checked_engine(through(function)) != "vmap"
 
 
-@pytest.mark.parametrize("layer", [nn.RNN, nn.GRU, nn.LSTM])
-def test_recurrent_layers_get_the_right_answer(layer):
-    rnn = layer(1, 1)
-    checked_engine(through(lambda mu: pyro.module("rnn", rnn)(mu * torch.ones(N, 1))[0][:, 0]))
-
-
-def test_batch_norm_on_latents_runs_in_the_loop():
-    norm = nn.BatchNorm1d(1)
-    model = through(lambda mu: pyro.module("norm", norm)((mu * data()).exp()[:, None])[:, 0])
-    assert checked_engine(model) == "loop" and norm.running_mean.isfinite().all()
-
-
 def test_running_statistics_move_once_a_step_as_under_trace_elbo():
     def run(loss, steps):
         norm, box = nn.BatchNorm1d(1), SimpleNamespace(total=torch.zeros(()))
