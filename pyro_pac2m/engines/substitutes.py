@@ -32,6 +32,14 @@ def _is_valid(func: Any, tensor: Tensor) -> bool:
     return func(vmap.unbatch(tensor).all() if is_validation else tensor)
 
 
+def _set_item(func: Any, tensor: Tensor, key: Any, value: Any) -> Any:
+    """``tensor[mask] = number``, as in ``Multinomial.log_prob``."""
+    is_mask = isinstance(key, Tensor) and key.dtype is torch.bool and vmap.is_batched(key)
+    if not (is_mask and isinstance(value, int | float)):
+        return func(tensor, key, value)
+    tensor.masked_fill_(key[(..., *[None] * (tensor.dim() - key.dim()))], value)
+
+
 def _batch_norm(
     func: Any, x: Tensor, mean: Tensor | None, variance: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:
@@ -75,6 +83,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.new: _new,
     Tensor.data.__get__: _data,  # type: ignore[attr-defined]
     Tensor.__bool__: _is_valid,
+    Tensor.__setitem__: _set_item,
     torch.nn.functional.batch_norm: _batch_norm,
     **{getattr(torch, kind): partial(_recurrent_layer, kind) for kind in _RECURRENT},
     **{getattr(torch, f"{kind}_cell"): partial(_recurrent_cell, kind) for kind in _RECURRENT},

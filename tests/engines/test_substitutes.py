@@ -94,6 +94,15 @@ def test_running_statistics_take_in_the_particles_mean_once_per_step(momentum):
     assert got["num_batches_tracked"] == 1
 
 
+def test_a_multinomial_likelihood():
+    def model(y):
+        logits = standard("logits", 3)
+        with pyro.plate("data", N):
+            pyro.sample("y", dist.Multinomial(5, logits=logits), obs=y)
+
+    assert_fast_and_right(model, dist.Multinomial(5, torch.ones(3)).sample([N]))
+
+
 def test_a_hidden_markov_likelihood():
     def model(y):
         emission = dist.Normal(standard("means", 2), 1.0)
