@@ -2,10 +2,14 @@
 
 from pyro_pac2m._internals.stored import _blank, register_old_modules  # noqa: F401
 from pyro_pac2m.comparison.compare import compare
+from pyro_pac2m.comparison.tune import tune
+from pyro_pac2m.diagnosis.diagnose import diagnose
 from pyro_pac2m.ensemble import AutoEnsemble
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes, PointwiseLoss
 from pyro_pac2m.messages import PAC2Warning
 from pyro_pac2m.scoring.evaluate import evaluate, log_likelihood
+from pyro_pac2m.scoring.predict import predict
+from pyro_pac2m.scoring.to_arviz import to_arviz
 from pyro_pac2m.training.fit import fit
 
 register_old_modules()
@@ -19,7 +23,11 @@ __all__ = [
     "PACmBayes",
     "PointwiseLoss",
     "compare",
+    "diagnose",
     "evaluate",
     "fit",
     "log_likelihood",
+    "predict",
+    "to_arviz",
+    "tune",
 ]

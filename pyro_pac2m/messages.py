@@ -56,3 +56,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     """On the CPU, torch raises a plain RuntimeError for that."""
     is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
     return is_typed or (isinstance(error, RuntimeError) and "t allocate memory" in str(error))
+
+
+def pyplot() -> Any:
+    """Imported when asked for, since it is an extra."""
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError as error:
+        raise ImportError(
+            "Plotting needs matplotlib, the `plot` extra of pyro-pac2m: pip install matplotlib"
+        ) from error
+    return plt

@@ -41,6 +41,10 @@ class Stepper:
         #: All that shapes a graph. The weights do not, since they are among its inputs.
         self._form = objective.with_weights(dict.fromkeys(self._weights)), settings
 
+    def step_for(self, call: Call) -> Step:
+        """The eager step, for calls like this one."""
+        return Step(self.objective, self._runners.get(call, self._settings).run)
+
     def eager(
         self, call: Call, backward: bool = False, retain_graph: bool | None = None
     ) -> tuple[Tensor, float]:
@@ -58,9 +62,8 @@ class Stepper:
         return loss, value
 
     def _forward(self, call: Call) -> tuple[Tensor, float]:
-        runner = self._runners.get(call, self._settings)
         with Restoring():
-            estimate = Step(self.objective, runner.run)(call)
+            estimate = self.step_for(call)(call)
             has_correction = type(self.objective.bound) is not Bound
             if not self.has_advised and estimate.particles.count > 1 and has_correction:
                 message, self.has_advised = advice.why_no_gain(call, estimate), True
@@ -118,9 +121,8 @@ class Stepper:
 
     def explain(self, call: Call) -> Explanation:
         """How the call is read, found without moving the random state."""
-        runner = self._runners.get(call, self._settings)
         with Restoring(), PrivateStream():
-            estimate = Step(self.objective, runner.run)(call)
+            estimate = self.step_for(call)(call)
             points, count = estimate.points, estimate.particles.count
             warning = advice.why_no_gain(call, estimate) if count > 1 else None
         return Explanation(

@@ -27,4 +27,6 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
 def test_the_public_names():
     """A name that has been released stays."""
     losses = {"PAC2Bayes", "PACmBayes", "PointwiseLoss", "PAC2Warning", "AutoEnsemble"}
-    assert set(pyro_pac2m.__all__) == losses | {"fit", "log_likelihood", "evaluate", "compare"}
+    functions = {"fit", "log_likelihood", "evaluate", "compare"}
+    functions |= {"predict", "to_arviz", "tune", "diagnose"}
+    assert set(pyro_pac2m.__all__) == losses | functions

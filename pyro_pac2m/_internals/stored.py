@@ -21,6 +21,7 @@ _HOMES = {
     "Terms": "objective.terms",
     "Explanation": "structure.explanation",
     "Evaluation": "scoring.evaluate",
+    "Diagnosis": "diagnosis.result",
     "Fit": "training.result",
     "InStore": "training.stores",
     "Comparison": "comparison.result",

@@ -58,10 +58,14 @@ def error_of_sum(scores: pd.Series, units: np.ndarray | None) -> float:
 
 
 def paired(
-    scores: pd.Series, others: pd.Series, units: np.ndarray | None, noise: float
+    scores: pd.Series, others: pd.Series, units: np.ndarray | None, noise: float, trimmed: float
 ) -> Difference:
-    """A point that is impossible under both counts as a tie."""
+    """A point that is impossible under both counts as a tie, and so do the ``trimmed`` ends."""
     differences = (scores - others).mask(scores == others, 0.0)
+    if ends := math.ceil(trimmed * len(differences)):
+        ranks = differences.rank(method="first")
+        differences = differences.where((ends < ranks) & (ranks <= len(ranks) - ends), 0.0)
+        noise = 0.0  # which the points at the ends dominate
     gain = (
         float(differences.sum()) if differences.abs().max() < math.inf else _infinite(differences)
     )

@@ -4,6 +4,8 @@ from typing import Any
 
 import pandas as pd
 
+from pyro_pac2m.messages import pyplot
+
 
 def plot_comparison(
     table: pd.DataFrame,
@@ -12,14 +14,7 @@ def plot_comparison(
     reference: str,
 ) -> Any:
     """Three panels: the gains, the calibration and the training curves."""
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError as error:
-        raise ImportError(
-            "Plotting needs matplotlib, the `plot` extra of pyro-pac2m: pip install matplotlib"
-        ) from error
-
-    figure, (gains, calibration, training) = plt.subplots(
+    figure, (gains, calibration, training) = pyplot().subplots(
         1, 3, figsize=(13, 4), layout="constrained"
     )
     colours = {name: f"C{i}" for i, name in enumerate(history["name"].unique())}

@@ -92,13 +92,15 @@ class Comparison(Stored):
             *(harms, infinite, self._caveats()),
         ).verdict()
 
-    def difference(self, name: Any, other: Any) -> evidence.Difference:
+    def difference(self, name: Any, other: Any, trimmed: float = 0.0) -> evidence.Difference:
         """The paired difference of two rows. It is for the package's own use."""
         with np.errstate(invalid="ignore"):
             by_seed = self._totals[name] - self._totals[other]
             seeds = by_seed.std(ddof=1) / math.sqrt(len(by_seed)) if len(by_seed) > 1 else 0.0
         noise = math.hypot(*np.nan_to_num([seeds, self._mcse(name), self._mcse(other)]))
-        return evidence.paired(self.pointwise[name], self.pointwise[other], self._units, noise)
+        return evidence.paired(
+            self.pointwise[name], self.pointwise[other], self._units, noise, trimmed
+        )
 
     def harm(self, name: Any) -> tuple[str, float] | None:
         """The site whose mean the row harms, and by what factor. For the package's own use."""

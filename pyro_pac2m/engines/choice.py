@@ -28,6 +28,8 @@ class Settings:
     max_plate_nesting: float = math.inf
     is_training: bool = True
     reports_loop: bool = True
+    #: The guard compares densities, so it cannot vouch for other values under the plate.
+    allows_plate: bool = True
 
 
 class Choice(NamedTuple):
@@ -82,7 +84,8 @@ def _candidates(
         objections["vmap"] = Objection(_report_missing(name))
     if name or program.needs_plate:
         vmaps = []
-    return [ParticlePlate(), *vmaps] if settings.vectorize else [*vmaps, ParticlePlate()]
+    plate = [ParticlePlate()] if settings.allows_plate else []
+    return [*plate, *vmaps] if settings.vectorize else [*vmaps, *plate]
 
 
 @cache

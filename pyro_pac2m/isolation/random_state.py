@@ -73,6 +73,10 @@ class PrivateStream(Scope, DispatchMode):
         DispatchMode.__exit__(self, *exception)
         Scope.__exit__(self)
 
+    def reseed(self, seed: int) -> None:
+        """Start again from ``seed``."""
+        self._start, self._generators = seed, {}
+
     def generator(self, device: torch.device) -> torch.Generator:
         """The generator for tensors on ``device``."""
         if device not in self._generators:

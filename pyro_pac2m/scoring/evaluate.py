@@ -141,8 +141,9 @@ def log_likelihood(
         keep the guide's values for the past and go on from there, and only the future is scored.
     :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
     """
-    earlier = None if past is None else batches_for(guide, past, convert, "past")
-    request = Request.of(local, data_plates, data_sites, from_prior, earlier, replicates=False)
+    request = Request.of(local, data_plates, data_sites, from_prior, replicates=False)
+    if past is not None:
+        request = request.with_past(batches_for(guide, past, convert, "past"))
     with Restoring(), Seeded(seed):
         stream = Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
         stream.feed(matrix := Matrix(stream.num_samples))
@@ -168,8 +169,9 @@ def evaluate(
     The arguments are those of :func:`log_likelihood`. A :class:`PAC2Warning` says when more draws
     would change the answer.
     """
-    earlier = None if past is None else batches_for(guide, past, convert, "past")
-    request = Request.of(local, data_plates, data_sites, from_prior, earlier)
+    request = Request.of(local, data_plates, data_sites, from_prior)
+    if past is not None:
+        request = request.with_past(batches_for(guide, past, convert, "past"))
     result = score(model, guide, batches_for(guide, data, convert), num_samples, request, seed)
     if note := coverage_note(result.sums):
         warn(note)

@@ -30,6 +30,7 @@ def fair_recipe(call: Call, request: Request, trial: Trial, seen: Recording) -> 
         raise ValueError("The model observes nothing in these data, so there is no score.")
     if not request.predicts and request.selection.sites is None:
         _warn_of_lost_data(layout, seen.description)
+    latents = [p for p in layout.placements if p.site.kind is Kind.LATENT]
     chosen = _named_latents(request.from_prior, sites, seen.description)
     recipe = Recipe(
         whole_plates=trial.whole_plates,
@@ -38,6 +39,8 @@ def fair_recipe(call: Call, request: Request, trial: Trial, seen: Recording) -> 
         continues=trial.continues,
         from_prior=chosen,
         weighs_guide=False,
+        predicts=request.predicts,
+        shared=frozenset(p.site.name for p in latents if p.role is not Role.LOCAL),
         replicated=frozenset(trial.replicable & data if request.replicates else ()),
     )
     if trial.continues:
@@ -45,12 +48,11 @@ def fair_recipe(call: Call, request: Request, trial: Trial, seen: Recording) -> 
     if trial.continues or request.is_training_data:
         return recipe
 
-    latents = [p for p in layout.placements if p.site.kind is Kind.LATENT]
     local = frozenset(p.site.name for p in latents if p.role is Role.LOCAL) - chosen
     parameters = {p.site.name for p in latents} - local - chosen
     tracked = parameters if error else parameters & guided
     _check_sizes(parameters & guided, layout, seen)
-    check_row_latents(call, trial, seen, layout, tracked, request.has_new_rows)
+    check_row_latents(call, seen, layout, tracked, request.has_new_rows)
     if not request.predicts:
         _check_held_out(parameters & guided, data, seen.description)
     if error is not None and parameters - guided:
@@ -58,8 +60,12 @@ def fair_recipe(call: Call, request: Request, trial: Trial, seen: Recording) -> 
     if request.local != "prior" and local:
         try:
             _check_proposals(local if error else local & guided, local, error, seen, request)
-            # No replicates, since the proposal has seen the answer.
-            return replace(recipe, weighs_guide=True, replicated=frozenset())
+            # A score then has no replicates, since the proposal has seen the answer.
+            return (
+                recipe
+                if request.predicts
+                else replace(recipe, weighs_guide=True, replicated=frozenset())
+            )
         except ValueError:
             if request.local == "guide":
                 raise

@@ -1,5 +1,6 @@
 """Handlers that make a model that was written for training show each test point once, as it is."""
 
+import hashlib
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +12,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_pac2m._internals.pyro_runtime import ENUMERATED_BY_DIM, BeforeReparam, widen_plate
+from pyro_pac2m.isolation.random_state import PrivateStream
 from pyro_pac2m.structure.distributions import core
 
 
@@ -121,3 +123,21 @@ def _fits(value: Any, message: Any) -> bool:
         if size != needed[dim] and not may_differ:
             return False
     return True
+
+
+class SiteSeeds(Messenger):
+    """Gives the ``shared`` latents the same draws in every batch, and all else different ones."""
+
+    def __init__(self, shared: Collection[str], seed: int, batch: int) -> None:
+        super().__init__()
+        self._shared, self._seed, self._batch = shared, seed, batch
+
+    def _pyro_sample(self, msg: Any) -> None:
+        self._reseed(msg["name"], msg["name"] in self._shared)
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        self._reseed(f"after {msg['name']}", False)
+
+    def _reseed(self, name: str, is_shared: bool) -> None:
+        key = f"{self._seed} {name} {'' if is_shared else self._batch}"
+        PrivateStream.innermost().reseed(int(hashlib.sha256(key.encode()).hexdigest()[:15], 16))

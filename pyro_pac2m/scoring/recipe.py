@@ -8,6 +8,7 @@ from pyro import poutine
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 
+from pyro_pac2m._internals.pyro_runtime import on_known_sites
 from pyro_pac2m.scoring import future, replicates
 from pyro_pac2m.scoring.handlers import (
     GuideFinished,
@@ -43,6 +44,10 @@ class Recipe(Tracer):
     guide_call: Call | None = None
     #: Whether those are the training data, which the model's arguments extend.
     continues: bool = False
+    #: Whether to keep each site's value, and in place of replicates, whole draws.
+    predicts: bool = False
+    #: The latents that are the same for all points.
+    shared: Names = frozenset()
 
     def trace(
         self, call: Call, plate: Context, enumeration: Messenger | None, around_model: Any
@@ -56,6 +61,7 @@ class Recipe(Tracer):
         """The guide's sites that count. An error is added to ``failures``, if that is given."""
         _, guide, args, kwargs = self.guide_call or call
         recorder = GuideRecorder(self.stop_after, isinstance(poutine.unwrap(guide), Messenger))
+        guide = on_known_sites(guide) if self.predicts else guide
         try:
             if self.stop_after != frozenset():
                 with suppress(GuideFinished), recorder, plate(), WholePlates(self.whole_plates, {}):
@@ -92,7 +98,9 @@ class Recipe(Tracer):
     def finish(self, site: Site, message: Any, lift: Lift) -> None:
         if past := _past_of(site, message, lift):
             future.leave_future(site, past)
-        if site.name in self.replicated:
+        if self.predicts:
+            site.extras = replicates.values(message, lift, site.name in self.replicated)
+        elif site.name in self.replicated:
             site.extras = replicates.draw(message, lift, site.present)
 
 
@@ -125,7 +133,7 @@ class Trial(Recipe):
             future.check_extends(site, past)
             is_whole = not future.has_grown(site, past)
         is_plain = is_whole and site.value is not None and not site.enum_ids
-        if is_plain and replicates.is_possible(message):
+        if is_plain and replicates.is_possible(message, as_given=not self.predicts):
             self.replicable.add(site.name)
 
 

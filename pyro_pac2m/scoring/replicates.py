@@ -12,13 +12,15 @@ from pyro_pac2m.structure.distributions import core, factorise
 from pyro_pac2m.structure.sites import Lift
 
 
-def is_possible(message: Any) -> bool:
-    """Whether the site can draw values like those observed."""
+def is_possible(message: Any, as_given: bool) -> bool:
+    """Whether the site can draw values, and if ``as_given``, values like those observed."""
     inner, value = core(message["fn"]), message["value"]
     try:
         observed = draw(message, lambda tensor, _: tensor.unsqueeze(0), None)["observed"]
     except (RuntimeError, AttributeError, AssertionError, TypeError, ValueError):
         return False
+    if not as_given:
+        return True
     if isinstance(inner, Multinomial | DirichletMultinomial):  # log_prob ignores total_count
         return bool((value.sum(-1) == inner.total_count).all())
     has_fractions = isinstance(inner, Bernoulli) and bool((observed.nan_to_num().frac() != 0).any())
@@ -53,6 +55,18 @@ def draw(message: Any, lift: Lift, present: Tensor | None) -> dict[str, Tensor]:
         mean = lift(mean.unsqueeze(-1).expand(shape[:-1] + (1,)), event_dims + 1)
         extras["mean"] = mean.reshape(len(mean), -1, 1)
     return extras
+
+
+def values(message: Any, lift: Lift, redraws: bool) -> dict[str, Tensor]:
+    """The site's ``value``, and if it ``redraws``, a fresh ``draw`` of the same shape."""
+    fn, value = message["fn"], message["value"]
+    if not isinstance(value, Tensor):
+        return {}
+    found = {"value": lift(value, 0)}
+    if redraws:
+        cells = value.shape[: value.dim() - len(fn.event_shape)]
+        found["draw"] = lift(fn.expand(torch.broadcast_shapes(fn.batch_shape, cells)).sample(), 0)
+    return found
 
 
 def _mean(fn: Any) -> Tensor | None:

@@ -1,6 +1,6 @@
 """What the user wants scored or predicted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pyro_pac2m.arguments import checked_names
@@ -35,14 +35,16 @@ class Request:
         data_plates: Any,
         data_sites: Any,
         from_prior: Any,
-        past: Batches | None = None,
         **knowledge: bool,
     ) -> "Request":
         """From the public arguments, checked."""
         if local not in ("prior", "guide", "either"):
             raise ValueError(f"local must be 'prior', 'guide' or 'either', not {local!r}.")
-        if past is not None and past.single is None:
-            raise TypeError("past must be one call's arguments, a tuple or a dict, not batches.")
         names = checked_names("from_prior", from_prior, least=0) or ()
-        selection = Selection.of(data_plates, data_sites)
-        return cls(local, selection, names, None if past is None else past.single, **knowledge)
+        return cls(local, Selection.of(data_plates, data_sites), names, None, **knowledge)
+
+    def with_past(self, past: Batches) -> "Request":
+        """The request for data that extend ``past``."""
+        if past.single is None:
+            raise TypeError("past must be one call's arguments, a tuple or a dict, not batches.")
+        return replace(self, past=past.single)

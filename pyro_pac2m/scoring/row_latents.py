@@ -3,23 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import warn
-from pyro_pac2m.scoring.recipe import Trial
+from pyro_pac2m.scoring.rows import num_rows, with_more_rows
 from pyro_pac2m.structure.analysis import Recording
 from pyro_pac2m.structure.plates import cell_shape
-from pyro_pac2m.structure.program import Call
+from pyro_pac2m.structure.program import Call, Program
 from pyro_pac2m.structure.roles import Layout, Role
 from pyro_pac2m.structure.sites import Kind, Site
-from pyro_pac2m.tensors import map_tensors
-
-# Rows to add when looking for latents that grow with the data. Most lengths of a cycle divide it.
-_ADDED_ROWS = 840
 
 
 class TrainingLatents(ValueError):
@@ -27,7 +21,7 @@ class TrainingLatents(ValueError):
 
 
 def check_row_latents(
-    call: Call, trial: Trial, seen: Recording, layout: Layout, names: set[str], has_new_rows: bool
+    call: Call, seen: Recording, layout: Layout, names: set[str], has_new_rows: bool
 ) -> None:
     """Refuse the parameters in ``names`` that are tied to rows, and warn of those that may be."""
     data = {p.site.name for p in layout.placements if p.role is Role.DATA}
@@ -36,8 +30,8 @@ def check_row_latents(
     latents = [site for site in modelled if site.name in names and site.kind is Kind.LATENT]
     if not (latents and sites):
         return
-    rows = _num_rows(call, sites)
-    grown = _growing(call, trial, seen, rows, len(sites))
+    rows = num_rows(call, sites)
+    grown = _growing(call, seen.run.program, seen.run.sites, rows)
     num_points = sum(torch.Size(cell_shape(plates)).numel() for plates in layout.groups.values())
     tied = _one_for_each_point(seen, latents, sites) if grown is None else set()
     doubtful: set[str] = set()
@@ -91,30 +85,12 @@ def _cures(names: Iterable[str]) -> str:
     )
 
 
-def _num_rows(call: Call, sites: list[Site]) -> int:
-    """The leading size of the arguments that hold the data."""
-    lengths = {len(tensor) for tensor in call.tensors() if tensor.dim()}
-    sizes = {size for s in sites if s.log_prob is not None for size in s.log_prob.shape[1:]}
-    return max(lengths & (sizes | {len(sites)}) or lengths, default=0)
-
-
-def _growing(
-    call: Call, trial: Trial, seen: Recording, rows: int, num_sites: int
-) -> set[str] | None:
+def _growing(call: Call, program: Program, sites: list[Site], rows: int) -> set[str] | None:
     """The latents that grow when rows are repeated, or None if the model cannot take more rows."""
-
-    def longer(tensor: Tensor) -> Tensor:
-        added = tensor[: 2 if num_sites > 20 else _ADDED_ROWS] if tensor.dim() else tensor
-        return torch.cat([tensor, added]) if tensor.shape[:1] == (rows,) else tensor
-
-    more = Call(call.model, call.guide, *map_tensors(longer, call[2:]))
-    try:
-        with sandbox(call), torch.enable_grad():
-            program = replace(seen.run.program, tracer=replace(trial, guide_call=call))
-            sites = program.run_until_known(more).sites
-    except Exception:
+    more = with_more_rows(call, program, rows, len(sites))
+    if more is None:
         return None
-    before, after = (_sizes(run) for run in (seen.run.sites, sites))
+    before, after = (_sizes(run) for run in (sites, more))
     if before[None] == after[None]:  # the data did not grow, so those arguments do not hold them
         return None
     stems = {_stem(name) for name in after.keys() - before.keys() if name}

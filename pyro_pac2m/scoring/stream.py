@@ -18,25 +18,25 @@ from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner
 from pyro_pac2m.isolation.random_state import PrivateStream
 from pyro_pac2m.isolation.sandbox import sandbox
+from pyro_pac2m.scoring.handlers import SiteSeeds
 from pyro_pac2m.scoring.layout import layout_of
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.survey import survey
-from pyro_pac2m.structure.points import Points, assemble
+from pyro_pac2m.structure.points import assemble
 from pyro_pac2m.structure.program import Call
 from pyro_pac2m.structure.sites import Site
 
 Function = Callable[..., Any]
-# What one chunk may allocate in all. Little of it is alive at one time.
-_CHUNK_BYTES = 200_000_000
-_MAX_CHUNK = 250
 
 
 class Chunk(NamedTuple):
     """One batch under some of the draws."""
 
+    call: Call
     draws: range
     sites: list[Site]
-    points: Points
+    #: None in a prediction.
+    points: Any
 
     def rows(self, tensor: Tensor) -> Tensor:
         """A tensor of these sites or points, with one row for each of the draws."""
@@ -76,12 +76,12 @@ class Stream:
                 args, kwargs = request.past or batch
                 guide(*args, **kwargs)
         with advising(model, batches):
-            self._survey, self._shapes = survey(first, request), first.shapes()
+            self.survey, self._shapes = survey(first, request), first.shapes()
 
         #: An ensemble's members take turns, so each round of this many draws is exact.
-        self.round = self._survey.program.ensemble_size or 1
+        self.round = self.survey.program.ensemble_size or 1
         self.num_samples = math.ceil(num_samples / self.round) * self.round
-        largest = max(1, min(_MAX_CHUNK, _CHUNK_BYTES // max(1, self._survey.allocated)))
+        largest = self.survey.largest_chunk
         self._size = math.ceil(self.num_samples / math.ceil(self.num_samples / largest))
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         seeds = torch.randint(2**62, (self.num_samples,), generator=generator, device="cpu")
@@ -91,23 +91,32 @@ class Stream:
     def feed(self, *reducers: Reducer) -> None:
         """Give every chunk to every reducer."""
         batches, self._unread = self._unread or self._batches, None
-        for batch in batches:
+        for number, batch in enumerate(batches):
             call = Call(*self._pair, *batch)
             if call.shapes() != self._shapes:  # another size may add sites
-                self._survey, self._shapes = survey(call, self._request), call.shapes()
+                self.survey, self._shapes = survey(call, self._request), call.shapes()
                 self._runner = None
-            for chunk in self._chunks(call):
+            for chunk in self._chunks(call, number):
                 for reducer in reducers:
                     reducer.add(chunk)
             for reducer in reducers:
                 reducer.end_batch()
 
-    def _chunks(self, call: Call) -> Iterator[Chunk]:
-        found, size = self._survey, self._size
-        settings = Settings(size, is_training=False, reports_loop=False)
+    def _chunks(self, call: Call, number: int) -> Iterator[Chunk]:
+        found, size, predicts = self.survey, self._size, self._request.predicts
+        settings = Settings(size, is_training=False, reports_loop=False, allows_plate=not predicts)
         runner = self._runner = self._runner or Runner(found.program, settings)
         for start, seed in zip(range(0, self.num_samples, size), self._seeds, strict=True):
+            seeded = call
+            if predicts:
+                seeded = call._replace(
+                    model=SiteSeeds(found.recipe.shared, seed, number)(call.model)
+                )
             with sandbox(call, seed), torch.set_grad_enabled(found.needs_autograd):
-                sites = runner.run(call, range(start, start + size)).sites
-                points = assemble(layout_of(sites, size, found.description, self._request), size)
-            yield Chunk(range(start, min(start + size, self.num_samples)), sites, points)
+                sites = runner.run(seeded, range(start, start + size)).sites
+                points = None
+                if not predicts:
+                    points = assemble(
+                        layout_of(sites, size, found.description, self._request), size
+                    )
+            yield Chunk(call, range(start, min(start + size, self.num_samples)), sites, points)

@@ -7,7 +7,7 @@ import torch
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.scoring.fairness import fair_recipe
 from pyro_pac2m.scoring.layout import PlateDoesNotFit
-from pyro_pac2m.scoring.recipe import Trial
+from pyro_pac2m.scoring.recipe import Recipe, Trial
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.structure.analysis import record
 from pyro_pac2m.structure.description import Description
@@ -15,22 +15,32 @@ from pyro_pac2m.structure.minibatch import Minibatch
 from pyro_pac2m.structure.program import Call, Program
 from pyro_pac2m.structure.sites import Kind
 
+# What one chunk may allocate in all. Little of it is alive at one time.
+_CHUNK_BYTES = 200_000_000
+_MAX_CHUNK = 250
+
 
 @dataclass(frozen=True)
 class Survey:
     """How to score batches of one shape."""
 
+    recipe: Recipe
     program: Program
     description: Description
     needs_autograd: bool
-    #: The bytes that one draw allocates.
-    allocated: int
+    #: How many draws may run at once.
+    largest_chunk: int
 
 
 def survey(call: Call, request: Request) -> Survey:
     """Learn how to score ``call``, or raise why no score would be fair."""
     past = None if request.past is None else Call(call.model, call.guide, *request.past)
-    first = Trial(guide_call=past, continues=past is not None, may_enumerate=not request.predicts)
+    first = Trial(
+        guide_call=past,
+        continues=past is not None,
+        may_enumerate=not request.predicts,
+        predicts=request.predicts,
+    )
     trial, allocated = _fitting_plates(first, call)
     needs_autograd = trial.monitors[-1].calls_autograd
     with sandbox(call), Minibatch(), torch.set_grad_enabled(needs_autograd):
@@ -38,8 +48,10 @@ def survey(call: Call, request: Request) -> Survey:
         is_given_enumerated = any(s.kind is Kind.LATENT and s.enum_ids for s in seen.run.sites)
         if request.local != "guide" and is_given_enumerated:  # drawing it needs a value of that
             seen = record(Program(trial := replace(trial, may_enumerate=False)), call)
-    program = replace(seen.run.program, tracer=fair_recipe(call, request, trial, seen))
-    return Survey(program, seen.description, needs_autograd, allocated)
+    recipe = fair_recipe(call, request, trial, seen)
+    largest = max(1, min(_MAX_CHUNK, _CHUNK_BYTES // max(1, allocated)))
+    program = replace(seen.run.program, tracer=recipe)
+    return Survey(recipe, program, seen.description, needs_autograd, largest)
 
 
 def _fitting_plates(first: Trial, call: Call) -> tuple[Trial, int]:

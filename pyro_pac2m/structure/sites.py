@@ -1,7 +1,7 @@
 """A sample site of a trace, reduced to what the loss needs."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +51,10 @@ class Site:
     varies: bool = False
     #: The value's shape without the particle dim and the event dims.
     value_shape: torch.Size | None = None
+    #: Pyro's own record of the plates, which a site without a density has too.
+    frames: Sequence[Any] = ()
+    #: The numbers of batch and event dims of the site's distribution.
+    batch_dims: int = 0
     event_dims: int = 0
     #: The number of elements of one run's value.
     size: int = 0
@@ -79,6 +83,8 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
     fn, value = message["fn"], message["value"]
     frames = [f for f in message["cond_indep_stack"] if f.name != PARTICLE_PLATE]
     site = Site(message["name"], in_guide, _kind(message, in_guide), ())
+    site.frames = frames
+    site.batch_dims = len(getattr(fn, "batch_shape", ()))
     site.event_dims = len(getattr(fn, "event_shape", ()))
     site.size = value.numel() if isinstance(value, Tensor) else 1
     site.is_point_mass = isinstance(core(fn), dist.Delta)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 from pyro.infer import ELBO
@@ -102,6 +102,10 @@ def prepare_loss(loss: Any, compile: bool) -> Any:
     return loss
 
 
-def progress_bar(total: int, progress: bool) -> Any:
-    """A bar that shows only on a terminal or in a notebook."""
-    return tqdm(total=total, disable=None if progress else True)
+def progress_bar(total: int, progress: Any) -> Any:
+    """A bar that shows only on a terminal or in a notebook, or ``progress`` if that is a bar."""
+    if not isinstance(progress, tqdm):
+        return tqdm(total=total, disable=None if progress else True)
+    if not progress.n:  # its maker has counted its own last fit
+        progress.total = (progress.total or 0) + total
+    return nullcontext(progress)

@@ -24,12 +24,14 @@ from pyro_pac2m.losses import PointwiseLoss
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.structure.program import Call, params_in
 from pyro_pac2m.structure.roles import Selection
-from pyro_pac2m.training.convergence import Progress
+from pyro_pac2m.training.convergence import Progress, has_settled
 from pyro_pac2m.training.result import Fit
 from pyro_pac2m.training.updates import FusedAdam, Update
 from pyro_pac2m.training.validation import Validation
 
 _CHECKPOINTS = 50
+# A shorter fit has no slow drift to follow, and the search would cost much of its time.
+_LEAST_DRIFT_STEPS = 200
 
 
 @dataclass
@@ -80,7 +82,9 @@ class Training:
         assert self._progress is not None
         history = pd.DataFrame({"loss": self._losses}).rename_axis("step")
         history = history.join(pd.DataFrame.from_dict(self._checks, "index"))
-        shortfall = self._progress.shortfall()
+        shortfall = math.nan
+        if len(history) >= _LEAST_DRIFT_STEPS and has_settled(history["log_predictive"]):
+            shortfall = self._progress.shortfall(self.loss)
         if self.validation is not None:
             self.validation.restore_best()
         state: Any = pyro.get_param_store().get_state()
@@ -93,7 +97,10 @@ class Training:
 
     def _check(self, step: int, call: Call) -> bool:
         """Measure the fit. True if it is time to stop."""
-        self._progress = self._progress or Progress(call, self.selection, self.loss)
+        self._progress = self._progress or Progress(call, self.selection)
+        self._progress.drift.note(
+            (step + 1) / self.num_steps, call, dict.fromkeys(self._params.values())
+        )
         found = self._checks[step] = {"log_predictive": self._progress.log_predictive()}
         if self.validation is not None:
             found["validation"] = self.validation.check(call, self._params.values())

@@ -7,16 +7,19 @@ from typing import Any
 
 import pandas as pd
 import pyro
-from pyro.infer import Predictive
 from torch import Tensor, nn
 
 from pyro_pac2m._internals.stored import Stored
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.origin import remember
+from pyro_pac2m.diagnosis.diagnose import diagnose
+from pyro_pac2m.diagnosis.result import Diagnosis
 from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.evaluate import Evaluation, evaluate
+from pyro_pac2m.scoring.predict import predict
 from pyro_pac2m.scoring.stream import Function
-from pyro_pac2m.training.convergence import has_settled
+from pyro_pac2m.scoring.to_arviz import to_arviz
+from pyro_pac2m.training.convergence import MAX_SHORTFALL, has_settled
 from pyro_pac2m.training.stores import InStore
 
 
@@ -39,6 +42,9 @@ class Fit(Stored):
     seconds: float
     _selection: tuple[Any, Any] = (None, None)
     _details: dict[str, Any] = field(default_factory=dict)
+    #: From :func:`tune`: the cross-validation, and the name of its row that was chosen.
+    comparison: Any = None
+    choice: Any = None
 
     @property
     def convert(self) -> bool:
@@ -50,15 +56,26 @@ class Fit(Stored):
         """False if ``log_predictive`` still moved at the end, or more training would still gain."""
         if self._details.get("stopped_early"):
             return True
-        return has_settled(self.history["log_predictive"])
+        falls_short = self._details.get("shortfall", 0.0) > MAX_SHORTFALL
+        return has_settled(self.history["log_predictive"]) and not falls_short
 
     def predict(self, data: Any, *, num_samples: int = 1000, **options: Any) -> dict[str, Tensor]:
-        """Draws from :class:`pyro.infer.Predictive`. Pass None for the values to predict."""
-        batch = Batches(data).single
-        if batch is None:
-            raise TypeError("predict takes one call's arguments: a tuple or a dict.")
-        predictive = Predictive(self.model, guide=self.guide, num_samples=num_samples, **options)
-        return predictive(*batch.args, **batch.kwargs)
+        """:func:`predict` for this fit, with two defaults that follow Pyro's ``Predictive``.
+
+        A site that is given its values returns them, so pass None for the values to predict, or
+        ``observed="draw"``. An amortised guide gives the local latents.
+        """
+        options.pop("parallel", None)  # the engine is chosen by itself
+        defaults = {"num_samples": num_samples, "observed": "keep", "local": "either"}
+        return self._call(predict, data, defaults | options)
+
+    def to_arviz(self, data: Any, **options: Any) -> Any:
+        """:func:`to_arviz` for this fit."""
+        return self._call(to_arviz, data, options)
+
+    def diagnose(self, data: Any, **options: Any) -> Diagnosis:
+        """:func:`diagnose` for this fit, which knows whether it has converged."""
+        return self._call(diagnose, data, {"converged": self.converged} | options)
 
     def evaluate(self, data: Any, **options: Any) -> Evaluation:
         """:func:`evaluate` for this fit."""
@@ -73,7 +90,12 @@ class Fit(Stored):
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
-        return f"Fit({type(self.loss).__name__}, {len(self.history)} steps, {state})"
+        text = f"Fit({type(self.loss).__name__}, {len(self.history)} steps, {state})"
+        if self.comparison is None:
+            return text
+        return (
+            f"{text}, of the row '{self.choice}' in this cross-validation:\n\n{self.comparison!r}"
+        )
 
     @property
     def _origin(self) -> dict[str, Any]:

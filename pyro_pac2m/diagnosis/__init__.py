@@ -1,0 +1,1 @@
+"""Tells from a trained guide whether these losses can help, and where the model is wrong."""

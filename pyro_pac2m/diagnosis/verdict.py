@@ -1,0 +1,88 @@
+"""Puts a diagnosis into words that claim no more than its test shows."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from pyro_pac2m.messages import listed
+
+_WIDER = {
+    "Poisson": "NegativeBinomial",
+    "Binomial": "BetaBinomial",
+    "Normal": "StudentT",
+    "Exponential": "Weibull",
+}
+
+
+@dataclass
+class Findings:
+    """What the diagnosis has learned so far."""
+
+    num_points: int
+    converged: bool | None
+    #: Why the test does not apply, if it does not.
+    obstacle: str | None = None
+    #: That of the first data site's distribution, such as "Poisson".
+    family: str = ""
+    suspects: list[str] = field(default_factory=list)
+    outlier_rows: list[Any] = field(default_factory=list)
+    #: Whether the other points pass the test, once the outliers are left out.
+    rest_fits: bool = False
+    has_whole_sites: bool = False
+    #: The nats by which the best centre beats the guide's, and how many elements were refitted.
+    centre_gap: float = 0.0
+    num_free: int = 0
+
+    def verdict(self, table: pd.DataFrame) -> str:
+        """What stands out, what to try, and at most one caveat."""
+        if self.obstacle:
+            return (
+                f"The test cannot apply, because {self.obstacle}. To learn whether another loss "
+                "helps, run compare."
+            )
+        return " ".join(filter(None, [*self._finding(table), self._caveat()]))
+
+    def _finding(self, table: pd.DataFrame) -> list[str]:
+        wider = f", such as {_WIDER[self.family]}" if self.family in _WIDER else ""
+        rows, count = self.outlier_rows, len(self.outlier_rows)
+        if rows and self.rest_fits:
+            named = f"row{'s' * (count > 1)} {listed(rows)}" if count <= 5 else "see worst_points"
+            return [
+                f"{count} of the {self.num_points} points {'lies' if count == 1 else 'lie'} far "
+                f"from the model ({named}), and the test finds no misfit in the others.",
+                "Check those outliers; if they must stay, try PACmBayes(elbo_weight=0.1, "
+                f"robustness=0.03), or a likelihood with heavier tails{wider}.",
+            ]
+        if not self.suspects:
+            return [
+                f"In {self.num_points} points, no latent stands out as wanting to vary from point "
+                "to point.",
+                "A second-order loss is then unlikely to gain much, though the model may still be "
+                "wrong in other ways, such as a missing feature.",
+            ]
+        name, (gain, spread, _) = self.suspects[0], table.to_numpy()[0]
+        return [
+            f"The data as a whole vary more than the model allows (p = {_p(table)}), and letting "
+            f"'{name}' vary from point to point, by about {spread:.2g}, would gain most: "
+            f"{gain / self.num_points:.2g} nats per point.",
+            "Try PACmBayes(elbo_weight=0.1), or change the model: give each point its own "
+            f"'{name}', or use a wider likelihood{wider}.",
+        ]
+
+    def _caveat(self) -> str | None:
+        is_far = self.centre_gap > max(5.0, self.num_free, 0.01 * self.num_points)
+        if self.converged is False:
+            return "The fit had not converged, so the test refitted its centre; train for longer."
+        if self.has_whole_sites:
+            return "The large sites were tested as wholes at the guide's centre, so this is rough."
+        if is_far and self.converged is None:
+            return (
+                f"The guide's centre is {self.centre_gap:.0f} nats short of the best one, where "
+                "the test was made, so an ELBO fit would not have converged."
+            )
+        return None
+
+
+def _p(table: pd.DataFrame) -> str:
+    return f"{max(table['p_value'].min(), 1e-99):.1g}"

@@ -1,0 +1,72 @@
+"""Draws from the predictive distribution."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyro
+from torch import Tensor
+
+from pyro_pac2m._internals.interrupts import Restoring
+from pyro_pac2m.arguments import checked_names
+from pyro_pac2m.isolation.random_state import Seeded
+from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.scoring.stream import Function
+from pyro_pac2m.scoring.values import Values, prediction_stream
+from pyro_pac2m.structure.sites import Kind, Site
+
+# Pyro's name for a model's return value, and the site that stands in for it here.
+_RETURN, _RETURNED = "_RETURN", "_returned"
+
+
+def predict(
+    model: Function,
+    guide: Function,
+    data: Any,
+    *,
+    num_samples: int = 1000,
+    from_prior: Iterable[str] | None = None,
+    seed: int | None = None,
+    past: Any = None,
+    return_sites: Iterable[str] | None = None,
+    observed: str = "draw",
+    local: str = "prior",
+    data_plates: Iterable[str] | None = None,
+    data_sites: Iterable[str] | None = None,
+    convert: bool = True,
+) -> dict[str, Tensor]:
+    """Draws of each site, by name, in the shapes of :class:`pyro.infer.Predictive`.
+
+    New points get new local latents. On the data of the guide's last :func:`fit`, or with
+    ``past=data``, every latent comes from the guide. Batches are joined along their rows, and all
+    get the same draws of the parameters. A site that only some draws have is left out.
+
+    :param return_sites: By default all. ``"_RETURN"`` is the tensor that the model returns.
+    :param observed: For a site that is given its values, ``"draw"`` new ones, or ``"keep"`` them.
+
+    The other arguments are those of :func:`log_likelihood`.
+    """
+    if observed not in ("draw", "keep"):
+        raise ValueError(f"observed must be 'draw' or 'keep', not {observed!r}.")
+    names = checked_names("return_sites", return_sites, least=0) or ()
+    wanted = {_RETURNED if name == _RETURN else name for name in names}
+
+    def returning(*args: Any, **kwargs: Any) -> None:
+        pyro.deterministic(_RETURNED, model(*args, **kwargs))
+
+    def pick(site: Site) -> dict[str, Tensor]:
+        kind = "draw" if observed == "draw" and site.kind is Kind.OBSERVED else "value"
+        is_wanted = kind in site.extras and (site.name in wanted or not wanted)
+        return {"": site.extras[kind]} if is_wanted else {}
+
+    request = Request.of(local, data_plates, data_sites, from_prior, replicates=observed == "draw")
+    with Restoring(), Seeded(seed):
+        function = returning if _RETURNED in wanted else model
+        stream = prediction_stream(function, guide, data, num_samples, request, past, convert)
+        stream.feed(values := Values(stream, pick))
+        found = values.result()
+    draws = {}
+    for (_, name), tensor in found.items():
+        padding = stream.survey.program.nesting - values.sites[name].batch_dims
+        shape = (num_samples, *[1] * (padding * (name != _RETURNED)), *tensor.shape[1:])
+        draws[_RETURN if name == _RETURNED else name] = tensor[:num_samples].reshape(shape)
+    return draws

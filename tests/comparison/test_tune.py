@@ -1,0 +1,71 @@
+"""tune starts from its first row, and leaves it only on clear evidence."""
+
+import pickle
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer.autoguide import AutoNormal
+
+from pyro_pac2m import PAC2Bayes, PACmBayes, tune
+from pyro_pac2m.training import loop
+from zoo import standard
+
+QUICK = {"num_steps": 50, "lr": 0.2, "final_lr": 0.02, "num_samples": 200, "folds": 2}
+pytestmark = pytest.mark.filterwarnings("ignore:More draws")
+
+
+def model(x, y):
+    mean = standard("slope") * x + standard("bias")
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+
+def make():
+    return model, AutoNormal(model)
+
+
+def line(noise, rows=300):
+    x = torch.randn(rows)
+    return x, x + noise * torch.randn(rows)
+
+
+def losses():
+    return {"ELBO": PAC2Bayes(variance_weight=0), "blend": PACmBayes(elbo_weight=0.1)}
+
+
+@pytest.mark.parametrize(("noise", "choice"), [(1.0, "ELBO"), (2.5, "blend")])
+def test_it_leaves_the_first_row_only_for_a_clear_gain(noise, choice):
+    result = tune(make, line(noise), losses=losses(), **QUICK)
+    assert result.choice == choice and set(result.comparison.table.index) == {"ELBO", "blend"}
+    test = line(noise, 1000)
+    best = dist.Normal(test[0], noise).log_prob(test[1]).mean()
+    loaded = pickle.loads(pickle.dumps(result))
+    assert loaded.evaluate(test).mlpd == pytest.approx(float(best), abs=0.06)
+    assert choice in repr(loaded) and not len(pyro.get_param_store())
+
+
+def test_it_picks_robustness_under_outliers():
+    x, y = line(1.0)
+    y[:3] += 40
+    blends = {r: PACmBayes(elbo_weight=0.1, robustness=r) for r in (0.0, 0.03)}
+    assert tune(make, (x, y), losses=blends, **QUICK).choice == 0.03
+
+
+def test_by_default_it_makes_19_fits_under_one_bar_and_the_last_on_all_rows(monkeypatch):
+    runs, advance = [], loop.Training.advance
+
+    def noted(self, batches):
+        advance(self, batches)
+        runs.append((self.bar, len(self.loss.stepper.summands.weight)))
+
+    monkeypatch.setattr(loop.Training, "advance", noted)
+    tune(make, line(1.0, 30), num_steps=1, num_samples=10)
+    assert [points for _, points in runs] == [20] * 18 + [30]
+    assert len({id(bar) for bar, _ in runs}) == 1
+
+
+def test_it_refuses_test_data():
+    with pytest.raises(TypeError, match="folds="):
+        tune(make, line(1.0), test=line(1.0))
