@@ -112,6 +112,12 @@ def run(task, guide, epochs, train, test):
     return summarise(train_and_score(task, guide, losses, train, test, epochs))
 
 
+def run_blend(task, guide, epochs, train, test):
+    losses = {"Trace_ELBO": elbo(), "blend": PACmBayes(2, elbo_weight=0.1)}
+    rows = summarise(train_and_score(task, guide, losses, train, test, epochs))
+    return [row for row in rows if row["loss"] == "blend"]
+
+
 def run_tempered(task, guide, epochs, train, test):
     """Choose kl_weight on the last training images, then train on all of them."""
     rest, validation = zip(
@@ -142,6 +148,7 @@ def main():
     cases = [*((task, "mean field") for task in LIKELIHOODS), ("classification", "ensemble of 3")]
     report("fashion", run, cases + [(task, "MAP") for task in LIKELIHOODS])
     report("fashion_tempered", run_tempered, cases)
+    report("fashion_blend", run_blend, cases[-1:])
 
 
 if __name__ == "__main__":

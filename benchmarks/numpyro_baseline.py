@@ -1,4 +1,6 @@
-"""The workloads in NumPyro, as a jitted step of its Trace_ELBO."""
+"""The workloads in NumPyro, under its Trace_ELBO."""
+
+import time
 
 import jax
 import numpyro
@@ -35,10 +37,35 @@ def make_network(inputs, hidden, outputs):
     return network
 
 
-def make_step(name, data, num_particles):
+def make_svi(name, data, num_particles):
     model = linear if SHAPES[name][1] is None else make_network(*SHAPES[name])
     data = [jax.numpy.asarray(tensor.numpy()) for tensor in data]
-    svi = SVI(model, AutoNormal(model), numpyro.optim.Adam(0.01), Trace_ELBO(num_particles))
+    return SVI(model, AutoNormal(model), numpyro.optim.Adam(0.01), Trace_ELBO(num_particles)), data
+
+
+def make_scan(name, data, num_particles, length=100):
+    """The scan inside ``svi.run``, compiled once, where that would compile on every call."""
+    svi, data = make_svi(name, data, num_particles)
+    state = svi.init(jax.random.PRNGKey(0), *data)
+    scan = jax.jit(lambda s: jax.lax.scan(lambda s, _: svi.update(s, *data), s, length=length))
+
+    def run(count):
+        nonlocal state
+        scans, start = max(1, count // length), time.perf_counter()
+        for _ in range(scans):
+            state, _ = jax.block_until_ready(scan(state))
+        return (time.perf_counter() - start) * count / (scans * length)
+
+    return run
+
+
+def run_whole(name, data, num_particles, num_steps):
+    svi, data = make_svi(name, data, num_particles)
+    jax.block_until_ready(svi.run(jax.random.PRNGKey(0), num_steps, *data, progress_bar=False))
+
+
+def make_step(name, data, num_particles):
+    svi, data = make_svi(name, data, num_particles)
     state, update = svi.init(jax.random.PRNGKey(0), *data), jax.jit(svi.update)
 
     def step():

@@ -32,15 +32,19 @@ def resume(name, jobs, run):
 
 
 def summarise(comparison):
-    """A comparison's rows: the score a point, and the paired gain with its standard error."""
-    points = len(comparison.pointwise)
+    """A comparison's rows: the score per point, the paired gain, and what the verdict says."""
+    points, verdict = len(comparison.pointwise), comparison.verdict
     return [
         {
             "loss": name,
             "mlpd": row["mlpd"],
             "gain": row["elpd_diff"] / points,
             "gain_se": row["dse"] / points,
+            "rmse": row.get("rmse"),
+            "crps": row.get("crps"),
             "status": row["status"],
+            "wins": name in comparison.winners,
+            "harms": f"{name} harms the predictive mean" in verdict,
         }
         for name, row in comparison.table.iterrows()
     ]

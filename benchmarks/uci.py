@@ -2,12 +2,13 @@
 
 DIR holds NAME.csv (columns x0, ..., y) and NAME.test.txt (a line of test rows for each split).
 In each split, a tenth of the training rows choose kl_weight; the fit is then repeated on all.
+With --tune, the package's own tune makes the choice instead, at its defaults.
 """
 
 import argparse
 import math
 import warnings
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,12 @@ import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoNormal
 
-from pyro_pac2m import PAC2Bayes, PACmBayes, evaluate, fit
+from pyro_pac2m import PAC2Bayes, PACmBayes, evaluate, fit, tune
 from results import resume
 
 SETS = ["concrete", "energy", "power", "wine-red", "yacht"]
-HIDDEN, BATCH, STEPS = 50, 100, 6000
+HIDDEN, BATCH = 50, 100
+TRAINING = {"num_steps": 6000, "lr": 0.02, "final_lr": 0.001, "progress": False}
 KL_WEIGHTS = [1.0, 0.2, 0.04]
 LOSSES = {
     "ELBO": lambda: PAC2Bayes(variance_weight=0, compile=True),
@@ -49,30 +51,35 @@ def start(site):
 @cache
 def compiled(name, loss):
     """One guide and loss for all fits on a set, so that it is compiled once."""
-    return (
-        AutoNormal(model, init_loc_fn=start, init_scale=0.01),
-        LOSSES[loss](),
-        {"params": {}, "constraints": {}},
-    )
+    return make()[1], LOSSES[loss](), {"params": {}, "constraints": {}}
+
+
+def standardised(train, test):
+    """Both as features and target, and the log of the target's scale."""
+    mean, deviation = train.mean(0), train.std(0)
+    train, test = (((t - mean) / deviation) for t in (train, test))
+    train, test = ((t[:, :-1].contiguous(), t[:, -1].contiguous()) for t in (train, test))
+    return train, test, math.log(deviation[-1])
+
+
+def make():
+    return model, AutoNormal(model, init_loc_fn=start, init_scale=0.01)
 
 
 def score(name, loss_name, kl_weight, train, test, seed):
     """Each test row's log density, in the target's own units."""
-    mean, deviation = train.mean(0), train.std(0)
-    train, test = (((t - mean) / deviation) for t in (train, test))
-    train, test = ((t[:, :-1].contiguous(), t[:, -1].contiguous()) for t in (train, test))
+    train, test, log_scale = standardised(train, test)
     guide, loss, store = compiled(name, loss_name)
     with pyro.get_param_store().scope():
         pyro.set_rng_seed(seed)
-        fresh = AutoNormal(model, init_loc_fn=start, init_scale=0.01)
+        _, fresh = make()
         fresh(*train)
     with pyro.get_param_store().scope(store):
         guide(*train)
         guide.load_state_dict(fresh.state_dict())
         loss.kl_weight = kl_weight
-        options = {"lr": 0.02, "final_lr": 0.001, "seed": seed, "progress": False}
-        fit(model, guide, train, loss=loss, num_steps=STEPS, **options)
-        return evaluate(model, guide, test, seed=seed).pointwise - math.log(deviation[-1])
+        fit(model, guide, train, loss=loss, seed=seed, **TRAINING)
+        return evaluate(model, guide, test, seed=seed).pointwise - log_scale
 
 
 def load(folder, name, split):
@@ -93,16 +100,23 @@ def run(folder, name, split):
     return rows
 
 
+def run_tune(folder, name, split):
+    train, test, log_scale = standardised(*load(folder, name, split))
+    result = tune(make, train, seeds=[split], compile=True, **TRAINING)
+    return [{"choice": result.choice, "mlpd": result.evaluate(test, seed=split).mlpd - log_scale}]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", metavar="DIR", required=True)
     parser.add_argument("--splits", type=int, default=20)
+    parser.add_argument("--tune", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "More draws")
     jobs = [{"name": name, "split": split} for split in range(args.splits) for name in SETS]
-    table = resume("uci", jobs, lambda **job: run(args.data, **job))
-    print(table.groupby(["name", "loss"])[["mlpd", "tuned"]].mean())
+    file, job = ("uci_tune", run_tune) if args.tune else ("uci", run)
+    print(resume(file, jobs, partial(job, args.data)).to_string(index=False))
 
 
 if __name__ == "__main__":
