@@ -14,7 +14,7 @@ from statsmodels.datasets import randhie
 from tqdm.auto import trange
 
 from figures import save
-from pyro_pac2m import PAC2Bayes, compare, evaluate
+from pyro_pac2m import PAC2Bayes, PACmBayes, compare, evaluate
 
 
 def model(x, y=None):
@@ -32,7 +32,7 @@ def load(rows=1000):
     return (x[:rows], y[:rows]), (x[rows:], y[rows:])
 
 
-def main(num_steps=1500, lr=0.01):
+def main(num_steps=1000, lr=0.01):
     train, test = load()
 
     # An ordinary SVI loop, in which only the loss has changed.
@@ -44,7 +44,14 @@ def main(num_steps=1500, lr=0.01):
     print(evaluate(model, guide, test), end="\n\n")
 
     # Did the swap help? This trains under each loss, on equal terms.
-    result = compare(lambda: (model, AutoNormal(model)), train, test, num_steps=num_steps, lr=lr)
+    losses = {
+        "Trace_ELBO": PAC2Bayes(variance_weight=0),  # the ELBO with as many particles
+        "PAC2Bayes": PAC2Bayes(),  # the safe swap
+        "blend": PACmBayes(elbo_weight=0.1),  # the most gain with a sound mean
+        "PACmBayes": PACmBayes(),  # look at its RMSE before you use it
+    }
+    training = {"num_steps": num_steps, "lr": 5 * lr, "final_lr": lr / 5}
+    result = compare(lambda: (model, AutoNormal(model)), train, test, losses=losses, **training)
     print(result)
     plot(test[1], {name: fit.predict(test[:1])["visits"] for name, fit in result.fits.items()})
 
@@ -60,7 +67,7 @@ def plot(observed, predictions, most=20):
         axes.plot(shares(counts), "o-", markersize=4, label=name)
     axes.set(xlabel="doctor visits in a year", ylabel="share of people", yscale="log")
     axes.set_xticks(range(0, most + 1, 5), [*range(0, most, 5), f"{most}+"])
-    axes.set(ylim=(2e-4, 0.5), title="One Poisson regression, three losses")
+    axes.set(ylim=(2e-4, 0.5), title="One Poisson regression, four losses")
     axes.legend()
     save(figure, "quickstart")
 

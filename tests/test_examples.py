@@ -26,7 +26,13 @@ def in_a_scratch_folder(float32, tmp_path, monkeypatch):
 
 
 def has_winner(names):
-    return "PAC2Bayes" in names["result"].winners or "PACmBayes" in names["result"].winners
+    return names["result"].best != "Trace_ELBO"
+
+
+def follows_the_recipes(names):
+    sizes = len(names["future"].pointwise), len(names["censored"].pointwise)
+    spreads = names["forecast"].std(0)
+    return sizes == (10, 200) and spreads[-1] > spreads[0] and names["new_schools"].std() > 1.5
 
 
 #: For each page, what its text claims of the names that its code defines.
@@ -35,11 +41,15 @@ CLAIMS = {
     "comparing.md": lambda names: has_winner(names) and names["predictions"].shape == (100, 5),
     "data-points.md": lambda names: "Points: 20" in names["out"] and "Points: 4" in names["out"],
     "getting-started.md": lambda names: names["predictions"].std(0).mean() > 1.2,
+    "using-a-fit.md": lambda names: names["draws"].shape == (100, 5) and names["tree"].children,
+    "diagnosing.md": lambda names: names["diagnosis"].suspects[0] == "weight[2]",
+    "recipes.md": follows_the_recipes,
     "contributing.md": lambda names: names["loss"].terms.correction > 0,
 }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.filterwarnings("ignore:Coverage")  # which the recipe for censoring announces
 def test_a_pages_code_does_what_the_page_says(page, capsys):
     names = {}
     exec(compile("\n".join(BLOCK.findall(page.read_text("utf-8"))), page.name, "exec"), names)
@@ -50,6 +60,7 @@ def test_a_pages_code_does_what_the_page_says(page, capsys):
     ("name", "lr", "least_gain"),
     [
         ("quickstart", 0.1, 0.3),
+        ("sunspots", 0.1, 0.03),
         ("line", 0.2, 3.0),
         ("sinusoid", 0.2, 3.0),
         ("ensembles", 0.2, 3.0),

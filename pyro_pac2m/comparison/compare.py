@@ -51,7 +51,7 @@ def compare(
     After Ctrl-C, the exception's ``.comparison`` holds the runs that had finished.
 
     :param make: Returns a fresh ``(model, guide)`` each time. A dict of such functions gives a row
-        for each with each loss, named as in ``"Poisson, PAC2Bayes"``.
+        for each with each loss, named as in ``"Poisson with PAC2Bayes"``.
     :param train: The model's arguments, as for :func:`fit`, like ``test``.
     :param folds: In place of ``test``, cross-validate over the rows of the longest arrays. This is
         a number, a scikit-learn splitter, or pairs of train and test positions.
@@ -108,7 +108,7 @@ def crossed(make: Any, losses: Any, compile: bool) -> dict[Any, tuple[Make, Any]
         return {name: (make, loss) for name, loss in ready.items()}
     if not make:
         raise ValueError("make is an empty dict. Give it one function for each model.")
-    return {f"{a}, {b}": (each, loss) for a, each in make.items() for b, loss in ready.items()}
+    return {f"{a} with {b}": (fn, loss) for a, fn in make.items() for b, loss in ready.items()}
 
 
 def checked_seeds(seeds: int | Iterable[int]) -> list[int]:

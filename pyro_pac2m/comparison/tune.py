@@ -85,10 +85,10 @@ def _default_losses(num_particles: int, shared: dict[str, Any]) -> dict[str, Any
 
     return {
         "blend": blend(),
-        "blend, robustness=0.03": blend(robustness=0.03),
-        "blend, kl_weight=0.2": blend(kl_weight=0.2),
-        "blend, kl_weight=0.04": blend(kl_weight=0.04),
-        "blend, elbo_weight=0.3": blend(0.3),
+        "blend(robustness=0.03)": blend(robustness=0.03),
+        "blend(kl_weight=0.2)": blend(kl_weight=0.2),
+        "blend(kl_weight=0.04)": blend(kl_weight=0.04),
+        "blend(elbo_weight=0.3)": blend(0.3),
         "Trace_ELBO": PAC2Bayes(num_particles, variance_weight=0, **shared),
     }
 

@@ -84,7 +84,7 @@ class Evaluation(Stored):
 
     @property
     def needs_more_samples(self) -> bool:
-        """Whether more draws would move the score by a quarter of ``se`` and 0.01 a point."""
+        """Whether more draws would move the score by a quarter of ``se`` and 0.01 per point."""
         tolerance = max(0.01 * len(self.pointwise), 0.25 * self.se)
         return abs(self.mc_bias) + self.mcse > tolerance
 

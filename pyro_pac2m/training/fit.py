@@ -48,7 +48,7 @@ def fit(
         DataLoader.
     :param loss: Any Pyro loss. By default ``PAC2Bayes()``.
     :param optim: A ``pyro.optim`` optimiser, or a function from a list of parameters to a torch
-        optimiser. By default a fused Adam. A ``pyro.optim`` scheduler steps once a step.
+        optimiser. By default a fused Adam. A ``pyro.optim`` scheduler advances once per step.
     :param lr: The default optimiser's learning rate, 0.01 unless given.
     :param final_lr: If given, the rate falls geometrically to this.
     :param seed: If given, the fit is repeatable and the global random state is left alone.

@@ -422,10 +422,10 @@ def test_models_are_crossed_with_losses():
     makes = {"narrow": make, "wide": lambda: (wide, AutoNormal(wide))}
     losses = {"PAC2Bayes": PAC2Bayes(), "Trace_ELBO": PAC2Bayes(variance_weight=0)}
     result = quick(makes, train, test, losses=losses)
-    assert result.reference == "narrow, Trace_ELBO" and len(result.table) == 4
-    assert set(result.winners) >= {"wide, PAC2Bayes", "wide, Trace_ELBO"}
+    assert result.reference == "narrow with Trace_ELBO" and len(result.table) == 4
+    assert set(result.winners) >= {"wide with PAC2Bayes", "wide with Trace_ELBO"}
     alone = quick(makes["wide"], train, test, losses=losses).pointwise["PAC2Bayes"]
-    assert result.pointwise["wide, PAC2Bayes"].tolist() == alone.tolist()
+    assert result.pointwise["wide with PAC2Bayes"].tolist() == alone.tolist()
 
 
 @pytest.mark.parametrize(
