@@ -36,6 +36,7 @@ def run_losses(name, split):
         "tempered ELBO": elbo(best),
         "PAC2Bayes": PAC2Bayes(),
         "blend": PACmBayes(elbo_weight=0.1),
+        "robust blend": PACmBayes(elbo_weight=0.1, robustness=0.03),
         "PACmBayes": PACmBayes(),
     }
     rows = summarise(contest(losses, train, test))

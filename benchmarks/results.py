@@ -33,7 +33,7 @@ def resume(name, jobs, run):
 
 def summarise(comparison):
     """A comparison's rows: the score per point, the paired gain, and what the verdict says."""
-    points, verdict = len(comparison.pointwise), comparison.verdict
+    points = len(comparison.pointwise)
     return [
         {
             "loss": name,
@@ -44,7 +44,7 @@ def summarise(comparison):
             "crps": row.get("crps"),
             "status": row["status"],
             "wins": name in comparison.winners,
-            "harms": f"{name} harms the predictive mean" in verdict,
+            "harms": comparison.harm(name) is not None,
         }
         for name, row in comparison.table.iterrows()
     ]

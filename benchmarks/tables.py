@@ -1,4 +1,4 @@
-"""Rewrites the manual's tables from the CSV files in results/."""
+"""Rewrites the tables of the manual and the README from the CSV files in results/."""
 
 import re
 from itertools import zip_longest
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+import panel_tables
 from results import read
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -50,10 +51,12 @@ def compilation():
         ms, start_up = (part.set_index("step")[column] for column in ("ms", "start_up_s"))
         seconds = start_up["PAC2Bayes, compiled"]
         steps = 1000 * seconds / (ms["PAC2Bayes"] - ms["PAC2Bayes, compiled"])
-        ratio = ms["fit, compiled"] / ms["NumPyro, jitted"]
-        rows.append((model, f"{seconds:.0f}", f"{round(steps, -2):,.0f}", f"{ratio:.2f}×"))
-    columns = ["Model", "Seconds to compile", "Pays after steps", "Compiled `fit` against NumPyro"]
-    return pd.DataFrame(rows, columns=columns)
+        ratios = (ms["fit, compiled"] / ms[["NumPyro, jitted", "NumPyro, scanned"]]).map(
+            "{:.2f}×".format
+        )
+        rows.append((model, f"{seconds:.0f}", f"{round(steps, -2):,.0f}", *ratios))
+    rivals = ["`fit` against NumPyro's jitted step", "Against its scan"]
+    return pd.DataFrame(rows, columns=["Model", "Seconds to compile", "Pays after steps", *rivals])
 
 
 def reach():
@@ -70,15 +73,10 @@ def memory():
     return table.rename(columns=names)
 
 
-def verdicts():
-    claims = read("verdicts").groupby("counts", sort=False)["claims_gain"]
-    table = pd.DataFrame({"Data sets": claims.size(), "Gain claimed": claims.sum()})
-    return table.rename_axis("Counts").reset_index()
-
-
 def paper():
     rows, results = [], read("paper")
-    order = ["Trace_ELBO", "PAC²", "PAC²_T", "PAC²_T × 3", "PAC2Bayes", "PACmBayes"]
+    order = ["Trace_ELBO", "PAC²", "PAC²_T", "PAC²_T × 3", "PAC2Bayes", "blend", "PACmBayes"]
+    results["setting"] = results["setting"].str.removesuffix(", blend")
     for setting in (
         "2 particles",
         "ensemble of 3",
@@ -104,16 +102,88 @@ def rescoring():
     return table.rename(str.capitalize).rename_axis("Toy").reset_index()
 
 
-def textbook():
-    rows = []
-    for name, part in read("textbook").groupby("name", sort=False):
-        part = part.set_index("loss")
-        elbo = part.loc["Trace_ELBO"]
-        row = {"Data": name, "Likelihood": elbo["family"], "Rows": elbo["rows"]}
-        row["ELBO"] = f"{elbo['mlpd']:.3f}"
-        row["Tempered (weight)"] = f"{gain(part.loc['tempered ELBO'], 3)} ({elbo['kl_weight']:g})"
-        rows.append(row | {loss: gain(part.loc[loss], 3) for loss in ("PAC2Bayes", "PACmBayes")})
-    return pd.DataFrame(rows)
+def outliers():
+    means = read("outliers").groupby(["loss", "noise"])[["mlpd", "rmse"]].mean()
+    cells = (means["mlpd"].map("{:.2f}".format) + means["rmse"].map(" / {:.2f}".format)).unstack()
+    order = [
+        "clean",
+        "Trace_ELBO",
+        "PAC2Bayes",
+        "blend",
+        "PAC2Bayes, robust",
+        "blend, robust",
+        "tune",
+    ]
+    return cells.loc[order].T.rename_axis("Noise").reset_index()
+
+
+def diagnosis():
+    groups = read("diagnosis").groupby(["family", "fault"], sort=False)
+    table = groups[["flagged", "first"]].agg(panel_tables.count).reset_index()
+    table.loc[table["fault"] == "none", "first"] = ""
+    return table.set_axis(["Likelihood", "Fault", "Flagged", "Ranked first"], axis=1)
+
+
+def diagnosis_time():
+    table = read("diagnosis_time").round(1).astype(object)
+    return table.set_axis(["Rows", "1,000 steps of Trace_ELBO (s)", "`diagnose` (s)"], axis=1)
+
+
+def convergence():
+    table, labels = read("convergence"), ["under 0.003", "0.003 to 0.03", "0.03 to 0.1", "over 0.1"]
+    bins = pd.cut(table["shortfall"], [-1, 0.003, 0.03, 0.1, float("inf")], labels=labels)
+    flagged = (~table["converged"]).groupby(bins, observed=True).agg(panel_tables.count)
+    return flagged.reset_index().set_axis(
+        ["True shortfall per point", "Called unconverged"], axis=1
+    )
+
+
+def known_models():
+    table = read("known_models")
+    cost = (table["ours_ms"] / table["elbo_ms"]).map("{:.1f}×".format)
+    return pd.DataFrame({"Model": table["model"], "Engine": table["engine"], "Step": cost})
+
+
+def scaling():
+    table = read("scaling").set_index("case").map("{:,.0f}".format).reset_index()
+    return table.set_axis(["Case", "Size", "ms", "ms at ten times the size"], axis=1)
+
+
+def cold_start():
+    table = read("cold_start").pivot_table("seconds", "way", "model", sort=False)
+    return table.map("{:.1f}".format).rename_axis("Seconds for 2,000 steps").reset_index()
+
+
+def vae_particles():
+    gains = read("vae_particles").groupby("loss")["gain"].mean()
+    cells = {
+        f"{count} particles": {
+            n: f"{gains[f'{n}({count})']:+.3f}" for n in ("PAC2Bayes", "PACmBayes")
+        }
+        for count in (2, 4, 8, 16)
+    }
+    return pd.DataFrame(cells).rename_axis("Gain per picture").reset_index()
+
+
+def uci_tune():
+    tuned, others = read("uci_tune").set_index(["name", "split"])["mlpd"], read("uci")
+    others = others.set_index(["loss", "name", "split"]).sort_index()
+    rows = {
+        "ELBO": others.loc["ELBO", "mlpd"].loc[tuned.index],
+        "PACmBayes, tuned": others.loc["PACmBayes", "tuned"].loc[tuned.index],
+        "`tune`": tuned,
+    }
+    groups = pd.DataFrame(rows).groupby("name")
+    table = groups.mean().map("{:.3f}".format) + groups.sem().map(" ± {:.3f}".format)
+    return table.T.rename_axis("").reset_index()
+
+
+def speed_headline():
+    ms = read("speed").pivot_table("ms", "step", "model", sort=False)
+    rows = {"`PAC2Bayes()`": "PAC2Bayes", "`PAC2Bayes(compile=True)`": "PAC2Bayes, compiled"}
+    table = (ms / ms.loc[BASELINE]).loc[list(rows.values())].map("{:.2f}×".format)
+    table.columns = ["Linear model", "8-50-1 network", "784-20-10 network"]
+    return table.set_axis(list(rows)).rename_axis("").reset_index()
 
 
 def uci():
@@ -139,14 +209,14 @@ def uci():
 
 
 def fashion():
-    results = pd.concat([read("fashion"), read("fashion_tempered")])
+    results = pd.concat([read("fashion"), read("fashion_tempered"), read("fashion_blend")])
     rows, results = [], results.set_index(["task", "guide", "loss"]).sort_index()
     for (task, guide), published in PAPER_FASHION.items():
         part = results.loc[task, guide]
         digits = {"classification": 3, "binary pixels": 1, "normal pixels": 0}[task]
         beside = dict(zip(["Trace_ELBO", "PAC²", "PAC2Bayes"], published, strict=True))
         row = {"Task": task, "Guide": guide}
-        for loss in ("Trace_ELBO", "tempered ELBO", "PAC²", "PAC2Bayes", "PACmBayes"):
+        for loss in ("Trace_ELBO", "tempered ELBO", "PAC²", "PAC2Bayes", "blend", "PACmBayes"):
             if loss in part.index:
                 cell = [f"{part.loc[loss, 'mlpd']:,.{digits}f}"]
                 cell += [] if loss == "Trace_ELBO" else [f"gain {gain(part.loc[loss], digits)}"]
@@ -158,8 +228,14 @@ def fashion():
 
 
 TABLES = {
-    f.__name__: f
-    for f in (speed, compilation, reach, memory, verdicts, paper, rescoring, textbook, uci, fashion)
+    table.__name__: table
+    for table in (
+        *(speed, speed_headline, compilation, cold_start, reach, known_models, scaling, memory),
+        *(paper, rescoring, uci, uci_tune, fashion, outliers, vae_particles),
+        *(diagnosis, diagnosis_time, convergence),
+        *(panel_tables.panel, panel_tables.headline, panel_tables.panel_sets, panel_tables.harm),
+        *(panel_tables.panel_tune, panel_tables.panel_diagnose),
+    )
 }
 
 
@@ -169,7 +245,8 @@ def markdown(table):
 
 
 def main():
-    for page in DOCS.glob("*.md"):
+    panel_tables.draw(DOCS / "images" / "panel.png")
+    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
         text = PLACE.sub(
             lambda m: f"{m[1]}\n{markdown(TABLES[m[2]]())}\n{m[3]}", page.read_text("utf-8")
         )

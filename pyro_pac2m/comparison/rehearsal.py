@@ -1,5 +1,6 @@
 """Raises, before any time is spent on training, what would spoil a comparison."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -61,7 +62,7 @@ def rehearse(
 
 def start(make: Make, batch: Batch) -> tuple[Function, Function, dict[torch.Tensor, str]]:
     """A fresh model and guide, with their parameters initialised, and those by name."""
-    pair = make() if callable(make) else None
+    pair = make() if _takes_no_arguments(make) else None
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(callable, pair))):
         raise TypeError(
             "make must be a function that returns a fresh (model, guide), such as "
@@ -74,6 +75,14 @@ def start(make: Make, batch: Batch) -> tuple[Function, Function, dict[torch.Tens
     for param in params:  # it may be a view of a tensor of the user's, as under init_to_value
         param.data = param.data.clone()
     return model, guide, params
+
+
+def _takes_no_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    return True
 
 
 @contextmanager

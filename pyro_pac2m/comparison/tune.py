@@ -1,6 +1,7 @@
 """Chooses a loss by cross-validation, and refits it on all the data."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,6 +52,10 @@ def tune(
     if "test" in options:
         raise TypeError(
             "tune cross-validates. To choose on given rows, pass folds=[(train, test)]."
+        )
+    if unknown := options.keys() - inspect.signature(compare).parameters.keys():
+        raise TypeError(
+            f"tune takes the arguments of compare, such as losses and seeds, not {min(unknown)}."
         )
     shared = {name: options.get(name) for name in ("data_plates", "data_sites")}
     losses = _default_losses(num_particles, shared) if losses is None else losses

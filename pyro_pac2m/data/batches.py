@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from torch import Tensor
+from torch.utils.data import SequentialSampler
 
 from pyro_pac2m.data.conversion import Batch, Columns, as_arguments, converted
 from pyro_pac2m.data.spool import Spool
@@ -64,6 +65,12 @@ class Batches:
             )
         if is_empty:
             raise ValueError(f"{self.name} is empty. For a model without arguments, pass ().")
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether the source is a DataLoader that reads its rows in another order than theirs."""
+        sampler = getattr(self._source, "sampler", None)
+        return sampler is not None and not isinstance(sampler, SequentialSampler)
 
     def forever(self, seed: int | None) -> Generator[Batch, None, None]:
         """Epoch after epoch. With a seed, the order is the same whatever else draws at random."""

@@ -32,7 +32,7 @@ from pyro_pac2m.structure.roles import Role
 from pyro_pac2m.structure.sites import Kind
 
 _COLUMNS = ["gain", "spread", "p_value"]
-_LEVEL, _LEAST_GAIN, _LEAST_POINTS = 0.05, 1.0, 20
+_LEVEL, _LEAST_POINTS = 0.05, 20
 _WORST, _CENTRE_DRAWS = 10, 100
 # An outlier lies this many nats below the median point, and this many times as far as all but a
 # share of the points do.
@@ -57,13 +57,14 @@ def diagnose(
 
     :param data: The training data.
     :param num_samples: The draws for the worst points and the calibration.
-    :param converged: Whether the training had converged, if you know. Otherwise that is judged
-        from how far the guide's centre lies from the best one.
+    :param converged: Whether the training had converged, if you know. The verdict also says if
+        the guide's centre lies far from the best one.
 
     The other arguments are those of :func:`log_likelihood`.
     """
     request = Request.of("prior", data_plates, data_sites, None, is_training_data=True)
-    batches = batches_for(guide, data, convert).fixed()
+    source = batches_for(guide, data, convert)
+    batches = source.fixed()
     with Restoring(), Seeded(seed):
         evaluation = score(model, guide, batches, num_samples, request, None)
         scores = evaluation.pointwise.cpu().double()
@@ -78,9 +79,11 @@ def diagnose(
                 table, outliers = _test(surface, findings)
         except (CannotApply, NotImplementedError) as error:
             findings.obstacle = first_line(error)
-            table, outliers = pd.DataFrame(columns=_COLUMNS, dtype=float), scores.isinf()
+            table, outliers = pd.DataFrame(columns=_COLUMNS, dtype=float), _outliers(scores)
         worst = _worst_points(model, guide, batches, request, scores, outliers)
-    findings.outlier_rows = worst.index[worst["is_outlier"]].tolist()
+    if source.is_shuffled:
+        worst = worst.rename_axis("shuffled row")
+    findings.outliers = worst.index[worst["is_outlier"]]
     text = findings.verdict(table)
     return Diagnosis(table, findings.suspects, worst, text, curve(evaluation.sums))
 
@@ -104,7 +107,7 @@ def _surface(
         if placement.role is Role.LOCAL and not is_summed:
             raise CannotApply(f"'{name}' already varies from point to point")
     data = [p.site.name for p in layout.placements if p.role is Role.DATA]
-    findings.family = seen.families[data[0]]
+    findings.families = {seen.families.get(name, "") for name in data}
     stream.feed(values := Values(stream, lambda s: s.extras if s.kind is Kind.LATENT else {}))
     draws = {name: value for (_, name), value in values.result().items() if name in guided}
     return Surface(model, batches, request, draws, seen.supports)
@@ -117,18 +120,24 @@ def _test(surface: Surface, findings: verdict.Findings) -> tuple[pd.DataFrame, T
         raise CannotApply("the likelihood is random even for fixed latents, as under dropout")
     candidates, directions = score_test.candidates_of(surface)
     start = score_test.first_expansion(surface, directions)
+    # A difference of two large numbers is a multiple of their last digit.
+    if ((16 * start.log_lik).frac().eq(0) & start.log_lik.ne(0)).double().mean() > 0.5:
+        raise CannotApply(
+            "the log-likelihoods are rounded too coarsely, as with huge counts (use float64)"
+        )
+    candidates += score_test.group_effects(candidates, start)
     # The likelihood does not read a hyperparameter, so nothing asks that to vary or to move.
     is_free = start.units.isfinite()
     candidates = [candidate for candidate in candidates if is_free[candidate.rows].any()]
     if not candidates:
         raise CannotApply("the likelihood reads no continuous latent")
-    for whole in (candidate for candidate in candidates if candidate.is_whole):
+    for whole in (candidate for candidate in candidates if candidate.is_large):
         is_free[whole.rows], findings.has_whole_sites = False, True
     base = score_test.refitted(surface, directions, is_free, start)
     findings.centre_gap, findings.num_free = base.value - start.value, int(is_free.sum())
 
     gain, spread = gains(surface, directions, is_free, base, candidates)
-    p_value = _adjusted(score_test.p_values(base, candidates), gain)
+    p_value = _p_values(base, candidates, gain)
     columns = dict(zip(_COLUMNS, (gain.numpy(), spread.numpy(), p_value.numpy()), strict=True))
     table = pd.DataFrame(columns, index=[candidate.label for candidate in candidates])
     table = table.sort_values("gain", ascending=False, kind="stable")
@@ -136,9 +145,7 @@ def _test(surface: Surface, findings: verdict.Findings) -> tuple[pd.DataFrame, T
         is_suspect = (table["p_value"] < _LEVEL) & (table["gain"] >= table["gain"].iloc[0] / 2)
         findings.suspects = [table.index[0], *table.index[1:][is_suspect.iloc[1:]]]
 
-    depth = base.log_lik.median() - base.log_lik
-    usual = np.quantile(depth.numpy(), 1 - max(_OUTLIER_SHARE, 2 / len(depth)))
-    outliers = depth > max(_OUTLIER_NATS, _OUTLIER_FACTOR * usual)
+    outliers = _outliers(base.log_lik)
     if outliers.any():
         rest = score_test.refitted(surface, directions, is_free, base, ~outliers)
         smallest = score_test.p_values(rest, candidates, ~outliers).min()
@@ -146,16 +153,25 @@ def _test(surface: Surface, findings: verdict.Findings) -> tuple[pd.DataFrame, T
     return table, outliers
 
 
-def _adjusted(of_scores: Tensor, gain: Tensor) -> Tensor:
-    """The smaller of two tests, corrected for both and for the number of candidates.
+def _p_values(
+    base: score_test.Expansion, candidates: list[score_test.Candidate], gain: Tensor
+) -> Tensor:
+    """Corrected for the number of candidates.
 
-    The score test is blind to a few huge values. The gain sees those: under a right model, twice
-    the gain is zero half of the time, and otherwise χ² with one degree of freedom. Where next to
-    nothing is gained, the score test has only seen the error of its own difference quotients.
+    Under a right model, twice the gain is zero half of the time, and otherwise χ² with one degree
+    of freedom. That test keeps its level where the score test does not, as in small networks. A
+    large site's gain is too rough for it, so that gets the better of the two.
     """
-    of_scores = of_scores.where(gain > _LEAST_GAIN, 1.0)
     of_gains = torch.special.erfc(gain.sqrt()) / 2
-    return (2 * len(gain) * of_scores.minimum(of_gains)).clamp(max=1)
+    of_both = 2 * of_gains.minimum(score_test.p_values(base, candidates))
+    is_large = torch.tensor([candidate.is_large for candidate in candidates], device="cpu")
+    return (len(gain) * of_both.where(is_large & (gain > 1), of_gains)).clamp(max=1)
+
+
+def _outliers(scores: Tensor) -> Tensor:
+    depth = scores.median() - scores
+    usual = np.quantile(depth.nan_to_num().numpy(), max(0, 1 - max(_OUTLIER_SHARE, 2 / len(depth))))
+    return scores.isinf() | (depth > max(_OUTLIER_NATS, _OUTLIER_FACTOR * usual))
 
 
 def _worst_points(
@@ -166,7 +182,7 @@ def _worst_points(
     scores: Tensor,
     outliers: Tensor,
 ) -> pd.DataFrame:
-    rows, offset = [], 0
+    rows, offset, unit = [], 0, "row"
     for batch in batches:
         call = Call(model, guide, *batch)
         count = max((len(tensor) for tensor in call.tensors() if tensor.dim()), default=0)
@@ -175,7 +191,8 @@ def _worst_points(
             offset + (located.rows[0] if located.rows else torch.arange(located.num_points))
         )
         offset += count if located.rows else located.num_points
+        unit = unit if located.rows else "point"
     index = torch.cat(rows).numpy() if sum(map(len, rows)) == len(scores) else None
     table = pd.DataFrame({"score": scores.numpy(), "is_outlier": outliers.numpy()}, index=index)
-    table = table.rename_axis("row").sort_values(["is_outlier", "score"], ascending=[False, True])
+    table = table.rename_axis(unit).sort_values(["is_outlier", "score"], ascending=[False, True])
     return table.head(max(_WORST, int(outliers.sum())))

@@ -4,14 +4,17 @@ The score test cannot rank them, because its statistic saturates.
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pyro_pac2m.diagnosis.score_test import Candidate, Expansion, whitening
-from pyro_pac2m.diagnosis.surface import Surface
+from pyro_pac2m.diagnosis.surface import CannotApply, Surface
 
 _NODES, _ITERATIONS = 15, 30
+# If the search gains more nats than this with nothing varying, it did not start at the best centre.
+_MAX_IDLE_GAIN = 2.0
 
 
 def gains(
@@ -22,6 +25,7 @@ def gains(
     candidates: list[Candidate],
 ) -> tuple[Tensor, Tensor]:
     """For each candidate, the gain in nats and the standard deviation that brings it."""
+    candidates = [*candidates, replace(candidates[0], span=slice(0, 0))]  # a control
     centre, count = base.centre, len(candidates)
     nodes, log_weights = map(
         torch.stack, zip(*(_nodes(c, centre) for c in candidates), strict=True)
@@ -51,7 +55,12 @@ def gains(
         best = best.where(~is_better, values - base.value)
         spreads = spreads.where(~is_better.to(spreads.device), spread.detach().flatten())
         optimiser.step()
-    return best, spreads.cpu().double()
+    if best[-1] > _MAX_IDLE_GAIN:
+        raise CannotApply(
+            "the fit has not converged, and no best centre was found near the guide's (train for "
+            "longer, or standardise the data)"
+        )
+    return (best[:-1] - best[-1]).clamp(min=0), spreads[:-1].cpu().double()
 
 
 def _mixtures(surface: Surface, table: Tensor, log_weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,7 +79,7 @@ def _mixtures(surface: Surface, table: Tensor, log_weights: Tensor) -> tuple[Ten
 def _nodes(candidate: Candidate, like: Tensor) -> tuple[Tensor, Tensor]:
     """Points that stand for a standard normal on the candidate's elements, with log weights."""
     nodes = like.new_zeros(_NODES, len(like))
-    if candidate.is_whole:
+    if candidate.is_large:
         half = nodes[: _NODES // 2, candidate.span].normal_()
         nodes[_NODES // 2 + 1 :, candidate.span] = -half
         return nodes, like.new_zeros(_NODES).log_softmax(0)

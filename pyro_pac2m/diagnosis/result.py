@@ -20,12 +20,14 @@ class Diagnosis(Stored):
     #: One row for each latent element that the likelihood reads, the largest ``gain`` first. That
     #: is the nats gained if the element may vary from point to point, and ``spread`` the standard
     #: deviation that it then takes, in unconstrained space. ``p_value`` is corrected for the
-    #: number of rows. A site of more than 32 elements has one row.
+    #: number of rows. A site of more than 32 elements has only one row, and a smaller site of
+    #: group effects has one more, for all its elements at once.
     table: pd.DataFrame
     #: Labels of the table, the strongest first. It is empty if nothing stands out.
     suspects: list[str]
-    #: The points that the fit explains worst, by row of the data: their ``score``, and
-    #: ``is_outlier`` for those that lie far beyond all the others.
+    #: The points that the fit explains worst: their ``score``, and ``is_outlier`` for those that
+    #: lie far beyond the others. The index holds positions. It is named ``row``, or ``point`` if
+    #: the points do not come from one table, or ``shuffled row`` for a loader that shuffles.
     worst_points: pd.DataFrame
     #: What stands out, and what to try.
     verdict: str

@@ -7,35 +7,33 @@ If an element varied with a small variance s², a point's log-likelihood would r
 
 import math
 from dataclasses import dataclass
-from itertools import product
+from itertools import groupby, product
 
 import torch
 from torch import Tensor
+from torch.distributions import Transform
 
 from pyro_pac2m.diagnosis.surface import CannotApply, Surface
 
 #: A site with more elements is tested as a whole, and so are the largest while the rest have more
 #: than the second number together.
 MAX_SITE, MAX_ELEMENTS = 32, 64
-_DIRECTIONS, _MAX_NEWTON_STEPS = 8, 12
+_DIRECTIONS, _MAX_NEWTON_STEPS = 8, 50
 # A difference quotient's step changes a typical point's log-likelihood by this much.
 _STEP = 0.25
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """An element of a latent, or a whole large site."""
+    """An element of a latent, or a whole site."""
 
     label: str
     site: str
     #: Its elements in the vector of all latents, and its rows among the directions.
     span: slice
     rows: slice
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether it stands for a large site."""
-        return self.span.stop - self.span.start > 1
+    #: Whether it is a site that is too large for a direction along each element.
+    is_large: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,20 +70,42 @@ def candidates_of(surface: Surface) -> tuple[list[Candidate], Tensor]:
             rows = surface.centre.new_zeros(_DIRECTIONS, len(surface.centre))
             rows[:, latent.span].bernoulli_().mul_(2).sub_(1)
             directions += rows
-            candidates.append(
-                Candidate(latent.name, latent.name, latent.span, slice(count, len(directions)))
-            )
+            own = slice(count, len(directions))
+            candidates.append(Candidate(latent.name, latent.name, latent.span, own, is_large=True))
             continue
         for offset, index in enumerate(
             product(*(range(size) for size in latent.shape if size > 1))
         ):
             label = f"{latent.name}[{', '.join(map(str, index))}]" if index else latent.name
+            if not _is_elementwise(latent.transform):
+                label = f"{latent.name} (unconstrained coordinate {offset})"
             span, rows_ = (slice(first + offset, first + offset + 1) for first in (start, count))
             candidates.append(Candidate(label, latent.name, span, rows_))
             directions.append(
                 torch.zeros_like(surface.centre).index_fill(0, torch.tensor(span.start), 1)
             )
     return candidates, torch.stack(directions)
+
+
+def _is_elementwise(transform: Transform) -> bool:
+    return getattr(transform, "base_transform", transform).codomain.event_dim == 0
+
+
+def group_effects(candidates: list[Candidate], expansion: Expansion) -> list[Candidate]:
+    """The small sites of which no point reads two elements, each as one more candidate.
+
+    Variation that all groups share is too faint in any one of them. Moving such a site's elements
+    together is the same, for each point, as moving them apart.
+    """
+    wholes = []
+    for site, members in groupby(candidates, lambda candidate: candidate.site):
+        first, *others = members
+        if others:
+            span = slice(first.span.start, others[-1].span.stop)
+            rows = slice(first.rows.start, others[-1].rows.stop)
+            if (expansion.slopes[rows] != 0).sum(0).max() == 1:
+                wholes.append(Candidate(site, site, span, rows))
+    return wholes
 
 
 def expand(
@@ -135,10 +155,17 @@ def refitted(
         move = white @ (white.T @ best.gradient)
         if move @ best.gradient < 0.02:
             break
-        move *= reach / max(1.0, float((move / best.units).nan_to_num().abs().max()))
+        length = float((move / best.units).nan_to_num().abs().max())
+        move *= min(1.0, reach / length)
         centre = best.centre + move.to(directions) @ directions
-        tried = expand(surface, directions, centre, steps_of(best), counts)
-        best, reach = (tried, 1.0) if tried.value > best.value else (best, reach / 4)
+        try:
+            tried = expand(surface, directions, centre, steps_of(best), counts)
+        except (CannotApply, ValueError):  # the step has left the region where the model is valid
+            tried = best
+        is_better = tried.value > best.value
+        best, reach = (tried, 4 * reach) if is_better else (best, min(reach, length) / 4)
+        if reach < 1e-3:
+            break
     return best
 
 
@@ -163,7 +190,7 @@ def whitening(expansion: Expansion, is_free: Tensor) -> Tensor:
     )
     sizes, axes = torch.linalg.eigh(curvature)
     white = torch.zeros(len(is_free), len(units), dtype=torch.float64, device="cpu")
-    white[is_free] = units[:, None] * axes / sizes.abs().clamp(min=1e-2).sqrt()
+    white[is_free] = units[:, None] * axes / sizes.abs().clamp(min=1e-4).sqrt()
     return white
 
 

@@ -1,7 +1,6 @@
 """Puts a diagnosis into words that claim no more than its test shows."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import pandas as pd
 
@@ -23,10 +22,11 @@ class Findings:
     converged: bool | None
     #: Why the test does not apply, if it does not.
     obstacle: str | None = None
-    #: That of the first data site's distribution, such as "Poisson".
-    family: str = ""
+    #: Those of the data sites' distributions, such as "Poisson".
+    families: set[str] = field(default_factory=set)
     suspects: list[str] = field(default_factory=list)
-    outlier_rows: list[Any] = field(default_factory=list)
+    #: Their positions. The index is named for what it counts, such as "row".
+    outliers: pd.Index = field(default_factory=lambda: pd.Index([]))
     #: Whether the other points pass the test, once the outliers are left out.
     rest_fits: bool = False
     has_whole_sites: bool = False
@@ -44,10 +44,12 @@ class Findings:
         return " ".join(filter(None, [*self._finding(table), self._caveat()]))
 
     def _finding(self, table: pd.DataFrame) -> list[str]:
-        wider = f", such as {_WIDER[self.family]}" if self.family in _WIDER else ""
-        rows, count = self.outlier_rows, len(self.outlier_rows)
+        family = min(self.families) if len(self.families) == 1 else None
+        wider = f", such as {_WIDER[family]}" if family in _WIDER else ""
+        rows, count = self.outliers.tolist(), len(self.outliers)
         if rows and self.rest_fits:
-            named = f"row{'s' * (count > 1)} {listed(rows)}" if count <= 5 else "see worst_points"
+            named = f"{self.outliers.name}{'s' * (count > 1)} {listed(rows)}"
+            named = named if count <= 5 else "see worst_points"
             return [
                 f"{count} of the {self.num_points} points {'lies' if count == 1 else 'lie'} far "
                 f"from the model ({named}), and the test finds no misfit in the others.",
@@ -76,7 +78,7 @@ class Findings:
             return "The fit had not converged, so the test refitted its centre; train for longer."
         if self.has_whole_sites:
             return "The large sites were tested as wholes at the guide's centre, so this is rough."
-        if is_far and self.converged is None:
+        if is_far:
             return (
                 f"The guide's centre is {self.centre_gap:.0f} nats short of the best one, where "
                 "the test was made, so an ELBO fit would not have converged."

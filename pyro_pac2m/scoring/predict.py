@@ -9,6 +9,7 @@ from torch import Tensor
 from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m.arguments import checked_names
 from pyro_pac2m.isolation.random_state import Seeded
+from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.scoring.values import Values, prediction_stream
@@ -69,4 +70,6 @@ def predict(
         padding = stream.survey.program.nesting - values.sites[name].batch_dims
         shape = (num_samples, *[1] * (padding * (name != _RETURNED)), *tensor.shape[1:])
         draws[_RETURN if name == _RETURNED else name] = tensor[:num_samples].reshape(shape)
+    if missing := [name for name in names if name not in draws]:
+        warn(f"return_sites names '{missing[0]}', which is no site with a value in every draw.")
     return draws

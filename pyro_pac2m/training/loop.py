@@ -71,8 +71,8 @@ class Training:
             self._seconds += time.perf_counter() - start
             self.bar.update()
             stops = step in self._checkpoints and self._check(step, call)
-            if self.callback is not None and self.callback(step, self._losses[-1]) is True:
-                stops = True
+            if self.callback is not None:
+                stops |= _is_true(self.callback(step, self._losses[-1]))
             if stops or step + 1 == self.num_steps:
                 self.is_done = True
                 return
@@ -146,6 +146,11 @@ class Training:
                 f"the gradient of '{name}' is not finite. Try a smaller learning rate, or look for "
                 "a root or a logarithm of zero in the model."
             )
+
+
+def _is_true(answer: Any) -> bool:
+    """A count, such as ``file.write`` returns, is no request to stop."""
+    return (answer.item() if isinstance(answer, np.generic | Tensor) else answer) is True
 
 
 def _loss_and_grads(loss: Any, call: Call) -> float:

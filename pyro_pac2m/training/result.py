@@ -140,6 +140,8 @@ class Fit(Stored):
     def _restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _details=state["_details"] | {"is_loaded": True})
         params = self._details.get("params")
-        if params and not isinstance(self.guide, nn.Module):  # a function would start afresh
+        modules = [part for part in (self.model, self.guide) if isinstance(part, nn.Module)]
+        held = {param for module in modules for param in module.parameters()}
+        if params and not held.issuperset(params["params"].values()):  # those would start afresh
             vars(self).update(vars(self.in_store(params)))
         remember(self.guide, self._origin)

@@ -66,6 +66,10 @@ def test_by_default_it_makes_19_fits_under_one_bar_and_the_last_on_all_rows(monk
     assert len({id(bar) for bar, _ in runs}) == 1
 
 
-def test_it_refuses_test_data():
+def test_it_names_bad_arguments():
     with pytest.raises(TypeError, match="folds="):
         tune(make, line(1.0), test=line(1.0))
+    with pytest.raises(TypeError, match="such as losses and seeds, not seed"):
+        tune(make, line(1.0), seed=0)
+    with pytest.raises(TypeError, match="fresh .model, guide."):
+        tune(model, line(1.0))

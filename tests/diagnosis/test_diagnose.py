@@ -10,6 +10,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
+from torch.utils.data import DataLoader, TensorDataset
 
 from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, diagnose, fit
@@ -126,3 +127,42 @@ def test_it_says_when_it_cannot_apply():
     pyro.clear_param_store()
     data = (torch.randn(8, 2), y[:8])
     assert "8 points" in diagnose(normal, trained(normal, data, num_steps=2), data).verdict
+
+
+def test_the_rest_of_an_unfinished_fit_is_not_taken_for_a_gain():
+    x, _, noise = features()
+    x[:, 1] = 35 + 9 * x[:, 1]  # an age, as it comes
+    data = (x, 20 + 0.5 * x[:, 1] + noise)
+    found = diagnose(normal, trained(normal, data, num_steps=20), data, converged=True)
+    assert not found.suspects and "converged" in found.verdict
+
+
+def test_overdispersion_that_all_groups_share_names_their_site():
+    def model(group, y):
+        with pyro.plate("groups", 20):
+            effect = pyro.sample("effect", dist.Normal(2.5, 0.5))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Poisson(effect[group].exp()), obs=y)
+
+    group = torch.arange(ROWS) % 20
+    data = (group, torch.poisson((2.5 + torch.randn(20)[group] / 2 + torch.randn(ROWS) / 5).exp()))
+    assert diagnose(model, trained(model, data), data).suspects == ["effect"]
+
+
+def test_rounding_is_not_taken_for_overdispersion(float32):
+    x = torch.ones(ROWS, 1)
+    data = (x, torch.poisson(torch.full((ROWS,), 15.0).exp()))
+    found = diagnose(poisson, lambda *_: pyro.sample("weight", dist.Delta(15 * x[0], 0, 1)), data)
+    assert "float64" in found.verdict and not found.suspects
+
+
+def test_a_simplex_and_a_shuffled_loader_get_honest_labels():
+    def model(y):
+        shares = pyro.sample("shares", dist.Dirichlet(torch.ones(3)))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Categorical(shares), obs=y)
+
+    y = torch.randint(3, (60,))
+    found = diagnose(model, trained(model, (y,)), DataLoader(TensorDataset(y), 30, shuffle=True))
+    assert set(found.table.index) == {f"shares (unconstrained coordinate {i})" for i in (0, 1)}
+    assert found.worst_points.index.name == "shuffled row"

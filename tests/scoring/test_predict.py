@@ -10,7 +10,7 @@ from pyro.infer import Predictive
 from pyro.infer.autoguide import AutoNormal, AutoNormalMessenger
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_pac2m import AutoEnsemble, fit, predict, to_arviz
+from pyro_pac2m import AutoEnsemble, PAC2Warning, fit, predict, to_arviz
 from zoo import ZOO, standard
 
 
@@ -52,6 +52,11 @@ def test_a_loaders_batches_share_the_parameters_but_not_the_noise():
     torch.testing.assert_close(draws["mean"].reshape(300, 10), draws["slope"] * x)
     correlations = torch.corrcoef((draws["y"] - draws["slope"]).T) - torch.eye(10)
     assert correlations.abs().max() < 0.25
+
+
+def test_a_misspelt_site_is_named():
+    with pytest.warns(PAC2Warning, match="'slop'"):
+        predict(line, known_guide, (torch.ones(2),), num_samples=2, return_sites=["slop"])
 
 
 def test_new_groups_come_from_the_prior():

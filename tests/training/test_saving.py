@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pyro
 import pytest
+import torch
 from pyro.infer.autoguide import AutoNormal
 
 from pyro_pac2m import fit
@@ -33,3 +34,16 @@ def test_a_fit_takes_its_parameters_to_another_process():
         [sys.executable, "-c", SCRIPT], input=pickle.dumps((fits, test)), env=environment
     )
     assert list(map(float, printed.split())) == pytest.approx(scores)
+
+
+def with_offset(y):
+    offset = pyro.param("offset", torch.zeros(()))
+    pyro.poutine.trace(location)(y - offset)
+    return offset
+
+
+def test_a_loaded_model_keeps_its_own_parameters():
+    result = fit(with_offset, AutoNormal(with_offset), (data() + 3,), num_steps=3, lr=0.2)
+    offset, saved = pyro.param("offset").item(), pickle.dumps(result)
+    pyro.clear_param_store()
+    assert pickle.loads(saved).model(data()).item() == offset != 0

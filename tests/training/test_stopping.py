@@ -1,5 +1,6 @@
 """Validation, patience, callbacks, and the sign of an unfinished fit."""
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -38,12 +39,13 @@ def test_validation_alone_changes_no_step():
     assert watched["loss"].equals(losses()["loss"]) and watched["validation"].notna().all()
 
 
-def test_a_callback_sees_each_step_and_can_stop():
+@pytest.mark.parametrize("kind", [bool, np.bool_, torch.tensor])
+def test_a_callback_sees_each_step_and_can_stop(kind):
     seen = []
 
     def callback(step, loss):
         seen.append(loss)
-        return step == 3
+        return kind(step == 3)
 
     result = fit(location, AutoNormal(location), (torch.randn(9),), callback=callback)
     assert result.history["loss"].tolist() == seen and len(seen) == 4

@@ -1,0 +1,141 @@
+"""The manual's tables and picture for the panel."""
+
+import matplotlib.pyplot as plt
+import pandas as pd
+
+from panel_data import SETS
+from results import read
+
+ELBO = "Trace_ELBO"
+LOSSES = ["tempered ELBO", "PAC2Bayes", "blend", "robust blend", "PACmBayes"]
+PANEL = [name for name, (_, _, is_in_panel) in SETS.items() if is_in_panel]
+CONTROLS = ["randhie", "penguins", "anes96"]
+
+
+def by_fit(column, names=PANEL):
+    """One row for each set and split, and one column for each loss."""
+    return read("panel").pivot(index=["name", "split"], columns="loss", values=column).loc[names]
+
+
+def gains(names=PANEL):
+    scores = by_fit("mlpd", names)
+    return scores.sub(scores[ELBO], axis=0)
+
+
+def ratios(column, names=PANEL):
+    """Without the two sets of class labels, which have no RMSE."""
+    errors = by_fit(column, names).dropna(subset=ELBO)
+    return errors.div(errors[ELBO], axis=0)
+
+
+def times(ratio):
+    return (
+        f"{ratio:.2f}×" if ratio < 100 else f"{ratio:.0e}×".replace("e+0", "e").replace("e+", "e")
+    )
+
+
+def count(is_true):
+    return f"{is_true.sum()} of {len(is_true)}"
+
+
+def panel():
+    gain, rmse = gains(), ratios("rmse")
+    rows = {
+        "Median share of the gap to the repaired model closed": (
+            gain.div(gain["repaired"], axis=0).median().map("{:.0%}".format)
+        ),
+        "Mean gain over the ELBO": gain.mean().map("{:+.2f}".format),
+        "Gain on the worst set": gain.groupby("name").mean().min().map("{:+.3f}".format),
+        "Fits whose RMSE is above 1.1× the ELBO's": (rmse > 1.1).apply(count),
+        "Largest RMSE": rmse.max().map(times),
+        "Median CRPS": ratios("crps").median().map(times),
+    }
+    return pd.DataFrame(rows).T[LOSSES].rename_axis("").reset_index()
+
+
+def headline():
+    return panel().drop(columns="tempered ELBO").iloc[[0, 1, 3]]
+
+
+def panel_sets():
+    names = list(SETS)
+    gain, rmse, crps = (
+        table.groupby("name").mean()
+        for table in (gains(names), ratios("rmse", names), ratios("crps", names))
+    )
+    table = pd.DataFrame({"Likelihood": {name: SETS[name][0] for name in names}})
+    table["ELBO"] = by_fit("mlpd", names)[ELBO].groupby("name").mean().map("{:.2f}".format)
+    for loss in [*LOSSES, "repaired"]:
+        errors = rmse[loss].dropna().map(times) + ", " + crps[loss].dropna().map(times)
+        text = gain[loss].dropna().map("{:+.3f}".format)
+        table[loss] = text + ("<br>" + errors).reindex(text.index, fill_value="")
+    return table.rename_axis("Data").reset_index()
+
+
+def harm():
+    rmse = ratios("rmse")[LOSSES].stack()
+    named = by_fit("harms")[LOSSES].stack().loc[rmse.index].astype(bool)
+    wins = by_fit("wins", CONTROLS)[LOSSES].stack().astype(bool)
+    claims = read("verdicts").groupby("counts", sort=False)["claims_gain"].apply(count)
+    rows = {
+        "Harm, where the RMSE is above 1.5× the ELBO's": count(named[rmse > 1.5]),
+        "Harm, where the RMSE is below 1.05× the ELBO's": count(named[rmse < 1.05]),
+        "A gain, on the panel's three controls": count(wins),
+        **{f"A gain, on simulated {kind} counts": text for kind, text in claims.items()},
+    }
+    return pd.DataFrame(rows.items(), columns=["The verdict names", "How often"])
+
+
+def panel_tune():
+    tuned = read("panel_tune").set_index(["name", "split"]).loc[PANEL]
+    scores, errors = (by_fit(column).loc[tuned.index] for column in ("mlpd", "rmse"))
+    rows = []
+    for label, score, error in [
+        ("The blend", scores["blend"], errors["blend"]),
+        ("The robust blend", scores["robust blend"], errors["robust blend"]),
+        ("`tune`", tuned["mlpd"], tuned["rmse"]),
+    ]:
+        gain, ratio = score - scores[ELBO], (error / errors[ELBO]).dropna()
+        rows.append((label, f"{gain.mean():+.3f}", f"{gain.min():+.3f}", count(ratio > 1.1)))
+    return pd.DataFrame(rows, columns=["", "Mean gain", "Worst gain", "RMSE above 1.1×"])
+
+
+def panel_diagnose():
+    found = read("panel_diagnose").set_index(["name", "split"])
+    found["gain"] = gains(list(SETS))["blend"]
+    rows = {
+        label: {
+            "Fits": str(len(part)),
+            "The blend's median gain": f"{part['gain'].median():+.3f}",
+            "It gains over 0.02": count(part["gain"] > 0.02),
+            "Rank correlation of the foretold and the held-out gain": (
+                f"{part['foretold'].rank().corr(part['gain'].rank()):.2f}"
+            ),
+        }
+        for label, part in {
+            "Flagged": found[found["flagged"]],
+            "Not flagged": found[~found["flagged"]],
+            "All": found,
+        }.items()
+    }
+    return pd.DataFrame(rows).rename_axis("").reset_index()
+
+
+def draw(path):
+    """Each fit's gain against the harm to its mean."""
+    rmse = ratios("rmse")
+    gain = gains().loc[rmse.index]
+    figure, panels = plt.subplots(
+        1, len(LOSSES), figsize=(12, 3.2), sharex=True, sharey=True, layout="constrained"
+    )
+    for axes, loss in zip(panels, LOSSES, strict=True):
+        axes.axhspan(1.1, 13, color="C3", alpha=0.08, lw=0)
+        axes.axvline(0, color="grey", lw=0.8)
+        axes.scatter(gain[loss], rmse[loss].clip(upper=10), s=14, alpha=0.7)
+        axes.set_xscale("symlog", linthresh=0.1)
+        axes.set_xticks([-0.1, 0, 0.1, 1], ["−0.1", "0", "0.1", "1"])
+        axes.set(title=loss, xlabel="gain in nats per point", yscale="log", ylim=(0.7, 13))
+    panels[0].set_yticks([1, 2, 5, 10], ["1×", "2×", "5×", "10× or more"])
+    panels[0].minorticks_off()
+    panels[0].set_ylabel("RMSE against the ELBO's")
+    figure.savefig(path, dpi=110)
