@@ -20,7 +20,7 @@ from pyro_pac2m.scoring.predict import predict
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.scoring.to_arviz import to_arviz
 from pyro_pac2m.training.convergence import MAX_SHORTFALL, has_settled
-from pyro_pac2m.training.stores import InStore
+from pyro_pac2m.training.stores import InStore, picklable
 
 
 @dataclass(repr=False)
@@ -133,6 +133,10 @@ class Fit(Stored):
         merged: Any = {part: first[part] | second[part] for part in own}
         with store.scope(merged):
             yield self.model, self.guide
+
+    def _stored_state(self) -> dict[str, Any]:
+        params = self._details.get("params")
+        return vars(self) | {"_details": self._details | {"params": params and picklable(params)}}
 
     def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
         return state | {"_selection": tuple(state["_selection"]), "_details": {}}

@@ -4,9 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import pyro
-from pyro.params.param_store import StateDict
+from pyro.params.param_store import ParamStoreDict, StateDict
 
 from pyro_pac2m._internals.stored import Stored
+
+
+def picklable(state: StateDict) -> StateDict:
+    """Without the weak references that ``pyro.param`` leaves on the tensors."""
+    store = ParamStoreDict()
+    store.set_state(state)
+    return store.get_state()
 
 
 class InStore(Stored):
@@ -32,3 +39,6 @@ class InStore(Stored):
             raise AttributeError(name)
         value = getattr(self.__wrapped__, name)
         return InStore(value, self._store) if callable(value) else value
+
+    def _stored_state(self) -> dict[str, Any]:
+        return vars(self) | {"_store": picklable(self._store)}
