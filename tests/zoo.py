@@ -346,7 +346,6 @@ def stable_observed():
     return auto_case(
         poutine.reparam(model, {"y": reparam.StableReparam()}),
         data(),
-        engine="plate",
         local=auto_sites(*(f"y_{a}_{b}" for a in "zt" for b in ("uniform", "exponential"))),
     )
 

@@ -26,4 +26,5 @@ def _lstm(x: Tensor, state: Any, params: Any, has_biases: bool, *options: Any) -
     layers = parts.gather_params(params, has_biases, state[0].size(2) != state[1].size(2))
     starts = list(zip(*state, strict=True))
     output, ends = parts._rnn_helper(x, starts, layers, has_biases, *options, parts.one_layer_lstm)
-    return output, *map(torch.stack, zip(*ends, strict=True))
+    hidden, cells = map(torch.stack, zip(*ends, strict=True))
+    return output, hidden.view_as(state[0]), cells.view_as(state[1])  # torch 2.6 adds a dim

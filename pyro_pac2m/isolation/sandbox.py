@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pyro_pac2m._internals.dispatch import traits_of, without_dispatch_modes
@@ -30,6 +31,7 @@ def sandbox(roots: Any, start: TorchState | int | None = None) -> Iterator[None]
         with Restoring(), Quiet(), journal:
             yield
     finally:
+        torch.clear_autocast_cache()  # in torch 2.6, it would keep casts that have no gradient
         for tensor, copy in reversed(journal.overwritten):
             tensor.data.copy_(copy)
         for slot in slots:
