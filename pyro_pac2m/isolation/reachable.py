@@ -19,7 +19,11 @@ from pyro.poutine import Trace
 
 _MAX_SLOTS = 50_000
 _MAX_ITEMS = 1_000
-_LIBRARIES = {"torch", "pyro", "pyro_pac2m", "numpy", "pandas", "scipy", "tqdm", "matplotlib"}
+# Their code holds none of a user's state, and a walk through it would cost more than a step.
+_LIBRARIES = {
+    *("torch", "pyro", "pyro_pac2m", "numpy", "scipy", "sklearn", "tqdm", "matplotlib"),
+    *("pandas", "polars", "pyarrow", "xarray", "anndata"),
+}
 SCALARS = (bool, int, float, complex, str, bytes, np.generic, type(None))
 _OPAQUE = (
     *SCALARS,

@@ -18,6 +18,7 @@ from pyro.infer.autoguide import AutoNormal
 from pyro_pac2m import PAC2Warning, compare, evaluate, fit
 from pyro_pac2m.data import batches, spool
 from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.isolation.reachable import Reachable
 from zoo import data, location, location_guide, regression, standard
 
 QUICK = {"num_steps": 3, "lr": 0.5, "progress": False}
@@ -129,6 +130,11 @@ def test_a_model_can_read_a_frame(library):
     assert (
         len(compare(lambda: (model, location_guide), (table,), **options, **QUICK).pointwise) == 8
     )
+
+
+@pytest.mark.parametrize("library", [pd, polars])
+def test_the_search_for_state_stays_out_of_a_frames_library(library):
+    assert len(Reachable([library.DataFrame({"a": [1.0]})]).objects) < 10
 
 
 def test_a_bug_in_the_model_stays_the_models():
