@@ -44,8 +44,8 @@ def tune(
     :func:`compare`, the fit has a parameter store of its own.
 
     :param losses: By name. By default six, which with three folds make 19 fits: first the blend
-        ``PACmBayes(elbo_weight=0.1)``; then it with robustness, with two smaller values of
-        ``kl_weight``, and with a larger ``elbo_weight``; and the ELBO.
+        ``PACmBayes(elbo_weight=0.1)``; then it with robustness, and with a larger ``elbo_weight``;
+        plain ``PACmBayes`` with two smaller values of ``kl_weight``; and the ELBO.
 
     The other arguments are those of :func:`compare`.
     """
@@ -91,9 +91,10 @@ def _default_losses(num_particles: int, shared: dict[str, Any]) -> dict[str, Any
     return {
         "blend": blend(),
         "blend(robustness=0.03)": blend(robustness=0.03),
-        "blend(kl_weight=0.2)": blend(kl_weight=0.2),
-        "blend(kl_weight=0.04)": blend(kl_weight=0.04),
         "blend(elbo_weight=0.3)": blend(0.3),
+        # For networks. Under so weak a prior, the blend's mean term would collapse the guide.
+        "PACmBayes(kl_weight=0.2)": blend(0.0, kl_weight=0.2),
+        "PACmBayes(kl_weight=0.04)": blend(0.0, kl_weight=0.04),
         "Trace_ELBO": PAC2Bayes(num_particles, variance_weight=0, **shared),
     }
 
@@ -105,11 +106,11 @@ def _choose(evidence: Comparison, rows: Mapping[Any, tuple[Make, Any]]) -> Any:
     first = next(iter(rows))
     start = first if first in sound else sound[0]
 
-    def gain(name: Any) -> float:
-        is_robust = getattr(rows[name][1], "robustness", 0) > getattr(
-            rows[start][1], "robustness", 0
-        )
-        difference = evidence.difference(name, start, _TRIMMED if is_robust else 0.0)
-        return difference.gain if difference.is_clear else 0.0
+    def trimmed(name: Any) -> float:
+        own, usual = (getattr(rows[row][1], "robustness", 0) for row in (name, start))
+        return _TRIMMED if own > usual else 0.0
 
-    return max([start, *sound], key=gain)
+    differences = {name: evidence.difference(name, start, trimmed(name)) for name in sound}
+    better = [name for name, found in differences.items() if found.is_clear and found.gain > 0]
+    share = max(map(trimmed, better), default=0.0)  # all must be ranked by one measure
+    return max(better, key=lambda name: evidence.difference(name, start, share).gain, default=start)

@@ -1,7 +1,10 @@
 """tune starts from its first row, and leaves it only on clear evidence."""
 
 import pickle
+from types import SimpleNamespace
 
+import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -9,6 +12,8 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 
 from pyro_pac2m import PAC2Bayes, PACmBayes, tune
+from pyro_pac2m.comparison.evidence import paired
+from pyro_pac2m.comparison.tune import _choose
 from pyro_pac2m.training import loop
 from zoo import standard
 
@@ -51,6 +56,20 @@ def test_it_picks_robustness_under_outliers():
     y[:3] += 40
     blends = {r: PACmBayes(elbo_weight=0.1, robustness=r) for r in (0.0, 0.03)}
     assert tune(make, (x, y), losses=blends, **QUICK).choice == 0.03
+
+
+def test_a_robust_loss_and_its_rivals_are_ranked_on_the_same_points():
+    # Both pay for a few far points, and "plain" is ahead on every point.
+    gains = np.r_[np.full(4, -10.0), np.ones(196)]
+    scores = pd.DataFrame({"first": 0 * gains, "robust": gains, "plain": gains + 0.05})
+    evidence = SimpleNamespace(
+        table=scores.T,
+        pointwise=scores,
+        harm=lambda name: None,
+        difference=lambda a, b, trimmed: paired(scores[a], scores[b], None, 0.0, trimmed),
+    )
+    rows = {name: (make, PAC2Bayes(robustness=0.03 * (name == "robust"))) for name in scores}
+    assert _choose(evidence, rows) == "plain"
 
 
 def test_by_default_it_makes_19_fits_under_one_bar_and_the_last_on_all_rows(monkeypatch):
