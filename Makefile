@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling every installed module takes minutes, so Python caches just those that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-newest lint docs
+.PHONY: demo test test-all test-oldest test-newest lint docs
 
 demo: .venv/.examples
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-all: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -25,11 +30,11 @@ test-newest: CONDA = python=3.13 pytorch-cpu=2.14.1
 test-oldest test-newest:
 	test -d .venv-$@ || micromamba create -q -y -p ./.venv-$@ -c conda-forge pip $(CONDA)
 	.venv-$@/bin/python -m pip install -q $(PIP) -e ".[test]"
-	micromamba run -p ./.venv-$@ python -m pytest -q -n 2
+	micromamba run -p ./.venv-$@ python -m pytest -q -n 2 --dist worksteal
 
 # One stamp file for each extra of setup.cfg.
 .venv/.%: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -r constraints.txt
-	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
+	$(BIN)/python -m pip install -q --no-compile -r constraints.txt
+	$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e ".[$*]"
 	touch $@

@@ -1,8 +1,14 @@
+import gc
+
 import pyro
 import pytest
 import torch
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all of torch again
 
 
 @pytest.fixture(autouse=True)

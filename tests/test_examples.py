@@ -61,10 +61,10 @@ def test_a_pages_code_does_what_the_page_says(page, capsys):
     [
         ("quickstart", 0.1, 0.3),
         ("sunspots", 0.1, 0.03),
-        ("line", 0.2, 3.0),
-        ("sinusoid", 0.2, 3.0),
-        ("ensembles", 0.2, 3.0),
-        ("hierarchical", 0.2, 0.03),
+        pytest.param("line", 0.2, 3.0, marks=pytest.mark.slow),
+        pytest.param("sinusoid", 0.2, 3.0, marks=pytest.mark.slow),
+        pytest.param("ensembles", 0.2, 3.0, marks=pytest.mark.slow),
+        pytest.param("hierarchical", 0.2, 0.03, marks=pytest.mark.slow),
         ("vae", 0.02, 0.0),
     ],
 )

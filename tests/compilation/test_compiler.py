@@ -108,6 +108,7 @@ def test_inductor_reads_the_tensors_that_a_model_holds_afresh():
     assert twins.compiled_steps == 7
 
 
+@pytest.mark.slow
 def test_inductor_makes_the_eager_steps_bernoulli_draws():
     case = ZOO["subsampled_bernoulli"]()
     twins = Twins(case.model, case.guide, PACmBayes)
@@ -115,6 +116,7 @@ def test_inductor_makes_the_eager_steps_bernoulli_draws():
     assert twins.compiled_steps == 3
 
 
+@pytest.mark.slow
 def test_inductor_fit_takes_the_steps_of_the_eager_fit():
     results = []
     for compile in (False, True):
@@ -133,6 +135,7 @@ def test_inductor_fit_takes_the_steps_of_the_eager_fit():
     assert compiled_steps(result.loss) == 19
 
 
+@pytest.mark.slow
 def test_inductor_without_a_compiler_runs_eagerly(tmp_path):
     program = (
         "from zoo import *; from pyro_pac2m import PAC2Bayes; loss = PAC2Bayes(compile=True)\n"
@@ -455,6 +458,7 @@ def test_bad_data_is_an_error_that_changes_nothing(options, bad, message):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="inductor fails, and steps run eagerly")
+@pytest.mark.slow
 def test_inductor_moves_running_statistics_once_a_step():
     def run(compile):
         pyro.clear_param_store()
