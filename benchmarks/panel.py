@@ -65,7 +65,7 @@ def run_diagnose(name, split):
 PARTS = {
     "losses": ("panel", run_losses, 3),
     "tune": ("panel_tune", run_tune, 1),
-    "diagnose": ("panel_diagnose", run_diagnose, 3),
+    "diagnose": ("panel_diagnose", run_diagnose, 1),
 }
 
 

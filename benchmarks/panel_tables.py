@@ -68,7 +68,7 @@ def panel_sets():
     for loss in [*LOSSES, "repaired"]:
         errors = rmse[loss].dropna().map(times) + ", " + crps[loss].dropna().map(times)
         text = gain[loss].dropna().map("{:+.3f}".format)
-        table[loss] = text + ("<br>" + errors).reindex(text.index, fill_value="")
+        table[loss] = text + ("<br>" + errors).dropna().reindex(text.index, fill_value="")
     return table.rename_axis("Data").reset_index()
 
 

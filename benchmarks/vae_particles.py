@@ -29,7 +29,7 @@ def run(seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     torch.set_num_threads(1)
     jobs = [{"seed": seed} for seed in range(parser.parse_args().seeds)]
     print(resume("vae_particles", jobs, run).groupby("loss")["gain"].mean())
