@@ -23,7 +23,7 @@ def gains(names=PANEL):
 
 
 def ratios(column, names=PANEL):
-    """Without the two sets of class labels, which have no RMSE."""
+    """Without the sets that lack the column, as class labels lack a CRPS."""
     errors = by_fit(column, names).dropna(subset=ELBO)
     return errors.div(errors[ELBO], axis=0)
 
@@ -66,7 +66,8 @@ def panel_sets():
     table = pd.DataFrame({"Likelihood": {name: SETS[name][0] for name in names}})
     table["ELBO"] = by_fit("mlpd", names)[ELBO].groupby("name").mean().map("{:.2f}".format)
     for loss in [*LOSSES, "repaired"]:
-        errors = rmse[loss].dropna().map(times) + ", " + crps[loss].dropna().map(times)
+        errors = rmse[loss].dropna().map(times)
+        errors += (", " + crps[loss].dropna().map(times)).reindex(errors.index, fill_value="")
         text = gain[loss].dropna().map("{:+.3f}".format)
         table[loss] = text + ("<br>" + errors).dropna().reindex(text.index, fill_value="")
     return table.rename_axis("Data").reset_index()

@@ -41,13 +41,13 @@ def main(num_steps=1000, lr=0.01):
     svi = SVI(model, guide, Adam({"lr": lr}), loss=PAC2Bayes())  # was Trace_ELBO()
     for _ in trange(num_steps, disable=None):
         svi.step(*train)
-    print(evaluate(model, guide, test), end="\n\n")
+    print(evaluate(model, guide, test, num_samples=30_000), end="\n\n")
 
     # Did the swap help? This trains under each loss, on equal terms.
     losses = {
         "Trace_ELBO": PAC2Bayes(variance_weight=0),  # the ELBO with as many particles
         "PAC2Bayes": PAC2Bayes(),  # the safe swap
-        "blend": PACmBayes(elbo_weight=0.1),  # the most gain with a sound mean
+        "robust blend": PACmBayes(elbo_weight=0.1, robustness=0.03),  # most gain, sound mean
         "PACmBayes": PACmBayes(),  # look at its RMSE before you use it
     }
     training = {"num_steps": num_steps, "lr": 5 * lr, "final_lr": lr / 5}
