@@ -217,6 +217,7 @@ def fashion():
         beside = dict(zip(["Trace_ELBO", "PAC²", "PAC2Bayes"], published, strict=True))
         row = {"Task": task, "Guide": guide}
         for loss in ("Trace_ELBO", "tempered ELBO", "PAC²", "PAC2Bayes", "blend", "PACmBayes"):
+            row[loss] = ""
             if loss in part.index:
                 cell = [f"{part.loc[loss, 'mlpd']:,.{digits}f}"]
                 cell += [] if loss == "Trace_ELBO" else [f"gain {gain(part.loc[loss], digits)}"]
