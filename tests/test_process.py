@@ -2,9 +2,11 @@
 
 import gc
 import itertools
+import math
 import random
 import sys
 import threading
+import traceback
 import warnings
 from collections import deque
 
@@ -118,9 +120,10 @@ def interrupted(step, at):
     calls = itertools.count()
 
     def strike(frame, event, arg):
-        is_closing = frame.f_code.co_flags & 0x20 or frame.f_code.co_name in ("__del__", "remove")
-        if not is_closing and next(calls) == at:  # Python drops what a finaliser raises
-            raise KeyboardInterrupt
+        if not frame.f_code.co_flags & 0x20 and next(calls) >= at:  # a generator may be closing
+            callers = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
+            if not callers & {"__del__", "remove"}:  # Python drops what a finaliser raises
+                raise KeyboardInterrupt
 
     sys.settrace(strike)
     try:
@@ -143,7 +146,7 @@ def test_ctrl_c_leaves_nothing_behind(name, options, is_first):
         return loss.loss(case.model, case.guide, *case.args)
 
     step()
-    want, before, calls = step(), process_state(), interrupted(step, None)
+    want, before, calls = step(), process_state(), interrupted(step, math.inf)
     for at in random.Random(0).sample(range(calls - 20), 80):
         with pytest.raises(KeyboardInterrupt):
             interrupted(step, at)
