@@ -6,6 +6,7 @@ import pandas as pd
 
 from pyro_pac2m.messages import listed
 
+_ROBUST = "PACmBayes(elbo_weight=0.1, robustness=0.03)"
 _WIDER = {
     "Poisson": "NegativeBinomial",
     "Binomial": "BetaBinomial",
@@ -47,14 +48,18 @@ class Findings:
         family = min(self.families) if len(self.families) == 1 else None
         wider = f", such as {_WIDER[family]}" if family in _WIDER else ""
         rows, count = self.outliers.tolist(), len(self.outliers)
-        if rows and self.rest_fits:
+        if rows:
             named = f"{self.outliers.name}{'s' * (count > 1)} {listed(rows)}"
             named = named if count <= 5 else "see worst_points"
-            return [
+            far = (
                 f"{count} of the {self.num_points} points {'lies' if count == 1 else 'lie'} far "
-                f"from the model ({named}), and the test finds no misfit in the others.",
-                "Check those outliers; if they must stay, try PACmBayes(elbo_weight=0.1, "
-                f"robustness=0.03), or a likelihood with heavier tails{wider}.",
+                f"from the model ({named})"
+            )
+        if rows and (self.rest_fits or not self.suspects):
+            return [
+                far + ", and the test finds no misfit in the others" * self.rest_fits + ".",
+                f"Check those outliers; if they must stay, try {_ROBUST}, or a likelihood with "
+                f"heavier tails{wider}.",
             ]
         if not self.suspects:
             return [
@@ -64,12 +69,15 @@ class Findings:
                 "wrong in other ways, such as a missing feature.",
             ]
         name, (gain, spread, _) = self.suspects[0], table.to_numpy()[0]
+        advice = "Try PACmBayes(elbo_weight=0.1)"
+        if rows:
+            advice = f"But {far} and may sway that, so check the data; then try {_ROBUST}"
         return [
             f"The data as a whole vary more than the model allows (p = {_p(table)}), and letting "
             f"'{name}' vary from point to point, by about {spread:.2g}, would gain most: "
             f"{gain / self.num_points:.2g} nats per point.",
-            "Try PACmBayes(elbo_weight=0.1), or change the model: give each point its own "
-            f"'{name}', or use a wider likelihood{wider}.",
+            f"{advice}, or change the model: give each point its own '{name}', or use a wider "
+            f"likelihood{wider}.",
         ]
 
     def _caveat(self) -> str | None:

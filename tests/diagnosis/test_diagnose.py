@@ -84,6 +84,14 @@ def test_a_few_outliers_are_told_from_a_misfit_of_the_whole():
     assert "rows 7 and 250" in found.verdict and "robustness" in found.verdict
 
 
+def test_an_outlier_is_named_beside_a_misfit_of_the_whole():
+    x, link, noise = features()
+    y = link + noise * (0.5 + x[:, 2].abs())
+    y[120] = 30.0
+    verdict = diagnose(normal, trained(normal, (x, y)), (x, y)).verdict
+    assert "as a whole" in verdict and "row 120" in verdict and "robustness=0.03" in verdict
+
+
 def test_batches_give_the_table_of_all_rows_and_nothing_changes():
     x, link, noise = features()
     y = link + noise * x[:, 1]
