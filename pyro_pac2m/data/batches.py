@@ -44,6 +44,8 @@ class Batches:
             raise TypeError(
                 f"{name} must be the model's arguments: a tuple such as (x, y), a dict of keyword "
                 f"arguments, or an iterable of these, such as a DataLoader. Got {type(data)}."
+                + f" If its items are the arguments, pass tuple({name})."
+                * is_arguments
             )
 
     def __iter__(self) -> Iterator[Batch]:

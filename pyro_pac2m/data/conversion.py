@@ -99,8 +99,9 @@ def _array(value: pd.DataFrame | pd.Series, name: str) -> np.ndarray:
     frame = value if isinstance(value, pd.DataFrame) else value.to_frame()
     if bad := [column for column, dtype in frame.dtypes.items() if not is_numeric_dtype(dtype)]:
         raise TypeError(
-            f"{name} has columns that are not numeric: {bad}. Drop them, or encode them, for "
-            "example with pandas.get_dummies. If the model reads the frame, pass convert=False."
+            f"{name} has columns that are not numeric: {bad}. Drop them, or encode them: "
+            "features with pandas.get_dummies, and group labels with .astype('category').cat.codes "
+            "before you split the rows. If the model reads the frame, pass convert=False."
         )
     if isinstance(value, pd.Series) and value.dtype.kind in "biu" and not value.hasnans:
         return value.to_numpy(bool if value.dtype.kind == "b" else int)

@@ -164,3 +164,14 @@ def test_converted_data_go_to_the_default_device():
     given = frames()
     with torch.device("meta"):
         assert all(tensor.is_meta for tensor in Batches(given).single.args)
+
+
+def test_the_cures_for_group_labels_and_for_a_list_of_arguments():
+    labels, y = pd.Series(["b", "a", "b"], name="school"), np.ones(3)
+    with pytest.raises(TypeError, match=r"astype\('category'\).cat.codes"):
+        Batches((labels, y), "data", True)
+    arguments = [labels.astype("category").cat.codes, y]
+    with pytest.raises(TypeError, match=r"pass tuple\(data\)"):
+        Batches(arguments, "data", True)
+    index = Batches(tuple(arguments), "data", True).single.args[0]
+    assert torch.tensor([10, 20])[index].tolist() == [20, 10, 20]
