@@ -87,7 +87,10 @@ def make_splits(train: Any, test: Any, folds: Any, groups: Any, convert: bool) -
     data = Batches(train, "train", convert)
     if folds is None:
         if groups is not None:
-            raise ValueError("groups says which rows stay together in a fold, so it needs folds=K.")
+            raise ValueError(
+                "groups labels the rows of train, so it needs folds=K. For a fixed test set, join "
+                "it to train, and pass folds=[(train_positions, test_positions)]."
+            )
         data.first(0)  # whose columns the test data must have
         return [Split(data, Batches(test, "test", convert, data.columns).fixed())]
     table, splits = Table(data, groups), []

@@ -42,7 +42,9 @@ def rehearse(
     """The folds to run. ``is_whole`` says that each row must give its points in some fold."""
     for make in makes.values():
         _check_fresh(make, splits[0].train, seed)
-    request = replace(request, has_new_rows=splits[0].table is not None)
+    request = replace(
+        request, has_new_rows=splits[0].table is not None, is_for_many_models=len(makes) > 1
+    )
     try:
         folds = [_fold(makes, split, request, seed) for split in splits]
     except TrainingLatents as error:
@@ -110,6 +112,11 @@ def _fold(makes: Mapping[Any, Make], split: Split, request: Request, seed: int) 
         with _started(make, split.train, seed) as (model, guide, _), advising(model, split.test):
             found[name] = locate(Call(model, guide, *split.test.first(seed)), request, num_rows)
     (first_name, first), *others = found.items()
+    if unknown := first.unknown_names.intersection(*(other.unknown_names for _, other in others)):
+        raise ValueError(
+            f"from_prior names '{min(unknown)}', but none of the models has such a latent. Give "
+            "the name of its pyro.sample statement."
+        )
     for name, other in others:
         if why := _difference(first, other):
             raise ValueError(

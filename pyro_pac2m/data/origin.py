@@ -54,6 +54,11 @@ def is_training_data(batches: Batches, origin: Origin | None) -> bool:
     return origin["digests"] is None or digests_of(batches.single) <= origin["digests"]
 
 
+def is_other_data(batches: Batches, origin: Origin | None) -> bool:
+    """Whether the fit is known not to have had these data. Its batches leave no digests."""
+    return bool(origin and origin["digests"]) and not is_training_data(batches, origin)
+
+
 def digests_of(value: Any) -> set[tuple[Any, ...]]:
     """For each dense tensor, its shape and a checksum of evenly spaced elements."""
     return {_digest(tensor) for tensor in tensors_in(value) if tensor.layout is torch.strided}

@@ -142,8 +142,7 @@ def log_likelihood(
     :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
     """
     request = Request.of(local, data_plates, data_sites, from_prior, replicates=False)
-    if past is not None:
-        request = request.with_past(batches_for(guide, past, convert, "past"))
+    request = request.with_past(past, guide, convert)
     with Restoring(), Seeded(seed):
         stream = Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
         stream.feed(matrix := Matrix(stream.num_samples))
@@ -170,8 +169,7 @@ def evaluate(
     would change the answer.
     """
     request = Request.of(local, data_plates, data_sites, from_prior)
-    if past is not None:
-        request = request.with_past(batches_for(guide, past, convert, "past"))
+    request = request.with_past(past, guide, convert)
     result = score(model, guide, batches_for(guide, data, convert), num_samples, request, seed)
     if note := coverage_note(result.sums):
         warn(note)

@@ -8,7 +8,7 @@ from pyro_pac2m.scoring import future
 from pyro_pac2m.scoring.layout import layout_of
 from pyro_pac2m.scoring.recipe import Recipe, Trial
 from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.scoring.row_latents import check_row_latents, misfit_error
+from pyro_pac2m.scoring.row_latents import TrainingLatents, check_row_latents, misfit_error
 from pyro_pac2m.structure.analysis import Recording
 from pyro_pac2m.structure.description import Description
 from pyro_pac2m.structure.program import Call
@@ -31,13 +31,19 @@ def fair_recipe(call: Call, request: Request, trial: Trial, seen: Recording) -> 
     if not request.predicts and request.selection.sites is None:
         _warn_of_lost_data(layout, seen.description)
     latents = [p for p in layout.placements if p.site.kind is Kind.LATENT]
-    chosen = _named_latents(request.from_prior, sites, seen.description)
+    chosen, unknown = _named_latents(request.from_prior, sites, seen.description)
+    if unknown and not request.is_for_many_models:
+        raise ValueError(
+            f"from_prior names '{min(unknown)}', but the model has no such latent. Choose from "
+            f"{[p.site.name for p in latents][:30]}."
+        )
     recipe = Recipe(
         whole_plates=trial.whole_plates,
         may_enumerate=trial.may_enumerate,
         guide_call=trial.guide_call,
         continues=trial.continues,
         from_prior=chosen,
+        unknown_names=unknown,
         weighs_guide=False,
         predicts=request.predicts,
         shared=frozenset(p.site.name for p in latents if p.role is not Role.LOCAL),
@@ -45,11 +51,13 @@ def fair_recipe(call: Call, request: Request, trial: Trial, seen: Recording) -> 
     )
     if trial.continues:
         future.check_separable(layout)
-    if trial.continues or request.is_training_data:
         return recipe
 
     local = frozenset(p.site.name for p in latents if p.role is Role.LOCAL) - chosen
     parameters = {p.site.name for p in latents} - local - chosen
+    if request.is_training_data:
+        _check_trained_on(call, parameters & guided, layout, seen, request)
+        return recipe
     tracked = parameters if error else parameters & guided
     _check_sizes(parameters & guided, layout, seen)
     check_row_latents(call, seen, layout, tracked, request.has_new_rows)
@@ -83,25 +91,22 @@ def _treat_outcomes_as_data(sites: list[Site], guided: set[str], description: De
 
 def _named_latents(
     patterns: tuple[str, ...], sites: list[Site], description: Description
-) -> frozenset[str]:
-    """The latents that ``from_prior`` names, and those whose priors read them."""
+) -> tuple[frozenset[str], frozenset[str]]:
+    """The latents that ``from_prior`` names or whose priors read those, and its idle patterns."""
     latents = [site for site in sites if site.kind is Kind.LATENT]
-    chosen: set[str] = set()
+    chosen, unknown = set[str](), set[str]()
     for pattern in patterns:
         named = [s for s in sites if s.name == pattern or fnmatchcase(s.name, pattern)]
         # A reparameteriser leaves a Delta under the name, and moves the latent.
         moved = tuple(site.name + "_" for site in named if site.kind is Kind.DENSITY)
         found = {s.name for s in latents if any(s is n for n in named) or s.name.startswith(moved)}
         if not found:
-            raise ValueError(
-                f"from_prior names '{pattern}', but the model has no such latent. Choose from "
-                f"{[site.name for site in latents][:30]}."
-            )
+            unknown.add(pattern)
         chosen |= found
     for site in latents:
         if chosen & description.of(site):
             chosen.add(site.name)
-    return frozenset(chosen)
+    return frozenset(chosen), frozenset(unknown)
 
 
 def _warn_of_lost_data(layout: Layout, description: Description) -> None:
@@ -133,6 +138,23 @@ def _check_held_out(parameters: set[str], data: set[str], description: Descripti
                 "which are the very values being scored, so the score would not be held-out. "
                 f"Let the guide keep what it learned in parameters, or pass from_prior=['{name}']."
             )
+
+
+def _check_trained_on(
+    call: Call, parameters: set[str], layout: Layout, seen: Recording, request: Request
+) -> None:
+    """Refuse data that pass for the training data, if they would borrow other rows' latents."""
+    try:
+        _check_sizes(parameters, layout, seen)
+        if request.has_other_past:
+            learned = parameters - seen.description.amortised.keys()
+            check_row_latents(call, seen, layout, learned, has_new_rows=False)
+    except TrainingLatents as error:
+        raise ValueError(
+            f"The data given as past=..., or as the training data, are not those that the guide "
+            f"was trained on, and its values of '{error.site}' belong to those alone. Pass the "
+            "very training data. To take in new observations, fit a new guide on them all."
+        ) from None
 
 
 def _check_sizes(parameters: set[str], layout: Layout, seen: Recording) -> None:

@@ -28,6 +28,8 @@ class Located(NamedTuple):
     rows: tuple[Tensor, Tensor] | None
     #: The largest value that it observes. None for a factor or a residual, which show no data.
     values: Tensor | None
+    #: The names in ``from_prior`` that this model lacks.
+    unknown_names: frozenset[str]
 
 
 def locate(call: Call, request: Request, num_rows: int | None) -> Located:
@@ -65,7 +67,8 @@ def locate(call: Call, request: Request, num_rows: int | None) -> Located:
         values = values.maximum(per_point(points, placement, numbers, -torch.inf))
     counted = points.weight.cpu() > 0
     rows = (first[counted], last[counted]) if bool((last[counted] >= 0).all()) else None
-    return Located(int(counted.sum()), rows, values[counted] if has_values else None)
+    shown_values = values[counted] if has_values else None
+    return Located(int(counted.sum()), rows, shown_values, found.recipe.unknown_names)
 
 
 def _cells(site: Site, tensor: Tensor) -> Tensor:

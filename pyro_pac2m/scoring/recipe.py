@@ -34,6 +34,8 @@ class Recipe(Tracer):
     whole_plates: Names | None = None
     #: Latents whose values in the guide are not used.
     from_prior: Names = frozenset()
+    #: What the user asked to take from the prior, and this model lacks.
+    unknown_names: Names = frozenset()
     #: Whether the guide's densities count, as they do in an importance weight.
     weighs_guide: bool = True
     #: If set, the guide is stopped once it has drawn these.

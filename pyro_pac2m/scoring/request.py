@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pyro_pac2m.arguments import checked_names
-from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
+from pyro_pac2m.data.origin import batches_for, is_other_data, recall
 from pyro_pac2m.structure.roles import Selection
 
 
@@ -27,6 +27,10 @@ class Request:
     is_training_data: bool = False
     #: Whether the data's rows are known to be others than those of the training data.
     has_new_rows: bool = False
+    #: Whether what was given as the past is known not to be what the guide was trained on.
+    has_other_past: bool = False
+    #: Whether ``from_prior`` serves several models, so that each may lack some of its names.
+    is_for_many_models: bool = False
 
     @classmethod
     def of(
@@ -43,8 +47,12 @@ class Request:
         names = checked_names("from_prior", from_prior, least=0) or ()
         return cls(local, Selection.of(data_plates, data_sites), names, None, **knowledge)
 
-    def with_past(self, past: Batches) -> "Request":
-        """The request for data that extend ``past``."""
-        if past.single is None:
+    def with_past(self, past: Any, guide: Any, convert: bool) -> "Request":
+        """The request for data that extend ``past``, if that is given."""
+        if past is None:
+            return self
+        batches = batches_for(guide, past, convert, "past")
+        if batches.single is None:
             raise TypeError("past must be one call's arguments, a tuple or a dict, not batches.")
-        return replace(self, past=past.single)
+        differs = is_other_data(batches, recall(guide))
+        return replace(self, past=batches.single, has_other_past=differs)

@@ -19,6 +19,10 @@ from pyro_pac2m.structure.sites import Kind, Site
 class TrainingLatents(ValueError):
     """Held-out points would get the latents of training points."""
 
+    def __init__(self, message: str, site: str = "") -> None:
+        super().__init__(message)
+        self.site = site
+
 
 def check_row_latents(
     call: Call, seen: Recording, layout: Layout, names: set[str], has_new_rows: bool
@@ -55,7 +59,8 @@ def check_row_latents(
     if tied:
         raise TrainingLatents(
             f"{_subject(tied)} one value for each training point or step in time, which these "
-            f"points must not borrow. {_cures(tied)}"
+            f"points must not borrow. {_cures(tied)}",
+            min(tied),
         )
     if doubtful:
         warn(
@@ -67,7 +72,7 @@ def check_row_latents(
 
 def misfit_error(names: Iterable[str], detail: str) -> TrainingLatents:
     """For latents of which the guide has another number than these data need."""
-    return TrainingLatents(f"{detail} {_cures(names)}")
+    return TrainingLatents(f"{detail} {_cures(names)}", min(names))
 
 
 def _subject(names: set[str]) -> str:

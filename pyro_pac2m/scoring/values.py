@@ -30,7 +30,7 @@ def prediction_stream(
     batches = batches_for(guide, data, convert)
     is_trained = is_training_data(batches, recall(guide))
     if past is not None:
-        request = request.with_past(batches_for(guide, past, convert, "past"))
+        request = request.with_past(past, guide, convert)
         is_trained = bool(batches.single) and digests_of(batches.single) == digests_of(request.past)
     request = replace(request, predicts=True, is_training_data=is_trained)
     request = replace(request, past=None) if is_trained else request

@@ -54,7 +54,8 @@ def fit(
     :param seed: If given, the fit is repeatable and the global random state is left alone.
     :param compile: Compile the loss, which must be one of this package's.
     :param validation: Held-out data, like ``data``. They are scored at 50 evenly spaced
-        checkpoints, into the column ``validation`` of the history.
+        checkpoints, into the column ``validation`` of the history. For a latent time series, pass
+        the training data followed by their future.
     :param patience: Stop after this many checkpoints in a row without a better validation score,
         and in any case end with the parameters of the best one.
     :param callback: Called after each step with its number and its loss. True stops the fit.
@@ -74,6 +75,7 @@ def fit(
     if validation is not None:
         validator = Validation(
             Batches(validation, "validation", convert, batches.columns),
+            batches,
             Request("either", selection, replicates=False),
             None if patience is None else checked_count("patience", patience),
         )

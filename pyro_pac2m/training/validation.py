@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +13,7 @@ from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.isolation.reachable import Reachable
 from pyro_pac2m.scoring.densities import Scores
 from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.scoring.row_latents import TrainingLatents
 from pyro_pac2m.scoring.stream import Stream
 from pyro_pac2m.structure.program import Call
 
@@ -19,8 +23,11 @@ _DRAWS = 200
 class Validation:
     """Uses the same draws at every check, so that only the parameters move the score."""
 
-    def __init__(self, batches: Batches, request: Request, patience: int | None) -> None:
-        self._batches, self._request, self._patience = batches, request, patience
+    def __init__(
+        self, batches: Batches, train: Batches, request: Request, patience: int | None
+    ) -> None:
+        self._batches, self._train = batches, train
+        self._request, self._patience = request, patience
         self._best, self._checks_since_best = -math.inf, 0
         self._saved: list[tuple[Tensor, Tensor]] = []
         self._stream: Stream | None = None
@@ -32,9 +39,7 @@ class Validation:
 
     def check(self, call: Call, params: Iterable[Tensor]) -> float:
         """The score per point now."""
-        if self._stream is None:
-            batches = self._batches.fixed()
-            self._stream = Stream(call.model, call.guide, batches, _DRAWS, self._request, seed=0)
+        self._stream = self._stream or self._open(call)
         self._stream.feed(scores := Scores(self._stream))
         score = float(scores.summary()[0].mean())
         self._checks_since_best += 1
@@ -45,6 +50,21 @@ class Validation:
                 buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
                 self._saved = [(tensor, tensor.detach().clone()) for tensor in (*params, *buffers)]
         return score
+
+    def _open(self, call: Call) -> Stream:
+        stream = partial(Stream, call.model, call.guide, self._batches.fixed(), _DRAWS, seed=0)
+        try:
+            return stream(self._request)
+        except TrainingLatents as error:
+            # A latent that runs through time can be scored where these data continue the training.
+            with suppress(ValueError):
+                if self._train.single and self._batches.single:
+                    return stream(replace(self._request, past=self._train.single))
+            raise ValueError(
+                f"The validation data cannot borrow the training points' '{error.site}'. For a "
+                "time series, pass the training data followed by their future as validation. For "
+                "new and unrelated points, call evaluate with from_prior in a callback instead."
+            ) from None
 
     def restore_best(self) -> None:
         """Put back the parameters and running statistics of the best check, given a patience."""

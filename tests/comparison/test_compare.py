@@ -405,6 +405,24 @@ def test_new_groups_across_folds_are_scored_from_the_prior():
     exact = dist.Normal(0.0, math.sqrt(2)).log_prob(y)
     np.testing.assert_allclose(result.pointwise["a"], exact, atol=0.03)
 
+    def pooled(group, y):
+        location(y)
+
+    makes = {
+        "pooled": lambda: (pooled, AutoNormal(pooled)),
+        "grouped": lambda: (model, AutoNormal(model)),
+    }
+    result = quick(makes, (group, y), from_prior=["effect"], **options)
+    np.testing.assert_allclose(result.pointwise["grouped with a"], exact, atol=0.03)
+    with pytest.raises(ValueError, match="'efect', but none of the models"):
+        quick(makes, (group, y), from_prior=["effect", "efect"], **options)
+
+    with pytest.raises(ValueError, match=r"fixed test set.*folds=\[\(train_positions"):
+        quick(makes, (group, y), (group, y), groups=group)
+    options["folds"] = [([0, 1, 4, 5], [2, 3, 6, 7])]
+    result = quick(makes, (group, y), from_prior=["effect"], **options)
+    np.testing.assert_allclose(result.pointwise["grouped with a"], exact[[2, 3, 6, 7]], atol=0.03)
+
 
 def test_folds_never_give_a_held_out_row_a_training_rows_effect():
     with pytest.raises(ValueError, match="'effect'.*from_prior"):

@@ -9,7 +9,7 @@ from pyro.contrib.forecast import ForecastingModel
 from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 from pyro.infer.reparam import HaarReparam, LocScaleReparam
 
-from pyro_pac2m import PAC2Bayes, compare, evaluate, fit
+from pyro_pac2m import PAC2Bayes, compare, evaluate, fit, log_likelihood
 from zoo import ZOO, data, location, location_guide
 
 STEP, NOISE, PAST, ALL = 0.5, 0.7, 8, 11
@@ -180,11 +180,7 @@ def test_a_future_that_cannot_be_drawn_or_set_apart_is_refused():
 @pytest.mark.parametrize("how", ["test data", "rolling folds"])
 def test_compare_scores_a_future_that_follows_its_training_data(how):
     def make():
-        def guide(y):
-            pyro.param("unused", torch.zeros(()))
-            walk_guide(y)
-
-        return walk, guide
+        return walk, filtering_guide
 
     y, options = series(), {"losses": {"a": PAC2Bayes()}, "num_steps": 1, "num_samples": 20_000}
     if how == "test data":
@@ -195,3 +191,64 @@ def test_compare_scores_a_future_that_follows_its_training_data(how):
     assert result.pointwise["a"].tolist() == pytest.approx(kalman(y)[0].tolist(), abs=0.06)
     with pytest.raises(ValueError, match="'step'.*directly follow its training rows"):
         compare(make, (y,), folds=2, **options)
+
+
+@pytest.mark.parametrize("model", [walk, event_walk, loop_walk])
+@pytest.mark.parametrize("slip", ["one more", "one fewer", "a slid window", "another series"])
+def test_a_past_that_the_fit_did_not_have_is_refused(model, slip):
+    y = series()
+    trained = fit(model, AutoNormal(model), (y[:PAST],), num_steps=1)
+    whole, length = {
+        "one more": (y, PAST + 1),
+        "one fewer": (y, PAST - 1),
+        "a slid window": (y[1:], PAST),
+        "another series": (-y, PAST),
+    }[slip]
+    past = (whole[:length],)
+    for use, given in [("evaluate", (whole,)), ("predict", (whole,)), ("predict", past)]:
+        with pytest.raises(ValueError, match="not those that the guide was trained on.*new guide"):
+            getattr(trained, use)(given, past=past)
+    pyro.clear_param_store()
+    again = fit(model, AutoNormal(model), past, num_steps=1)
+    scores = log_likelihood(model, again.guide, (whole,), past=past, num_samples=2)
+    assert scores.shape == (2, len(whole) - length)
+
+
+def test_a_past_of_another_length_is_refused_after_the_users_own_loop():
+    y, guide = series(), AutoNormal(walk)
+    guide(y[:PAST])
+    with pytest.raises(ValueError, match="its values of 'step' belong to those alone"):
+        evaluate(walk, guide, (y,), past=(y[: PAST + 1],))
+
+
+def filtering_guide(y):
+    pyro.param("unused", torch.zeros(()))
+    walk_guide(y)
+
+
+def test_a_guide_that_computes_its_latents_takes_any_past():
+    y = series()
+    trained = fit(walk, filtering_guide, (-y[:5],), num_steps=1)
+    result = trained.evaluate((y,), past=(y[:PAST],), num_samples=20_000)
+    torch.testing.assert_close(result.pointwise, kalman(y)[0], atol=0.06, rtol=0)
+
+
+def test_validation_scores_the_future_of_the_training_data():
+    y = series()
+    trained = fit(walk, filtering_guide, (y[:PAST],), num_steps=1, validation=(y,))
+    expected = float(kalman(y)[0].mean())
+    assert trained.history["validation"].item() == pytest.approx(expected, abs=0.15)
+
+
+def test_an_unrelated_series_is_validated_in_a_callback():
+    y, guide, scores = series()[:PAST], AutoNormal(walk), []
+    with pytest.raises(ValueError, match="training points' 'step'.*from_prior in a callback"):
+        fit(walk, guide, (y,), num_steps=1, validation=(-y,))
+
+    def callback(step, loss):
+        scores.append(evaluate(walk, guide, (-y,), from_prior=["step"], num_samples=20_000))
+
+    fit(walk, guide, (y,), num_steps=1, callback=callback)
+    spread = (STEP**2 * torch.arange(1, PAST + 1) + NOISE**2).sqrt()
+    expected = dist.Normal(0.0, spread).log_prob(-y)
+    torch.testing.assert_close(scores[0].pointwise, expected, atol=0.15, rtol=0)
