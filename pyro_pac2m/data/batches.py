@@ -41,11 +41,10 @@ class Batches:
             isinstance(item, (*_ARRAYS, int, float)) or is_foreign_frame(item) for item in data
         )
         if is_arguments or isinstance(data, str) or not isinstance(data, Iterable):
+            cure = f" If its items are the arguments, pass tuple({name})." if is_arguments else ""
             raise TypeError(
                 f"{name} must be the model's arguments: a tuple such as (x, y), a dict of keyword "
-                f"arguments, or an iterable of these, such as a DataLoader. Got {type(data)}."
-                + f" If its items are the arguments, pass tuple({name})."
-                * is_arguments
+                f"arguments, or an iterable of these, such as a DataLoader. Got {type(data)}.{cure}"
             )
 
     def __iter__(self) -> Iterator[Batch]:

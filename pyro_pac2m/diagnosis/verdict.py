@@ -47,17 +47,11 @@ class Findings:
     def _finding(self, table: pd.DataFrame) -> list[str]:
         family = min(self.families) if len(self.families) == 1 else None
         wider = f", such as {_WIDER[family]}" if family in _WIDER else ""
-        rows, count = self.outliers.tolist(), len(self.outliers)
-        if rows:
-            named = f"{self.outliers.name}{'s' * (count > 1)} {listed(rows)}"
-            named = named if count <= 5 else "see worst_points"
-            far = (
-                f"{count} of the {self.num_points} points {'lies' if count == 1 else 'lie'} far "
-                f"from the model ({named})"
-            )
-        if rows and (self.rest_fits or not self.suspects):
+        far = self._far_points()
+        if far and (self.rest_fits or not self.suspects):
+            rest = ", and the test finds no misfit in the others" if self.rest_fits else ""
             return [
-                far + ", and the test finds no misfit in the others" * self.rest_fits + ".",
+                f"{far}{rest}.",
                 f"Check those outliers; if they must stay, try {_ROBUST}, or a likelihood with "
                 f"heavier tails{wider}.",
             ]
@@ -70,7 +64,7 @@ class Findings:
             ]
         name, (gain, spread, _) = self.suspects[0], table.to_numpy()[0]
         advice = "Try PACmBayes(elbo_weight=0.1)"
-        if rows:
+        if far:
             advice = f"But {far} and may sway that, so check the data; then try {_ROBUST}"
         return [
             f"The data as a whole vary more than the model allows (p = {_p(table)}), and letting "
@@ -79,6 +73,17 @@ class Findings:
             f"{advice}, or change the model: give each point its own '{name}', or use a wider "
             f"likelihood{wider}.",
         ]
+
+    def _far_points(self) -> str | None:
+        rows, count = self.outliers.tolist(), len(self.outliers)
+        if not rows:
+            return None
+        named = f"{self.outliers.name}{'s' * (count > 1)} {listed(rows)}"
+        named = named if count <= 5 else "see worst_points"
+        return (
+            f"{count} of the {self.num_points} points {'lies' if count == 1 else 'lie'} far "
+            f"from the model ({named})"
+        )
 
     def _caveat(self) -> str | None:
         is_far = self.centre_gap > max(5.0, self.num_free, 0.01 * self.num_points)
