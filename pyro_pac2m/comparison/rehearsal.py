@@ -43,7 +43,7 @@ def rehearse(
     for make in makes.values():
         _check_fresh(make, splits[0].train, seed)
     request = replace(
-        request, has_new_rows=splits[0].table is not None, is_for_many_models=len(makes) > 1
+        request, has_new_rows=splits[0].table is not None, may_lack_names=len(makes) > 1
     )
     try:
         folds = [_fold(makes, split, request, seed) for split in splits]

@@ -32,7 +32,7 @@ def fair_recipe(call: Call, request: Request, trial: Trial, seen: Recording) -> 
         _warn_of_lost_data(layout, seen.description)
     latents = [p for p in layout.placements if p.site.kind is Kind.LATENT]
     chosen, unknown = _named_latents(request.from_prior, sites, seen.description)
-    if unknown and not request.is_for_many_models:
+    if unknown and not request.may_lack_names:
         raise ValueError(
             f"from_prior names '{min(unknown)}', but the model has no such latent. Choose from "
             f"{[p.site.name for p in latents][:30]}."

@@ -29,8 +29,8 @@ class Request:
     has_new_rows: bool = False
     #: Whether what was given as the past is known not to be what the guide was trained on.
     has_other_past: bool = False
-    #: Whether ``from_prior`` serves several models, so that each may lack some of its names.
-    is_for_many_models: bool = False
+    #: Whether ``from_prior`` also serves other runs, so that this one may lack some of its names.
+    may_lack_names: bool = False
 
     @classmethod
     def of(

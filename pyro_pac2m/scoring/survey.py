@@ -36,7 +36,7 @@ def survey(call: Call, request: Request) -> Survey:
     """Learn how to score ``call``, or raise why no score would be fair."""
     past = None if request.past is None else Call(call.model, call.guide, *request.past)
     if past is not None:  # raises unless the guide's latents belong to it
-        survey(past, replace(request, past=None, is_training_data=True))
+        survey(past, replace(request, past=None, is_training_data=True, may_lack_names=True))
     first = Trial(
         guide_call=past,
         continues=past is not None,

@@ -252,3 +252,12 @@ def test_an_unrelated_series_is_validated_in_a_callback():
     spread = (STEP**2 * torch.arange(1, PAST + 1) + NOISE**2).sqrt()
     expected = dist.Normal(0.0, spread).log_prob(-y)
     torch.testing.assert_close(scores[0].pointwise, expected, atol=0.15, rtol=0)
+
+
+def test_from_prior_may_name_a_latent_that_only_the_future_has():
+    y = series()
+    options = {"past": (y[:PAST],), "num_samples": 20, "seed": 0}
+    named = log_likelihood(loop_walk, loop_guide, (y,), from_prior=[f"level_{PAST}"], **options)
+    torch.testing.assert_close(named, log_likelihood(loop_walk, loop_guide, (y,), **options))
+    with pytest.raises(ValueError, match="'levl', but the model has no such latent"):
+        log_likelihood(loop_walk, loop_guide, (y,), from_prior=["levl"], **options)
