@@ -9,6 +9,7 @@ from pyro_pac2m._internals.autograd import leaves_of, quiet_gradients
 from pyro_pac2m.engines.draws import RecordedDraws
 from pyro_pac2m.engines.engine import Engine, ParticlePlate, joined
 from pyro_pac2m.engines.noise import ReplayedNoise
+from pyro_pac2m.engines.precision import Precision, is_coarse
 from pyro_pac2m.isolation.random_state import OtherState
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import first_line, is_out_of_memory
@@ -17,6 +18,9 @@ from pyro_pac2m.structure.minibatch import Minibatch
 from pyro_pac2m.structure.program import Call, Program
 from pyro_pac2m.structure.reruns import reruns
 from pyro_pac2m.structure.sites import Site
+
+# In bfloat16, a ReLU that rounds to the other side of zero moves a right gradient by up to a tenth.
+_COARSE_GRADIENT_ERROR = 0.15
 
 
 class Objection(Exception):
@@ -39,10 +43,11 @@ def check_engine(engine: Engine, program: Program, call: Call, count: int, gradi
             if other.has_moved() and draws_outside_torch(program, call):
                 raise Disagreement("the model draws from Python's or NumPy's generator")
             with sandbox(call), torch.set_grad_enabled(gradients), minibatch:
-                plain = _replay(program, call, draws.record, count)
+                with Precision() as precision:
+                    plain = _replay(program, call, draws.record, count)
                 plain_gradients = _gradients(plain, count)
-            _compare_values(fast, plain)
-            _compare_gradients(fast_gradients, plain_gradients)
+            _compare_values(fast, plain, precision.is_coarse)
+            _compare_gradients(fast_gradients, plain_gradients, precision.is_coarse)
             # Under a plate, Python would decide for all particles at once, though maybe not yet.
             if isinstance(engine, ParticlePlate) and (read := analyse(program, call).steering):
                 raise Disagreement(f"the model reads the value of '{min(read)}' in Python")
@@ -74,46 +79,42 @@ def _replay(program: Program, call: Call, record: list[Tensor], count: int) -> l
     return joined(runs, [1] * count).sites
 
 
-def close(first: Tensor, second: Tensor, slack: float = 1.0, noise: float = 0.0) -> bool:
-    """Equal up to ``noise`` and rounding, which is judged against the largest finite entry."""
-    tolerance = 1e-8 if second.dtype is torch.float64 else 1e-4
-    if is_coarse(second):
-        tolerance = 1e-2
+def close(first: Tensor, second: Tensor, coarse: bool | None = None) -> bool:
+    """Equal up to rounding. ``coarse`` says how they were computed, if that is known."""
+    coarse = is_coarse(second) if coarse is None else coarse
+    return _within(first, second, 1e-2 if coarse else _rounding(second))
+
+
+def _rounding(tensor: Tensor) -> float:
+    return 1e-8 if tensor.dtype is torch.float64 else 1e-4
+
+
+def _within(first: Tensor, second: Tensor, tolerance: float, noise: float = 0.0) -> bool:
+    """The tolerance is also judged against the largest finite entry."""
     first, second = torch.broadcast_tensors(first.to(second), second)
-    floor = slack * tolerance * (1e-2 + _largest(second)) + noise
-    return torch.allclose(first, second, rtol=slack * tolerance, atol=floor, equal_nan=True)
-
-
-def is_coarse(tensor: Tensor) -> bool:
-    """Whether products that led to the tensor may have kept only about three digits."""
-    device = tensor.device.type
-    if tensor.element_size() < 4:
-        return True
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return True
-    # CUDA's convolutions use TF32 by default, and its products and the CPU's do if asked.
-    return tensor.dtype is torch.float32 and (tensor.is_cuda or _allows_tf32())
-
-
-def _allows_tf32() -> bool:
-    try:
-        return torch.get_float32_matmul_precision() != "highest"
-    except RuntimeError:  # it was set for one back end alone
-        return True
+    floor = tolerance * (1e-2 + _largest(second)) + noise
+    return torch.allclose(first, second, rtol=tolerance, atol=floor, equal_nan=True)
 
 
 def _largest(tensor: Tensor) -> float:
     return float(tensor.detach().nan_to_num(0.0, 0.0, 0.0).abs().max()) if tensor.numel() else 0.0
 
 
-def _compare_gradients(fast: dict[Tensor, Tensor], plain: dict[Tensor, Tensor]) -> None:
+def _compare_gradients(
+    fast: dict[Tensor, Tensor], plain: dict[Tensor, Tensor], coarse: bool
+) -> None:
     if len(fast) != len(plain):
         raise Disagreement("a gradient differs from the loop's")
     # A gradient that is truly zero comes out as the rounding of terms as large as the others.
     largest = max(map(_largest, plain.values()), default=0.0)
     for leaf in fast.keys() & plain.keys():
-        noise = 100 * torch.finfo(leaf.dtype).eps * largest
-        if not close(fast[leaf], plain[leaf], slack=20, noise=noise):
+        precise = torch.promote_types(leaf.dtype, torch.float32)
+        got, want = fast[leaf].to(precise), plain[leaf].to(precise)
+        noise = 100 * torch.finfo(precise).eps * largest
+        agrees = _within(got, want, 20 * _rounding(want), noise)
+        if coarse and not agrees:  # single entries may then be far off, but not the whole
+            agrees = bool((got - want).norm() <= _COARSE_GRADIENT_ERROR * want.norm())
+        if not agrees:
             raise Disagreement("a gradient differs from the loop's")
 
 
@@ -123,12 +124,12 @@ def _terms(site: Site) -> list[Tensor]:
     return [term.reshape(len(term), -1) for term in terms if term is not None]
 
 
-def _compare_values(fast: list[Site], plain: list[Site]) -> None:
+def _compare_values(fast: list[Site], plain: list[Site], coarse: bool | None = None) -> None:
     if [(s.name, s.plates) for s in fast] != [(s.name, s.plates) for s in plain]:
         raise Disagreement("its sites differ from the loop's")
     for ours, theirs in zip(fast, plain, strict=True):
         for got, expected in zip(_terms(ours), _terms(theirs), strict=False):
-            if got.shape[1] != expected.shape[1] or not close(got, expected):
+            if got.shape[1] != expected.shape[1] or not close(got, expected, coarse):
                 raise Disagreement(f"the log-prob of '{ours.name}' differs from the loop's")
 
 

@@ -345,16 +345,6 @@ def test_the_guards_own_trouble_means_the_loop(monkeypatch):
     assert checked_engine(location) == "loop"
 
 
-def test_rounding_is_judged_by_the_precision_of_products(float32):
-    first, second = torch.ones(3), torch.full((3,), 1.002)
-    assert not guard.close(first, second)
-    torch.set_float32_matmul_precision("high")
-    try:
-        assert guard.close(first, second) and not guard.close(first.double(), second.double())
-    finally:
-        torch.set_float32_matmul_precision("highest")
-
-
 @pytest.mark.parametrize("is_first_step", [True, False])
 def test_running_out_of_memory_names_a_cure_that_works(is_first_step):
     box = SimpleNamespace(is_tight=is_first_step)

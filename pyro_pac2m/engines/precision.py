@@ -1,0 +1,58 @@
+"""Whether torch keeps only about three digits, as in half precision or TF32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_pac2m._internals.dispatch import DispatchMode, traits_of
+from pyro_pac2m.tensors import tensors_in
+
+#: The operations that torch may round, by the name of their setting.
+_KINDS = {
+    **dict.fromkeys(["mm", "bmm", "addmm", "addbmm", "baddbmm", "mv", "addmv"], "matmul"),
+    **dict.fromkeys(["convolution", "_convolution", "cudnn_convolution"], "conv"),
+    **dict.fromkeys(["_cudnn_rnn", "mkldnn_rnn_layer"], "rnn"),
+}
+
+
+def rounds_float32(device: str, kind: str) -> bool:
+    """Whether torch is set to round a float32 "matmul", "conv" or "rnn" on this type of device."""
+    backends: Any = torch.backends
+    if not hasattr(backends, "fp32_precision"):  # before torch 2.9
+        if kind == "matmul":
+            return torch.get_float32_matmul_precision() != "highest"
+        return device == "cuda" and backends.cudnn.allow_tf32
+    on_cuda = backends.cuda if kind == "matmul" else backends.cudnn
+    setting = getattr(on_cuda if device == "cuda" else backends.mkldnn, kind)
+    return setting.fp32_precision in ("tf32", "bf16")
+
+
+def is_coarse(tensor: Tensor) -> bool:
+    """Whether the settings let products that led to the tensor round, if its run was not seen."""
+    device = tensor.device.type
+    if tensor.element_size() < 4:
+        return True
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return True
+    kinds = set(_KINDS.values())
+    return tensor.dtype is torch.float32 and any(rounds_float32(device, kind) for kind in kinds)
+
+
+class Precision(DispatchMode):
+    """Sees whether any operation of a run is coarse.
+
+    The settings alone cannot tell. CUDA rounds convolutions by default, which most models lack,
+    and a model may turn autocast on for a few lines.
+    """
+
+    is_coarse = False
+
+    def perform(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, kind = op(*args, **kwargs), _KINDS.get(traits_of(op).name)
+        for tensor in tensors_in(result):
+            if tensor.is_floating_point() and tensor.element_size() < 4:
+                self.is_coarse = True
+            elif kind and tensor.dtype is torch.float32:
+                self.is_coarse |= rounds_float32(tensor.device.type, kind)
+        return result
