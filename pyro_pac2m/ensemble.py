@@ -35,7 +35,7 @@ class AutoEnsemble(AutoGuide):
 
     :param num_members: The number of point masses.
     :param init_loc_fn: Called once for each member and site. Members that it starts at the same
-        value are moved a little apart.
+        value are moved a little apart: real values by a tenth of their size, and by 0.1 at most.
     :param create_plates: As for other autoguides.
     """
 
@@ -119,4 +119,8 @@ def _apart(values: Tensor, support: Any) -> Tensor:
         return values
     transform = transform_to(support)
     unconstrained = transform.inv(values)
-    return transform(unconstrained + _JITTER * torch.randn_like(unconstrained))
+    # A step in a logarithm is relative already. A real value, such as a trained weight, has units.
+    size = values.square().mean().sqrt()
+    is_small = 0 < size < 1 and torch.equal(unconstrained, values)
+    jitter = _JITTER * size if is_small else _JITTER
+    return transform(unconstrained + jitter * torch.randn_like(unconstrained))

@@ -53,6 +53,18 @@ def test_members_start_apart_and_keep_their_constraints(init):
     assert (guide.members.noise > 0).all() and guide.median(data())["weights"].shape == (3,)
 
 
+@pytest.mark.parametrize(("size", "spread"), [(0.02, 0.002), (1e-5, 1e-6), (0, 0.1), (50, 0.1)])
+def test_members_stay_near_the_weights_that_they_start_at(size, spread):
+    start = size * torch.randn(2000)
+
+    def model():
+        pyro.sample("w", dist.Normal(0.0, 1.0).expand([2000]).to_event(1))
+
+    guide = AutoEnsemble(model, init_loc_fn=init_to_value(values={"w": start}))
+    guide()
+    assert (guide.members.w - start).std().item() == pytest.approx(spread, rel=0.1)
+
+
 @pytest.mark.parametrize(
     "name", ["subsampled_groups", "pyro_sample_network", "loc_scale_latent", "matrix_factorisation"]
 )
