@@ -1,6 +1,6 @@
 """Finds and replaces the tensors inside tuples, lists and dicts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -12,8 +12,19 @@ READS_VALUES = {
 }
 
 
+def leaves_in(value: Any) -> Iterator[Any]:
+    """Each item that is no tuple, list or mapping, in order."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves_in(item)
+    else:
+        yield value
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Each tensor, in order."""
+    """Each tensor, in order. It is spelled out, since the modes call it on every operation."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, dict):

@@ -11,7 +11,7 @@ from pyro.optim import PyroOptim
 from pyro_pac2m._internals.pyro_runtime import fresh_copy
 from pyro_pac2m.arguments import LIMITS, checked_count
 from pyro_pac2m.comparison.folds import make_splits
-from pyro_pac2m.comparison.rehearsal import Fold, Make, rehearse
+from pyro_pac2m.comparison.preflight import Fold, Make, checked_folds
 from pyro_pac2m.comparison.result import Comparison
 from pyro_pac2m.comparison.runs import Protocol, Run, run_fold
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
@@ -80,7 +80,7 @@ def compare(
     fresh_update()
     splits = make_splits(train, test, folds, groups, convert)
     makes = make if isinstance(make, Mapping) else {None: make}
-    plan = rehearse(makes, splits, request, seed_list[0], is_whole=isinstance(folds, Integral))
+    plan = checked_folds(makes, splits, request, seed_list[0], is_whole=isinstance(folds, Integral))
     cells = [(seed, number) for seed in seed_list for number in range(len(plan))]
     runs: list[Run] = []
     with progress_bar(len(cells) * len(rows) * num_steps, progress) as bar:

@@ -13,7 +13,7 @@ import torch
 from pyro_pac2m._internals.stored import Stored
 from pyro_pac2m.comparison import evidence
 from pyro_pac2m.comparison.plots import plot_comparison
-from pyro_pac2m.comparison.rehearsal import Fold
+from pyro_pac2m.comparison.preflight import Fold
 from pyro_pac2m.comparison.runs import Run
 from pyro_pac2m.comparison.verdict import Findings
 from pyro_pac2m.messages import listed

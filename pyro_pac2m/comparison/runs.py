@@ -12,7 +12,7 @@ import pyro
 import torch
 
 from pyro_pac2m._internals.interrupts import Restoring
-from pyro_pac2m.comparison.rehearsal import Fold, Make, start
+from pyro_pac2m.comparison.preflight import Fold, Make, start
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.origin import origin_of

@@ -11,7 +11,7 @@ from pyro.optim import PyroOptim
 from pyro_pac2m._internals.pyro_runtime import fresh_copy
 from pyro_pac2m.arguments import checked_count
 from pyro_pac2m.comparison.compare import checked_seeds, compare, crossed
-from pyro_pac2m.comparison.rehearsal import Make, start
+from pyro_pac2m.comparison.preflight import Make, start
 from pyro_pac2m.comparison.result import Comparison
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.isolation.random_state import Seeded

@@ -1,5 +1,6 @@
 """Data as a sequence of calls' arguments, which can be gone through any number of times."""
 
+import copy
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from torch import Tensor
-from torch.utils.data import SequentialSampler
+from torch.utils.data import DataLoader
 
 from pyro_pac2m.data.conversion import Batch, Columns, as_arguments, converted
+from pyro_pac2m.data.loaders import unshuffled
 from pyro_pac2m.data.spool import Spool
 from pyro_pac2m.isolation.random_state import Seeded
 
@@ -33,7 +35,9 @@ class Batches:
         self.given: Batch | None = None
         #: The only batch, if the data are one call's arguments.
         self.single: Batch | None = None
-        self._source, self._kept = data, Spool() if isinstance(data, Iterator) else None
+        #: After :meth:`in_order`: whether a loader's rows are still in another order than theirs.
+        self.is_shuffled: bool | None = None
+        self.source, self._kept = data, Spool() if isinstance(data, Iterator) else None
         if isinstance(data, (tuple, dict, *_ARRAYS)) or is_foreign_frame(data):
             self.single = self._batch(data)
             return
@@ -53,7 +57,7 @@ class Batches:
             return
         had_begun, is_empty = self.given is not None, not self._kept
         yield from self._kept or ()
-        for item in self._source:
+        for item in self.source:
             batch, is_empty = self._batch(item), False
             if self._kept is not None:  # it can be read only once
                 self._kept.append(batch)
@@ -67,11 +71,14 @@ class Batches:
         if is_empty:
             raise ValueError(f"{self.name} is empty. For a model without arguments, pass ().")
 
-    @property
-    def is_shuffled(self) -> bool:
-        """Whether the source is a DataLoader that reads its rows in another order than theirs."""
-        sampler = getattr(self._source, "sampler", None)
-        return sampler is not None and not isinstance(sampler, SequentialSampler)
+    def in_order(self) -> "Batches":
+        """The same data, with a DataLoader's rows in their own order, as a score needs them."""
+        if self.is_shuffled is not None or not isinstance(self.source, DataLoader):
+            return self
+        ordered = copy.copy(self)
+        ordered.source, is_in_order = unshuffled(self.source, self.name)
+        ordered.is_shuffled = not is_in_order
+        return ordered
 
     def forever(self, seed: int | None) -> Generator[Batch, None, None]:
         """Epoch after epoch. With a seed, the order is the same whatever else draws at random."""
@@ -79,7 +86,7 @@ class Batches:
         if seed is None or self.single is not None:
             yield from stream
             return
-        generator = getattr(self._source, "generator", None)
+        generator = getattr(self.source, "generator", None)
         generator_state = None if generator is None else generator.get_state()
         seeded = Seeded(seed)
         try:
@@ -106,12 +113,12 @@ class Batches:
         """One pass, kept, so that every reader gets the same batches in the same order."""
         if self.single is not None:
             return self
-        spool = Spool()
+        spool, ordered = Spool(), self.in_order()
         with Seeded(0):
-            for batch in self:
+            for batch in ordered:
                 spool.append(batch)
         fixed = Batches(spool, self.name, self.convert, self.columns)
-        fixed.given = self.given
+        fixed.given, fixed.is_shuffled = ordered.given, ordered.is_shuffled
         return fixed
 
     def _batch(self, item: Any) -> Batch:

@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.origin import batches_for
-from pyro_pac2m.diagnosis import score_test, verdict
+from pyro_pac2m.diagnosis import expansion, verdict
 from pyro_pac2m.diagnosis.gains import gains
 from pyro_pac2m.diagnosis.result import Diagnosis
 from pyro_pac2m.diagnosis.surface import CannotApply, Distributions, Surface
@@ -63,8 +63,7 @@ def diagnose(
     The other arguments are those of :func:`log_likelihood`.
     """
     request = Request.of("prior", data_plates, data_sites, None, is_training_data=True)
-    source = batches_for(guide, data, convert)
-    batches = source.fixed()
+    batches = batches_for(guide, data, convert).fixed()
     with Restoring(), Seeded(seed):
         evaluation = score(model, guide, batches, num_samples, request, None)
         scores = evaluation.pointwise.cpu().double()
@@ -81,7 +80,7 @@ def diagnose(
             findings.obstacle = first_line(error)
             table, outliers = pd.DataFrame(columns=_COLUMNS, dtype=float), _outliers(scores)
         worst = _worst_points(model, guide, batches, request, scores, outliers)
-    if source.is_shuffled:
+    if batches.is_shuffled:
         worst = worst.rename_axis("shuffled row")
     findings.outliers = worst.index[worst["is_outlier"]]
     text = findings.verdict(table)
@@ -118,14 +117,14 @@ def _test(surface: Surface, findings: verdict.Findings) -> tuple[pd.DataFrame, T
     twins = [part[2] for part in surface.parts(surface.centre.expand(2, -1), 2)]
     if not all(torch.allclose(first, second, equal_nan=True) for first, second in twins):
         raise CannotApply("the likelihood is random even for fixed latents, as under dropout")
-    candidates, directions = score_test.candidates_of(surface)
-    start = score_test.first_expansion(surface, directions)
+    candidates, directions = expansion.candidates_of(surface)
+    start = expansion.first_expansion(surface, directions)
     # A difference of two large numbers is a multiple of their last digit.
     if ((16 * start.log_lik).frac().eq(0) & start.log_lik.ne(0)).double().mean() > 0.5:
         raise CannotApply(
             "the log-likelihoods are rounded too coarsely, as with huge counts (use float64)"
         )
-    candidates += score_test.group_effects(candidates, start)
+    candidates += expansion.group_effects(candidates, start)
     # The likelihood does not read a hyperparameter, so nothing asks that to vary or to move.
     is_free = start.units.isfinite()
     candidates = [candidate for candidate in candidates if is_free[candidate.rows].any()]
@@ -133,7 +132,7 @@ def _test(surface: Surface, findings: verdict.Findings) -> tuple[pd.DataFrame, T
         raise CannotApply("the likelihood reads no continuous latent")
     for whole in (candidate for candidate in candidates if candidate.is_large):
         is_free[whole.rows], findings.has_whole_sites = False, True
-    base = score_test.refitted(surface, directions, is_free, start)
+    base = expansion.refitted(surface, directions, is_free, start)
     findings.centre_gap, findings.num_free = base.value - start.value, int(is_free.sum())
 
     gain, spread = gains(surface, directions, is_free, base, candidates)
@@ -147,14 +146,14 @@ def _test(surface: Surface, findings: verdict.Findings) -> tuple[pd.DataFrame, T
 
     outliers = _outliers(base.log_lik)
     if outliers.any():
-        rest = score_test.refitted(surface, directions, is_free, base, ~outliers)
-        smallest = score_test.p_values(rest, candidates, ~outliers).min()
+        rest = expansion.refitted(surface, directions, is_free, base, ~outliers)
+        smallest = expansion.p_values(rest, candidates, ~outliers).min()
         findings.rest_fits = bool(smallest * len(candidates) >= _LEVEL)
     return table, outliers
 
 
 def _p_values(
-    base: score_test.Expansion, candidates: list[score_test.Candidate], gain: Tensor
+    base: expansion.Expansion, candidates: list[expansion.Candidate], gain: Tensor
 ) -> Tensor:
     """Corrected for the number of candidates.
 
@@ -163,7 +162,7 @@ def _p_values(
     large site's gain is too rough for it, so that gets the better of the two.
     """
     of_gains = torch.special.erfc(gain.sqrt()) / 2
-    of_both = 2 * of_gains.minimum(score_test.p_values(base, candidates))
+    of_both = 2 * of_gains.minimum(expansion.p_values(base, candidates))
     is_large = torch.tensor([candidate.is_large for candidate in candidates], device="cpu")
     return (len(gain) * of_both.where(is_large & (gain > 1), of_gains)).clamp(max=1)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyro_pac2m.diagnosis.score_test import Candidate, Expansion, whitening
+from pyro_pac2m.diagnosis.expansion import Candidate, Expansion, whitening
 from pyro_pac2m.diagnosis.surface import CannotApply, Surface
 
 _NODES, _ITERATIONS = 15, 30

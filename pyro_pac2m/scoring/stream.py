@@ -66,6 +66,7 @@ class Stream:
         seed: int | None = None,
     ) -> None:
         num_samples = checked_count("num_samples", num_samples)
+        batches = batches.in_order()
         self._pair, self._batches, self._request = (model, guide), batches, request
         unread = iter(batches)
         batch = next(unread)

@@ -40,7 +40,7 @@ def _components(sites: list[Site]) -> list[list[Site]]:
 
 def _contract(members: list[Site], count: int) -> Site:
     plates = compact(tuple(p for p in members[0].plates if all(p in m.plates for m in members)))
-    data = [m for m in members if m.kind is Kind.OBSERVED or (m.kind is Kind.FACTOR and m.plates)]
+    data = [m for m in members if m.is_data]
     _check(members, data, plates)
     symbols: dict[object, str] = {}
 

@@ -90,7 +90,7 @@ def _default_role(site: Site) -> Role:
 def _select_data(sites: Sequence[Site], selection: Selection) -> set[str]:
     observed = [s for s in sites if not s.in_guide and s.kind in (Kind.OBSERVED, Kind.FACTOR)]
     if selection.sites is None:
-        names = {site.name for site in observed if site.kind is Kind.OBSERVED or site.plates}
+        names = {site.name for site in observed if site.is_data}
     else:
         names = set().union(*(_resolve(name, sites, observed) for name in selection.sites))
         names |= {site.name for site in observed if names.intersection(site.members)}

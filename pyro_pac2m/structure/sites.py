@@ -71,6 +71,12 @@ class Site:
     #: What scoring keeps beside the density, such as draws from the site's distribution.
     extras: dict[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def is_data(self) -> bool:
+        """Whether it counts as data unless ``data_sites`` says otherwise."""
+        is_plated_factor = self.kind is Kind.FACTOR and bool(self.plates)
+        return not self.in_guide and (self.kind is Kind.OBSERVED or is_plated_factor)
+
     def scaled(self, tensor: Tensor | None = None) -> Tensor:
         """``tensor`` (by default the log-prob) times the site's scale."""
         tensor = self.log_prob if tensor is None else tensor

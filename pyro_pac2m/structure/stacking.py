@@ -22,7 +22,7 @@ def stack(runs: list[list[Site]], counts: list[int]) -> list[Site]:
         for site in run:
             key = (site.in_guide, site.name, site.kind)
             columns.setdefault(key, [None] * len(runs))[position] = site
-    common_plates = set.intersection(*({s.plates for s in run if _is_data(s)} for run in runs))
+    common_plates = set.intersection(*({s.plates for s in run if s.is_data} for run in runs))
     return [_stack_site(column, counts, common_plates) for column in columns.values()]
 
 
@@ -35,12 +35,6 @@ def same_values(first: Tensor | None, second: Tensor | None) -> bool:
     return bool(((first == second) | ((first != first) & (second != second))).all())
 
 
-def _is_data(site: Site) -> bool:
-    return not site.in_guide and (
-        site.kind is Kind.OBSERVED or (site.kind is Kind.FACTOR and bool(site.plates))
-    )
-
-
 def _form(site: Site) -> object:
     shape = None if site.log_prob is None else site.log_prob.shape[1:]
     return shape, [(plate, plate.dim) for plate in site.plates], site.enum_ids
@@ -49,14 +43,14 @@ def _form(site: Site) -> object:
 def _stack_site(column: list[Site | None], counts: list[int], common_plates: set[Plates]) -> Site:
     found = [site for site in column if site is not None]
     first, partial = found[0], len(found) < len(column)
-    varies = _is_data(first) and (
+    varies = first.is_data and (
         partial
         or any(site.varies for site in found)
         or not all(same_values(site.value, first.value) for site in found[1:])
         or not all(same_values(site.present, first.present) for site in found[1:])
     )
     # Points line up only if every particle has data in those very cells.
-    unmatched = partial and _is_data(first) and not (first.plates and first.plates in common_plates)
+    unmatched = partial and first.is_data and not (first.plates and first.plates in common_plates)
     if unmatched or any(_form(site) != _form(first) for site in found[1:]):
         column = [site and _collapse(site) for site in column]
         first = next(site for site in column if site is not None)
@@ -73,7 +67,7 @@ def _stack_site(column: list[Site | None], counts: list[int], common_plates: set
     if any(isinstance(s.scale, Tensor) or s.scale != first.scale for s in column if s):
         scales = [site and _filled(site.scale, like) for site in column]
         joined.scale = _cat(scales, counts)
-    if _is_data(first) and (partial or any(s.present is not None for s in column if s)):
+    if first.is_data and (partial or any(s.present is not None for s in column if s)):
         full = torch.ones_like(like, dtype=torch.bool)
         masks = [site and (full if site.present is None else site.present) for site in column]
         joined.present = _cat(masks, counts)
@@ -112,7 +106,7 @@ def _collapse(site: Site) -> Site:
 
     return replace(
         site,
-        plates=_POOL if _is_data(site) else (),
+        plates=_POOL if site.is_data else (),
         log_prob=total(site.log_prob),
         entropy_term=total(site.entropy_term),
         score_function=total(site.score_function, 1.0),

@@ -9,7 +9,7 @@ import torch
 
 from pyro_pac2m import PACmBayes
 from pyro_pac2m.comparison.folds import Split
-from pyro_pac2m.comparison.rehearsal import Fold
+from pyro_pac2m.comparison.preflight import Fold
 from pyro_pac2m.comparison.result import Comparison
 from pyro_pac2m.comparison.runs import Run
 from pyro_pac2m.scoring.evaluate import Evaluation

@@ -173,4 +173,4 @@ def test_a_simplex_and_a_shuffled_loader_get_honest_labels():
     y = torch.randint(3, (60,))
     found = diagnose(model, trained(model, (y,)), DataLoader(TensorDataset(y), 30, shuffle=True))
     assert set(found.table.index) == {f"shares (unconstrained coordinate {i})" for i in (0, 1)}
-    assert found.worst_points.index.name == "shuffled row"
+    assert found.worst_points.index.name == "row"

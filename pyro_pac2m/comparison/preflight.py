@@ -36,7 +36,7 @@ class Fold:
     rows: np.ndarray | None = None
 
 
-def rehearse(
+def checked_folds(
     makes: Mapping[Any, Make], splits: list[Split], request: Request, seed: int, is_whole: bool
 ) -> list[Fold]:
     """The folds to run. ``is_whole`` says that each row must give its points in some fold."""
@@ -60,6 +60,15 @@ def rehearse(
     for make in makes.values() if splits[0].table else ():
         _check_parts(make, splits[0], request, seed, is_whole)
     return folds
+
+
+def observed_values(make: Make, batches: Batches, request: Request) -> np.ndarray | None:
+    """The value that the model observes in each row, if it observes just one."""
+    with _started(make, batches, 0) as (model, guide, _):
+        call = Call(model, guide, *batches.first(0))
+        count = max((len(tensor) for tensor in call.tensors() if tensor.dim()), default=0)
+        found = locate(call, replace(request, is_training_data=True, may_lack_names=True), count)
+    return found.values.numpy() if found.values is not None and found.num_points == count else None
 
 
 def start(make: Make, batch: Batch) -> tuple[Function, Function, dict[torch.Tensor, str]]:
