@@ -14,6 +14,7 @@ from torch import Tensor
 from pyro_pac2m._internals.pyro_runtime import ENUMERATED_BY_DIM, BeforeReparam, widen_plate
 from pyro_pac2m.isolation.random_state import PrivateStream
 from pyro_pac2m.structure.distributions import core
+from pyro_pac2m.structure.program import current_particles
 
 
 class WholePlates(Messenger):
@@ -140,4 +141,6 @@ class SiteSeeds(Messenger):
 
     def _reseed(self, name: str, is_shared: bool) -> None:
         key = f"{self._seed} {name} {'' if is_shared else self._batch}"
+        if isinstance(particle := current_particles(), int):
+            key += f" {particle}"
         PrivateStream.innermost().reseed(int(hashlib.sha256(key.encode()).hexdigest()[:15], 16))

@@ -17,6 +17,7 @@ from pyro.poutine.util import site_is_subsample
 from pyro.util import check_if_enumerated, check_model_guide_match, check_site_shape
 from torch import Tensor
 
+from pyro_pac2m._internals.pyro_runtime import HANDLERS
 from pyro_pac2m.structure.minibatch import Replay
 from pyro_pac2m.structure.operations import Operations
 from pyro_pac2m.structure.sites import PARTICLE_PLATE, Kind, Lift, Shortcut, Site, read_site
@@ -215,12 +216,17 @@ def params_in(trace: Any) -> dict[str, Tensor]:
     return {n: v.unconstrained() if hasattr(v, "unconstrained") else v for n, v in values.items()}
 
 
+def current_particles() -> Tensor | int:
+    """The ``index`` of the run that is under way."""
+    return next(h for h in reversed(HANDLERS) if isinstance(h, _Members)).index
+
+
 class _Members(Messenger):
     """Makes an ensemble's members the particles, and marks the values that a site draws itself."""
 
     def __init__(self, index: Tensor | int) -> None:
         super().__init__()
-        self._index = index
+        self.index = index
         self.size: int | None = None
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -236,7 +242,7 @@ class _Members(Messenger):
         self.size = size
         members = msg["fn"].enumerate_support(expand=False).reshape(-1)
         # In older versions of torch, vmap cannot index by a tensor that has no dims.
-        index = torch.as_tensor(self._index % size, device=members.device)
+        index = torch.as_tensor(self.index % size, device=members.device)
         msg["value"], msg["done"] = members[index[None]][0], True
 
 

@@ -113,3 +113,14 @@ def test_masked_cells_are_nan_for_arviz():
     tree = to_arviz(model, known_guide, (x, y), num_samples=3)
     assert tree["observed_data"]["y"].isnull().values.tolist() == (~mask).tolist()
     assert tree["log_likelihood"]["y"].isnull().values[0].tolist() == [(~mask).tolist()] * 3
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_the_loop_gives_distinct_draws_with_the_right_spread(batches):
+    def model(x):
+        slope = standard("slope")
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(slope * x if slope > -99 else x, 1.0))
+
+    y = predict(model, known_guide, [(torch.zeros(4),)] * batches, num_samples=300)["y"]
+    assert y.unique().numel() == y.numel() and y.std() == pytest.approx(1, abs=0.06)
