@@ -15,6 +15,7 @@ FORMAT = 2
 #: The module that holds each stored class today.
 _HOMES = {
     "AutoEnsemble": "ensemble",
+    "AutoMixture": "mixture",
     "PointwiseLoss": "losses",
     "PAC2Bayes": "losses",
     "PACmBayes": "losses",

@@ -85,7 +85,7 @@ def tune(
 
 
 def _default_losses(num_particles: int, shared: dict[str, Any]) -> dict[str, Any]:
-    def blend(elbo_weight: float = 0.1, **options: float) -> PACmBayes:
+    def blend(elbo_weight: float = 0.1, **options: Any) -> PACmBayes:
         return PACmBayes(num_particles, elbo_weight=elbo_weight, **options, **shared)
 
     return {
