@@ -6,7 +6,7 @@ A bound takes the log-likelihoods ``[K, N]`` of K particles, and returns one val
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -105,6 +105,10 @@ class Custom(Bound):
     """Any callable as a bound, with its result checked."""
 
     function: Callable[[Tensor], Tensor]
+    #: For a loss's own method: the loss's attributes, which a compiled graph must watch.
+    reads: tuple[Any, ...] = field(default=(), compare=False)
+    #: Differs once one of those has been replaced.
+    version: tuple[Any, ...] = ()
 
     def __call__(self, log_lik: Tensor) -> Tensor:
         result = self.function(log_lik)

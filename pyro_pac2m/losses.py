@@ -1,10 +1,9 @@
 """The losses: a bound from :mod:`pyro_pac2m.bounds` behind the interface of Trace_ELBO."""
 
-import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from pyro.infer import ELBO
 from pyro.infer.enum import get_importance_trace
@@ -14,6 +13,7 @@ from pyro_pac2m import bounds
 from pyro_pac2m._internals.stored import Stored
 from pyro_pac2m.arguments import checked_count, checked_number, checked_share, checked_weight
 from pyro_pac2m.engines.choice import Settings
+from pyro_pac2m.messages import warn
 from pyro_pac2m.objective.step import Objective
 from pyro_pac2m.objective.terms import Summands, Terms
 from pyro_pac2m.stepper import Stepper
@@ -27,7 +27,6 @@ _NUMBERS = {
     **dict.fromkeys(["kl_weight", "variance_weight"], checked_weight),
     **dict.fromkeys(["elbo_weight", "robustness"], checked_share),
 }
-_Loss = TypeVar("_Loss", bound=type)
 
 
 class PointwiseLoss(Stored, ELBO):
@@ -50,6 +49,7 @@ class PointwiseLoss(Stored, ELBO):
     :param vectorize_particles: ``None`` picks the fastest engine that agrees with the loop,
         ``True`` is Pyro's particle plate, and ``False`` the loop.
     :param bound: Any callable from log-likelihoods ``[K, N]`` to one value per point, ``[N]``.
+        A subclass may define it as a method instead.
     :param kl_weight: Multiplies the KL term of the parameters.
     :param data_plates: The plates whose cells are the points. By default, all of a data site's.
     :param data_sites: The observed sites or factors that are data. Others count as prior.
@@ -59,6 +59,7 @@ class PointwiseLoss(Stored, ELBO):
         outliers count less. 0.03 suits points of one value.
     """
 
+    bound: Any
     _is_changed: bool
     robustness = 0.0  # for losses that were stored without one
 
@@ -74,7 +75,7 @@ class PointwiseLoss(Stored, ELBO):
         retain_graph: bool | None = None,
         tail_adaptive_beta: float = -1.0,
         *,
-        bound: Callable[[Tensor], Tensor],
+        bound: Callable[[Tensor], Tensor] | None = None,
         kl_weight: float = 1.0,
         data_plates: Iterable[str] | None = None,
         data_sites: Iterable[str] | None = None,
@@ -99,12 +100,13 @@ class PointwiseLoss(Stored, ELBO):
             tail_adaptive_beta,
         )
         self.vectorize_particles: Any = vectorize_particles
-        if bound is not _OF_SUBCLASS:
+        if bound is not None:
             self.bound = bound
         self.kl_weight, self.robustness = kl_weight, robustness
         self.data_plates, self.data_sites = Selection.of(data_plates, data_sites)
         self.compile, self.particle_chunk = compile, particle_chunk
         self._restore({})
+        self._warn_of_hidden_settings()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Every setting passes through here, so that none can go stale."""
@@ -116,7 +118,8 @@ class PointwiseLoss(Stored, ELBO):
     @property
     def stepper(self) -> Stepper:
         """Takes this loss's steps, with its current settings. It is for the package's own use."""
-        if self._is_changed:
+        # A user's subclass may compute a setting in a property, which changes unseen.
+        if self._is_changed or type(self).__module__ != __name__:
             self._stepper.configure(self._objective(), self._settings(), bool(self.compile))
             vars(self)["_is_changed"] = False
         return self._stepper
@@ -159,10 +162,26 @@ class PointwiseLoss(Stored, ELBO):
         """The traces of one particle, as ELBO requires."""
         return get_importance_trace("flat", self.max_plate_nesting, model, guide, args, kwargs)
 
+    def _warn_of_hidden_settings(self) -> None:
+        subclasses = (cls for cls in type(self).__mro__ if cls.__module__ != __name__)
+        stated = {name: value for cls in subclasses for name, value in vars(cls).items()}
+        for name in sorted(stated.keys() & vars(self).keys()):
+            value = getattr(self, name)
+            if isinstance(stated[name], int | float) and stated[name] != value:
+                warn(
+                    f"{type(self).__name__} has the class attribute {name}={stated[name]!r}, but "
+                    f"the loss uses its argument {name}={value!r}. Pass the value to __init__."
+                )
+
     def _checked_bound(self) -> bounds.Bound:
-        if not callable(self.bound) or isinstance(self.bound, type):
-            raise TypeError(f"bound must be a function from [K, N] to [N], not {self.bound!r}.")
-        return self.bound if isinstance(self.bound, bounds.Bound) else bounds.Custom(self.bound)
+        bound = getattr(self, "bound", None)
+        if not callable(bound) or isinstance(bound, type):
+            raise TypeError(f"bound must be a function from [K, N] to [N], not {bound!r}.")
+        if getattr(bound, "__self__", None) is not self:
+            return bound if isinstance(bound, bounds.Bound) else bounds.Custom(bound)
+        reads = [v for name, v in vars(self).items() if name not in ("_stepper", "_is_changed")]
+        version = [value if isinstance(value, int | float) else id(value) for value in reads]
+        return bounds.Custom(bound, (type(self), *reads), tuple(version))
 
     def _objective(self) -> Objective:
         selection = Selection.of(self.data_plates, self.data_sites)
@@ -201,29 +220,13 @@ class PointwiseLoss(Stored, ELBO):
         self._stepper.has_advised = has_advised
 
 
-#: In place of ``bound``, for a subclass that builds it from its own settings.
-_OF_SUBCLASS: Any = object()
+def _refuse_bound(loss: PointwiseLoss, bound: Any) -> None:
+    raise AttributeError(
+        f"{type(loss).__name__} builds its bound from its settings. For a bound of your own, use "
+        "PointwiseLoss(bound=...), or define bound(self, log_lik) in a subclass."
+    )
 
 
-def _with_base_arguments(cls: _Loss) -> _Loss:
-    """Show ``*args`` and ``**options`` by name, in ``help`` and in the manual."""
-    base, own = (inspect.signature(c).parameters.values() for c in (PointwiseLoss, cls))
-    named = [p for p in (*own, *base) if p.name not in ("args", "options", "bound")]
-    cls.__signature__ = _OwnSignature(cls, sorted(named, key=lambda p: p.kind))  # type: ignore[attr-defined]
-    return cls
-
-
-class _OwnSignature:
-    """A class's signature, which its subclasses and instances do not inherit."""
-
-    def __init__(self, cls: type, parameters: list[inspect.Parameter]) -> None:
-        self._cls, self._signature = cls, inspect.Signature(parameters)
-
-    def __get__(self, instance: object, owner: type) -> inspect.Signature | None:
-        return self._signature if instance is None and owner is self._cls else None
-
-
-@_with_base_arguments
 class PAC2Bayes(PointwiseLoss):
     r"""The second-order PAC-Bayes loss, a replacement for :class:`~pyro.infer.Trace_ELBO`.
 
@@ -251,14 +254,44 @@ class PAC2Bayes(PointwiseLoss):
 
     def __init__(
         self,
-        *args: Any,
+        num_particles: int = 16,
+        max_plate_nesting: float = math.inf,
+        max_iarange_nesting: float | None = None,
+        vectorize_particles: bool | None = None,
+        strict_enumeration_warning: bool = True,
+        ignore_jit_warnings: bool = False,
+        jit_options: dict[str, Any] | None = None,
+        retain_graph: bool | None = None,
+        tail_adaptive_beta: float = -1.0,
+        *,
         tight: bool = True,
         variance_weight: float = 1.0,
         log_max: float | None = None,
-        **options: Any,
+        kl_weight: float = 1.0,
+        data_plates: Iterable[str] | None = None,
+        data_sites: Iterable[str] | None = None,
+        compile: bool = False,
+        particle_chunk: int | None = None,
+        robustness: float = 0.0,
     ) -> None:
         self.tight, self.variance_weight, self.log_max = tight, variance_weight, log_max
-        super().__init__(*args, bound=_OF_SUBCLASS, **options)
+        super().__init__(
+            num_particles,
+            max_plate_nesting,
+            max_iarange_nesting,
+            vectorize_particles,
+            strict_enumeration_warning,
+            ignore_jit_warnings,
+            jit_options,
+            retain_graph,
+            tail_adaptive_beta,
+            kl_weight=kl_weight,
+            data_plates=data_plates,
+            data_sites=data_sites,
+            compile=compile,
+            particle_chunk=particle_chunk,
+            robustness=robustness,
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "variance_weight" and hasattr(self, "num_particles"):
@@ -272,15 +305,16 @@ class PAC2Bayes(PointwiseLoss):
                 "(the default is 16), or variance_weight=0 for the plain ELBO."
             )
 
-    def _checked_bound(self) -> bounds.Bound:
+    def _second_order(self) -> bounds.Bound:
         self._check_particles(self.variance_weight)
         log_max = None if self.log_max is None else checked_number("log_max", self.log_max)
         if not self.variance_weight:
             return bounds.Bound()
         return bounds.SecondOrder(self.variance_weight, self.tight, log_max=log_max)
 
+    bound = property(_second_order, _refuse_bound, doc="The bound that the settings give.")
 
-@_with_base_arguments
+
 class PACmBayes(PointwiseLoss):
     r"""The multi-sample PAC-Bayes loss, a replacement for :class:`~pyro.infer.Trace_ELBO`.
 
@@ -302,11 +336,48 @@ class PACmBayes(PointwiseLoss):
 
     elbo_weight = 0.0  # for losses that were stored without one
 
-    def __init__(self, *args: Any, elbo_weight: float = 0.0, **options: Any) -> None:
+    def __init__(
+        self,
+        num_particles: int = 16,
+        max_plate_nesting: float = math.inf,
+        max_iarange_nesting: float | None = None,
+        vectorize_particles: bool | None = None,
+        strict_enumeration_warning: bool = True,
+        ignore_jit_warnings: bool = False,
+        jit_options: dict[str, Any] | None = None,
+        retain_graph: bool | None = None,
+        tail_adaptive_beta: float = -1.0,
+        *,
+        elbo_weight: float = 0.0,
+        kl_weight: float = 1.0,
+        data_plates: Iterable[str] | None = None,
+        data_sites: Iterable[str] | None = None,
+        compile: bool = False,
+        particle_chunk: int | None = None,
+        robustness: float = 0.0,
+    ) -> None:
         self.elbo_weight = elbo_weight
-        super().__init__(*args, bound=_OF_SUBCLASS, **options)
+        super().__init__(
+            num_particles,
+            max_plate_nesting,
+            max_iarange_nesting,
+            vectorize_particles,
+            strict_enumeration_warning,
+            ignore_jit_warnings,
+            jit_options,
+            retain_graph,
+            tail_adaptive_beta,
+            kl_weight=kl_weight,
+            data_plates=data_plates,
+            data_sites=data_sites,
+            compile=compile,
+            particle_chunk=particle_chunk,
+            robustness=robustness,
+        )
 
-    def _checked_bound(self) -> bounds.Bound:
+    def _blend(self) -> bounds.Bound:
         if self.elbo_weight in (0, 1):  # the other term may be infinite, and is not computed
             return bounds.Bound() if self.elbo_weight else bounds.LogMeanExp()
         return bounds.Blend(self.elbo_weight)
+
+    bound = property(_blend, _refuse_bound, doc="The bound that the settings give.")

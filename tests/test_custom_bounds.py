@@ -1,5 +1,6 @@
 """A plain function is a complete loss."""
 
+import pickle
 from dataclasses import dataclass
 
 import pyro
@@ -8,8 +9,9 @@ import torch
 from pyro.infer import SVI
 from pyro.optim import Adam
 
-from harness import ENGINES, Draws, K, assert_unchanged, gradients, snapshot
-from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, PointwiseLoss
+from harness import ENGINES, Draws, K, assert_unchanged, compiled_steps, gradients, snapshot
+from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, PointwiseLoss
+from pyro_pac2m.compilation import kernel
 from zoo import ZOO, data, location, location_guide
 
 
@@ -89,3 +91,79 @@ def test_a_hook_that_nothing_calls_is_refused():
 
     with pytest.raises(TypeError, match=r"PointwiseLoss\(bound="):
         Hooked()
+
+
+def value_and_gradient(loss):
+    pyro.set_rng_seed(0)
+    value = loss.differentiable_loss(location, location_guide, data())
+    return value, gradients(value)
+
+
+class Halved(PACmBayes):
+    def bound(self, log_lik):
+        return super().bound(log_lik) / 2
+
+
+@pytest.mark.parametrize("option", [{}, {"compile": True}, {"particle_chunk": 2}])
+def test_the_bound_of_a_subclass_is_used(option, monkeypatch):
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
+    expected = value_and_gradient(PointwiseLoss(4, bound=lambda x: x.exp().mean(0).log() / 2))
+    loss = pickle.loads(pickle.dumps(Halved(4, **option)))
+    for _ in range(3):
+        torch.testing.assert_close(value_and_gradient(loss), expected)
+    assert compiled_steps(loss) == 2 * ("compile" in option)
+
+
+def test_a_graph_follows_what_the_bound_of_a_subclass_reads(monkeypatch):
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
+
+    class Scaled(PointwiseLoss):
+        first = 1.0
+
+        def bound(self, log_lik):
+            return self.first * self.second * self.others[0] * log_lik.mean(0)
+
+    eager, compiled = Scaled(4), Scaled(4, compile=True)
+    for loss in (eager, compiled):
+        loss.second, loss.others = 1.0, [1.0]
+    for change in (
+        lambda loss: None,
+        lambda loss: setattr(Scaled, "first", 2.0),
+        lambda loss: setattr(loss, "second", 3.0),
+        lambda loss: loss.others.__setitem__(0, 4.0),
+    ):
+        change(eager), change(compiled)
+        before = compiled_steps(compiled)
+        for _ in range(3):
+            torch.testing.assert_close(value_and_gradient(compiled), value_and_gradient(eager))
+        assert compiled_steps(compiled) > before
+
+
+@pytest.mark.parametrize("make", [PAC2Bayes, PACmBayes])
+def test_a_bound_that_would_be_ignored_is_refused(make):
+    with pytest.raises(AttributeError, match=r"PointwiseLoss\(bound="):
+        make().bound = torch.mean
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_setting_that_a_subclass_computes_is_read_on_each_step(compiles, monkeypatch):
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
+    schedule = [0.0]
+
+    class Annealed(PAC2Bayes):
+        kl_weight = property(lambda self: schedule[-1], lambda self, value: None)
+
+    loss = Annealed(4, compile=compiles)
+    for weight in (0.2, 0.5, 1.0):
+        schedule.append(weight)
+        expected = value_and_gradient(PAC2Bayes(4, kl_weight=weight))
+        torch.testing.assert_close(value_and_gradient(loss), expected)
+
+
+def test_a_class_attribute_that_an_argument_hides_is_named():
+    class Tempered(PAC2Bayes):
+        kl_weight = 0.1
+
+    with pytest.warns(PAC2Warning, match="class attribute kl_weight=0.1"):
+        Tempered()
+    assert Tempered(kl_weight=0.1).kl_weight == 0.1

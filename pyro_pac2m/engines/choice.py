@@ -1,7 +1,9 @@
-"""Chooses the fastest engine that gives the loop's answer."""
+"""Chooses the fastest engine that gives the loop's answer, and knows when to check again."""
 
+import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -11,11 +13,14 @@ from pyro_pac2m._internals import vmap
 from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate
 from pyro_pac2m.engines.guard import Disagreement, Objection, check_engine, draws_outside_torch
 from pyro_pac2m.engines.vmap import Vmap
-from pyro_pac2m.messages import warn
-from pyro_pac2m.structure.program import Call, Program
+from pyro_pac2m.isolation.random_state import OtherState
+from pyro_pac2m.messages import first_line, warn
+from pyro_pac2m.structure.program import Call, Program, Run
 
+_LOG = logging.getLogger("pyro_pac2m")
 # vmap keeps particles apart by construction, so a few show all that many would.
 _VMAP_PROBE = 3
+_MAX_FAILURES = 3
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,68 @@ class Choice(NamedTuple):
 
     engine: Engine
     reason: str
+    #: Whether the particle plate was tried, and could not be trusted.
+    rejects_plate: bool = False
+
+
+class Chooser:
+    """Keeps the choice of an engine for one model, guide and kind of arguments."""
+
+    def __init__(self, settings: Settings) -> None:
+        #: The engine for the next step. None means that it must be chosen anew.
+        self.choice: Choice | None = None
+        #: The user's, less a wish for the plate that could not be met.
+        self.settings = settings
+        self._has_reported_loop = False
+        self._failures = self._checked_at = 0
+        self._checked_forms: set[Hashable] = set()
+
+    def choose(self, program: Program, call: Call) -> Choice:
+        """Check the engines on this call, and keep the first that passes."""
+        self.choice = choose_engine(program, call, self.settings)
+        if self.settings.vectorize and self.choice.rejects_plate:
+            self.settings = replace(self.settings, vectorize=None)  # the user has been told
+        return self.choice
+
+    def still_trusts(
+        self, program: Program, call: Call, run: Run, step: int, before: OtherState
+    ) -> bool:
+        """Whether the fast engine's ``run`` can stand. It is checked again when that is due."""
+        assert self.choice is not None
+        engine = self.choice.engine
+        is_due = step >= 2 * self._checked_at and before.has_moved()
+        if isinstance(engine, ParticlePlate):
+            # Particles that a model mixes may agree at the start, or mix at some sizes only.
+            is_new = self._form(call, run) not in self._checked_forms
+            is_due |= is_new or step & (step - 1) == 0
+        if is_due:
+            self._checked_at = step
+            if self.choose(program, call).engine != engine:
+                return False
+            self.note_checked(call, run)
+        return True
+
+    def note_checked(self, call: Call, run: Run) -> None:
+        """Remember that the last check covers runs like this one."""
+        self._checked_forms.add(self._form(call, run))
+
+    def fall_back(self, error: Exception) -> Choice:
+        """The loop, for a step on which the fast engine failed. After a few, it stays."""
+        choice = Choice(Loop(), f"the fast engine failed during training ({first_line(error)})")
+        self._failures += 1
+        self.choice = choice if self._failures >= _MAX_FAILURES else None
+        return choice
+
+    def report_loop(self, choice: Choice, count: int) -> None:
+        """Logged rather than warned of, since the model is in order and the result is right."""
+        if isinstance(choice.engine, Loop) and not self._has_reported_loop:
+            is_forced = self.settings.vectorize is not False and count > 1
+            if is_forced and self.settings.reports_loop:
+                self._has_reported_loop = True
+                _LOG.warning("The particles run in a loop, which is slow (%s).", choice.reason)
+
+    def _form(self, call: Call, run: Run) -> Hashable:
+        return run.operations, None if self.settings.vectorize else call.shapes()
 
 
 def choose_engine(program: Program, call: Call, settings: Settings) -> Choice:
@@ -71,7 +138,7 @@ def choose_engine(program: Program, call: Call, settings: Settings) -> Choice:
         reasons = [f"vectorize_particles={settings.vectorize} asks for it"]
     elif not isinstance(engine, Loop):
         reasons.insert(0, "it matches the loop on the same draws")
-    return Choice(engine, "; ".join(reasons))
+    return Choice(engine, "; ".join(reasons), rejects_plate="plate" in objections)
 
 
 def _candidates(

@@ -1,8 +1,7 @@
 """Runs one model and guide step after step, and turns to the loop whenever it is in doubt."""
 
-import logging
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FunctionType
@@ -11,20 +10,20 @@ from typing import Any
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyro_pac2m.engines.choice import Choice, Settings, choose_engine
+from pyro_pac2m.engines.choice import Choice, Chooser, Settings
 from pyro_pac2m.engines.chunks import run_in_chunks
 from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate, joined
 from pyro_pac2m.isolation.random_state import OtherState, PrivateStream, TorchState
-from pyro_pac2m.messages import NotCompilable, first_line, is_out_of_memory
+from pyro_pac2m.messages import NotCompilable, is_out_of_memory
 from pyro_pac2m.structure.analysis import Analyses, Description, may_have_locals
 from pyro_pac2m.structure.minibatch import Minibatch
-from pyro_pac2m.structure.program import Call, Outdated, Program, Run
+from pyro_pac2m.structure.program import Call, Outdated, Program, Run, Tracer
 from pyro_pac2m.structure.reruns import check_same_data
 from pyro_pac2m.structure.sites import Site
 
-_LOG = logging.getLogger("pyro_pac2m")
-_MAX_FAILURES, _MAX_RELATIVES, _MAX_RUNNERS = 3, 3, 16
+_MAX_RELATIVES, _MAX_RUNNERS = 3, 16
+_PLAIN = Tracer()
 
 
 @dataclass(frozen=True)
@@ -39,19 +38,17 @@ class Particles:
 
 
 class Runner:
-    """Keeps an engine and the analyses for one model, guide and kind of arguments."""
+    """Runs one model, guide and kind of arguments, on the engine that its chooser trusts."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        self._program, self._settings = program, settings
-        self._choice: Choice | None = None
+        self._program, self._settings, self._chooser = program, settings, Chooser(settings)
         self._analyses, self._description = Analyses(), Description()
-        self._steps = self._failures = self._checked_at = 0
-        self._checked_forms: set[Hashable] = set()
+        self._steps = 0
 
     def run(self, call: Call, particles: range | None = None) -> Particles:
         """The sites of ``particles`` (by default all), on one minibatch."""
         self._steps += 1
-        start, minibatch, choice = TorchState(), Minibatch(), self._choice
+        start, minibatch, choice = TorchState(), Minibatch(), self._chooser.choice
         run = partial(self._run, call, particles, minibatch)
         result = choice and self._as_before(choice.engine, call, run)
         if result is None:
@@ -59,7 +56,7 @@ class Runner:
                 start.restore()
             result, choice = self._afresh(call, run, start)
         assert choice is not None
-        self._report_loop(choice)
+        self._chooser.report_loop(choice, self._count)
         lists = isinstance(choice.engine, ParticlePlate)
         if self._settings.is_training:  # scoring has analysed the model beforehand
             self._description = self._analyses.describe(call, result, start, minibatch)
@@ -71,7 +68,7 @@ class Runner:
 
     def fixed(self) -> Callable[[Call], Particles] | None:
         """:meth:`run` without its checks, for a graph. None until an engine has been chosen."""
-        choice, description, count = self._choice, self._description, self._count
+        choice, description, count = self._chooser.choice, self._description, self._count
         if choice is None:
             return None
         if (self._settings.chunk or count) < count:
@@ -101,18 +98,11 @@ class Runner:
             if is_out_of_memory(error) or (other is None and not isinstance(error, Outdated)):
                 raise
             return None
-        is_doubled = self._steps >= 2 * self._checked_at
-        is_due = other is not None and is_doubled and other.has_moved()
-        if isinstance(engine, ParticlePlate):
-            # Particles that a model mixes may agree at the start, or mix at some sizes only.
-            is_new = self._form(call, result) not in self._checked_forms
-            is_due |= is_new or self._steps & (self._steps - 1) == 0
-        if is_due:
-            self._checked_at = self._steps
-            if self._choose(call).engine != engine:
-                return None
-            self._checked_forms.add(self._form(call, result))
-        return result
+        if other is None or self._chooser.still_trusts(
+            self._program, call, result, self._steps, other
+        ):
+            return result
+        return None
 
     def _afresh(
         self, call: Call, run: Callable[[Engine], Run], start: TorchState
@@ -121,7 +111,7 @@ class Runner:
         other = OtherState()
         if self._settings.vectorize is not False or self._settings.chunk is not None:
             self._warm_up(call)
-        choice, has_failed = self._choose(call), False
+        choice = self._chooser.choose(self._program, call)
         if choice.engine.draws_outside_torch:
             other.restore()
         while True:
@@ -135,13 +125,9 @@ class Runner:
                 # as much memory as a fast engine.
                 if isinstance(choice.engine, Loop) or is_out_of_memory(error):
                     raise
-                reason = f"the fast engine failed during training ({first_line(error)})"
-                choice, has_failed = Choice(Loop(), reason), True
+                choice = self._chooser.fall_back(error)
             start.restore()
-        self._checked_forms.add(self._form(call, result))
-        if has_failed:
-            self._failures += 1
-            self._choice = choice if self._failures >= _MAX_FAILURES else None
+        self._chooser.note_checked(call, result)
         return result, choice
 
     def _run(
@@ -159,12 +145,6 @@ class Runner:
                 return joined(runs, [1] * count)
             return engine.run(program, call, Draws(particles or range(count)))
 
-    def _choose(self, call: Call) -> Choice:
-        self._choice = choose_engine(self._program, call, self._settings)
-        if self._settings.vectorize and "not plate" in self._choice.reason:
-            self._settings = replace(self._settings, vectorize=None)  # the user has been told
-        return self._choice
-
     def _warm_up(self, call: Call) -> None:
         """One plain run, which initialises parameters and shows the user's own errors."""
         program = self._program
@@ -173,23 +153,13 @@ class Runner:
                 self._program = program.run_until_known(call).program
         except Exception as error:
             # Told the nesting, a vectorised Trace_ELBO never runs a model without its plate.
-            if not (self._settings.vectorize and math.isfinite(program.declared_nesting)):
+            if not (self._chooser.settings.vectorize and math.isfinite(program.declared_nesting)):
                 raise
             try:
                 with PrivateStream(), Minibatch():
                     self._program = replace(program, needs_plate=True).run_until_known(call).program
             except Exception:
                 raise error from None
-
-    def _report_loop(self, choice: Choice) -> None:
-        """Logged rather than warned of, since the model is in order and the result is right."""
-        is_forced = self._settings.vectorize is not False and self._count > 1
-        if isinstance(choice.engine, Loop) and is_forced and self._settings.reports_loop:
-            self._settings = replace(self._settings, reports_loop=False)
-            _LOG.warning("The particles run in a loop, which is slow (%s).", choice.reason)
-
-    def _form(self, call: Call, run: Run) -> Hashable:
-        return run.operations, None if self._settings.vectorize else call.shapes()
 
 
 class Runners:
@@ -198,17 +168,17 @@ class Runners:
     def __init__(self) -> None:
         self._runners: list[tuple[Any, Any, Runner]] = []
 
-    def get(self, call: Call, settings: Settings) -> Runner:
+    def get(self, call: Call, settings: Settings, tracer: Tracer = _PLAIN) -> Runner:
         """The runner for this call. Calls that differ on every step come to share one."""
-        key = (*map(_identity, call[:2]), _kind(call[2:], str), settings)
+        key = (*map(_identity, call[:2]), _kind(call[2:], str), settings, tracer)
         for known, _, runner in self._runners:
             if known == key:
                 return runner
-        family = (*map(_origin, call[:2]), _kind(call[2:], type), settings)
+        family = (*map(_origin, call[:2]), _kind(call[2:], type), settings, tracer)
         relatives = [runner for _, known, runner in self._runners if known == family]
         if len(relatives) >= _MAX_RELATIVES:
             return relatives[0]
-        runner = Runner(Program(declared_nesting=settings.max_plate_nesting), settings)
+        runner = Runner(Program(tracer, declared_nesting=settings.max_plate_nesting), settings)
         self._runners = [(key, family, runner), *self._runners[: _MAX_RUNNERS - 1]]
         return runner
 
