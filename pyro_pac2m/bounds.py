@@ -122,17 +122,26 @@ class Custom(Bound):
         return result
 
 
-def robust_factors(log_lik: Tensor, weight: Tensor, robustness: Tensor | float) -> Tensor:
-    """``[N]``: constants in proportion to ``p̄ ** robustness`` that keep the total weight.
+def robust_factors(
+    log_lik: Tensor, weight: Tensor, robustness: Tensor | float, kinds: Tensor | None = None
+) -> Tensor:
+    """``[N]``: constants in proportion to ``p̄ ** robustness`` that keep each kind's total weight.
 
     ``p̄`` is the particles' mean likelihood. Before they are normalised, the factors are the
     gradient of the t-logarithm of Zecchin et al. (2022), with ``t = 1 - robustness``.
+    ``kinds`` labels the points with numbers below N. By default all are of one kind.
     """
+
+    def over_kind(values: Tensor, reduce: str) -> Tensor:
+        if kinds is None:
+            return getattr(values, reduce)(0) if len(values) else values
+        return values.scatter_reduce(0, kinds, values, reduce, include_self=False)[kinds]
+
     weight = weight.detach()
     exponents = (robustness * log_mean_exp(log_lik.detach())).masked_fill(weight == 0, -math.inf)
-    factors = exponents.softmax(0)
-    # The NaN is where no point counts, or none is possible.
-    return (factors * (weight.sum() / (weight * factors).sum())).nan_to_num(1.0)
+    factors = (exponents - over_kind(exponents, "amax")).exp()
+    factors = factors * (over_kind(weight, "sum") / over_kind(weight * factors, "sum"))
+    return factors.nan_to_num(1.0)  # where no point of a kind counts, or none is possible
 
 
 def mean_without_each(log_lik: Tensor) -> Tensor:

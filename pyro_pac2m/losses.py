@@ -56,7 +56,8 @@ class PointwiseLoss(Stored, ELBO):
     :param compile: Compile loss and gradient into one graph, with torch's inductor.
     :param particle_chunk: Keep the activations of only this many particles in memory.
     :param robustness: From 0 to 1. Weighs each point by its likelihood to this power, so that
-        outliers count less. 0.03 suits points of one value.
+        outliers count less. 0.03 suits points of one value. Rare values that are right count less
+        too, which biases the fit, so use it only against outliers.
     """
 
     bound: Any

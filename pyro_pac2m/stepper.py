@@ -36,14 +36,14 @@ class Stepper:
 
     def configure(self, objective: Objective, settings: Settings, compiles: bool) -> None:
         """Use these from the next step on."""
-        self.objective, self._settings, self._compiles = objective, settings, compiles
+        self.objective, self.settings, self._compiles = objective, settings, compiles
         self._weights = objective.weights()
         #: All that shapes a graph. The weights do not, since they are among its inputs.
         self._form = objective.with_weights(dict.fromkeys(self._weights)), settings
 
     def step_for(self, call: Call) -> Step:
         """The eager step, for calls like this one."""
-        return Step(self.objective, self._runners.get(call, self._settings).run)
+        return Step(self.objective, self._runners.get(call, self.settings).run)
 
     def eager(
         self, call: Call, backward: bool = False, retain_graph: bool | None = None
@@ -55,9 +55,7 @@ class Stepper:
                 loss.backward(retain_graph=retain_graph)
         except Exception as error:
             if is_out_of_memory(error):
-                raise torch.OutOfMemoryError(
-                    advice.memory_message(error, self._settings)
-                ) from error
+                raise torch.OutOfMemoryError(advice.memory_message(error, self.settings)) from error
             raise
         return loss, value
 
@@ -116,7 +114,7 @@ class Stepper:
 
     def _fixed_step(self, call: Call) -> "TensorStep | None":
         """The step on the engine that has been chosen, or None while there is none."""
-        run = self._runners.get(call, self._settings).fixed()
+        run = self._runners.get(call, self.settings).fixed()
         return None if run is None else Step(self.objective, run).tensors
 
     def explain(self, call: Call) -> Explanation:

@@ -120,6 +120,62 @@ def test_robust_weights_are_free_of_the_datas_units():
     torch.testing.assert_close(*results)
 
 
+IS_SEEN = torch.tensor([True, False, True, True, False, False])
+
+
+def censored_by_masks(time, rate):
+    with pyro.plate("data", N):
+        pyro.sample("time", dist.Exponential(rate).mask(IS_SEEN), obs=time)
+        with poutine.mask(mask=~IS_SEEN):
+            pyro.factor("survived", -rate * time)
+
+
+def censored_in_two_plates(time, rate):
+    with pyro.plate("seen", 3):
+        pyro.sample("time", dist.Exponential(rate), obs=time[[0, 2, 3]])
+    with pyro.plate("censored", 3):
+        pyro.factor("survived", -rate * time[[1, 4, 5]])
+
+
+def censored_in_a_loop(time, rate):
+    for row, is_seen in zip(pyro.plate("data", N), IS_SEEN.tolist(), strict=True):
+        if is_seen:
+            pyro.sample(f"time_{row}", dist.Exponential(rate), obs=time[row])
+        else:
+            pyro.factor(f"survived_{row}", -rate * time[row])
+
+
+def censored_by_masks_in_a_loop(time, rate):
+    for row in pyro.plate("data", N):
+        pyro.sample(f"time_{row}", dist.Exponential(rate).mask(IS_SEEN[row]), obs=time[row])
+        with poutine.mask(mask=~IS_SEEN[row]):
+            pyro.factor(f"survived_{row}", -rate * time[row])
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    "observe",
+    [censored_by_masks, censored_in_two_plates, censored_in_a_loop, censored_by_masks_in_a_loop],
+)
+def test_densities_and_probabilities_are_weighed_apart(observe, compiles, monkeypatch):
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
+
+    def model(time, unit):
+        observe(unit * time, standard("mu").exp() / unit)
+
+    time, guide = data().abs(), AutoEnsemble(model, 3)
+    loss = PACmBayes(elbo_weight=0.2, robustness=0.5, compile=compiles)
+    for unit in map(torch.tensor, (1.0, 1e3, 1e7)):
+        got = loss.differentiable_loss(model, guide, time, unit)
+        mus = guide.members.mu
+        log_lik = IS_SEEN * mus[:, None] - mus[:, None].exp() * time
+        halves = (log_lik[:, kind] for kind in (IS_SEEN, ~IS_SEEN))
+        kl = -dist.Normal(0, 1).log_prob(mus) / 2
+        want = sum(expected(blend, half, kl, torch.ones(3), 0.5) for half in halves)
+        torch.testing.assert_close(gradients(got), gradients(want))
+    assert bool(compiled_steps(loss)) == compiles
+
+
 @pytest.mark.parametrize("make", LOSSES)
 def test_robustness_ignores_outliers_and_impossible_points(make):
     y = torch.cat([data(50) - data(50).mean(), torch.tensor([60.0, 1e200])])

@@ -2,7 +2,6 @@
 
 import torch
 
-from pyro_pac2m.bounds import robust_factors
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.messages import first_line
 from pyro_pac2m.objective.step import Estimate
@@ -100,8 +99,8 @@ def memory_message(error: Exception, settings: Settings) -> str:
 
 def concentration_message(summands: Summands, robustness: float) -> str | None:
     """Says so if robustness has left nearly all the weight on a few points."""
-    weight = summands.weight
-    robust = weight * robust_factors(summands.log_lik, weight, robustness)
+    assert summands.factors is not None
+    weight, robust = summands.weight, summands.weight * summands.factors
     before, after = (float(w.sum().square() / w.square().sum()) for w in (weight, robust))
     if not (before >= _LEAST_POINTS and after < 1 + _LEAST_SHARE * before):
         return None

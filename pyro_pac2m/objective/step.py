@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyro_pac2m.bounds import Bound, robust_factors
 from pyro_pac2m.engines.runner import Particles
+from pyro_pac2m.objective.kinds import kinds_of
 from pyro_pac2m.objective.score_function import score_surrogate
 from pyro_pac2m.objective.terms import Summands
 from pyro_pac2m.structure.enumeration import sum_out
@@ -74,7 +75,9 @@ class Objective:
         per_point, kl = bound(points.log_lik), points.kl.mean()
         factors = None
         if self.is_robust:
-            factors = robust_factors(points.log_lik, points.weight, self.robustness)
+            factors = robust_factors(
+                points.log_lik, points.weight, self.robustness, kinds_of(points)
+            )
             per_point = factors * per_point.masked_fill(factors == 0, 0.0)  # even if it is -inf
         loss = self.kl_weight * kl - (points.weight * per_point).sum()
         outside_points = kl.new_zeros(())
@@ -84,7 +87,8 @@ class Objective:
         surrogate = score_surrogate(points, particles.description, self.kl_weight, bound, factors)
         if surrogate is not None:
             loss = loss - _GradientOnly.apply(surrogate)
-        summands = (points.log_lik, points.weight, per_point, kl, outside_points)
+        summands = [points.log_lik, points.weight, per_point, kl, outside_points]
+        summands += [] if factors is None else [factors]
         is_too_likely = None
         if bound.log_max is not None:
             excess = points.log_lik.detach().amax(0) - bound.log_max
@@ -107,7 +111,8 @@ class Step:
     def tensors(self, call: Call, weights: dict[str, Any]) -> tuple[Tensor, list, list]:
         """For a compiler: the loss, its summands, and conditions that the step needs to hold."""
         loss, summands, is_too_likely, *_ = self(call, weights)
-        return loss, list(summands), [] if is_too_likely is None else [~is_too_likely.any()]
+        reported = [summand for summand in summands if summand is not None]
+        return loss, reported, [] if is_too_likely is None else [~is_too_likely.any()]
 
 
 class _GradientOnly(torch.autograd.Function):

@@ -35,6 +35,8 @@ class Summands(NamedTuple):
     per_point: Tensor
     kl: Tensor
     outside_points: Tensor
+    #: What robustness has multiplied each point's weight by.
+    factors: Tensor | None = None
 
     def terms(self) -> Terms:
         """The sums over the points."""
