@@ -90,14 +90,16 @@ class Blend(Bound):
 
     annealed = ("elbo_weight",)
     elbo_weight: Tensor | float = 0.1
+    #: What stands in the first term.
+    tighter: Bound = LogMeanExp()
 
     def __call__(self, log_lik: Tensor) -> Tensor:
         share = self.elbo_weight
-        return (1 - share) * log_mean_exp(log_lik) + (share / len(log_lik)) * log_lik.sum(0)
+        return (1 - share) * self.tighter(log_lik) + (share / len(log_lik)) * log_lik.sum(0)
 
     def advantage(self, log_lik: Tensor) -> Tensor:
         of_mean = log_lik.mean(0) - mean_without_each(log_lik)
-        return (1 - self.elbo_weight) * LogMeanExp().advantage(log_lik) + self.elbo_weight * of_mean
+        return (1 - self.elbo_weight) * self.tighter.advantage(log_lik) + self.elbo_weight * of_mean
 
 
 @dataclass(frozen=True)

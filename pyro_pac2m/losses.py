@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from pyro.infer import ELBO
@@ -25,7 +26,7 @@ Function = Callable[..., Any]
 #: Checked as they are set, so that a refused value leaves the old one.
 _NUMBERS = {
     **dict.fromkeys(["kl_weight", "variance_weight"], checked_weight),
-    **dict.fromkeys(["elbo_weight", "robustness"], checked_share),
+    **dict.fromkeys(["elbo_weight", "mean_weight", "robustness"], checked_share),
 }
 
 
@@ -326,16 +327,30 @@ class PACmBayes(PointwiseLoss):
 
     With :math:`\varepsilon = 0` this is the loss of Morningstar, Alemi and Dillon (2020),
     arXiv:2010.09629, and for local latents the importance-weighted bound. That can ruin the
-    predictive mean. A small :math:`\varepsilon` keeps nearly all the gain without the harm::
+    predictive mean, and there are two ways to protect it. A small :math:`\varepsilon` asks every
+    particle to fit. ``mean_weight`` :math:`= a` asks it of their average only. It replaces the
+    bracket :math:`f_i` by
 
-        svi = SVI(model, guide, Adam({"lr": 0.01}), loss=PACmBayes(elbo_weight=0.1))
+    .. math::
 
-    It takes the arguments of :class:`PointwiseLoss`, without ``bound``, and this one:
+        (1 - a) f_i - a \, (y_i - \bar\mu_i)^2 / (2 \bar v_i),
+
+    where :math:`\bar\mu` and :math:`\bar v` are the likelihood's mean and variance, averaged over
+    the particles. :math:`\bar v` carries no gradient. With this term the loss is no PAC-Bayes
+    bound.
+
+    >>> PACmBayes(mean_weight=0.4).mean_weight
+    0.4
+
+    It takes the arguments of :class:`PointwiseLoss`, without ``bound``, and these:
 
     :param elbo_weight: :math:`\varepsilon`, from 0 to 1, where 1 gives the ELBO.
+    :param mean_weight: :math:`a`, from 0 to below 1. It needs likelihoods with a finite mean and
+        variance. For classes, factors, heavy tails or local latents it acts as
+        ``elbo_weight=a/4``, and :meth:`explain` says so.
     """
 
-    elbo_weight = 0.0  # for losses that were stored without one
+    elbo_weight = mean_weight = 0.0  # for losses that were stored without them
 
     def __init__(
         self,
@@ -350,6 +365,7 @@ class PACmBayes(PointwiseLoss):
         tail_adaptive_beta: float = -1.0,
         *,
         elbo_weight: float = 0.0,
+        mean_weight: float = 0.0,
         kl_weight: float = 1.0,
         data_plates: Iterable[str] | None = None,
         data_sites: Iterable[str] | None = None,
@@ -357,7 +373,7 @@ class PACmBayes(PointwiseLoss):
         particle_chunk: int | None = None,
         robustness: float = 0.0,
     ) -> None:
-        self.elbo_weight = elbo_weight
+        self.elbo_weight, self.mean_weight = elbo_weight, mean_weight
         super().__init__(
             num_particles,
             max_plate_nesting,
@@ -375,6 +391,15 @@ class PACmBayes(PointwiseLoss):
             particle_chunk=particle_chunk,
             robustness=robustness,
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "mean_weight" and checked_share(name, value) == 1:
+            raise ValueError("mean_weight must be below 1, or nothing would fit the data's spread.")
+        super().__setattr__(name, value)
+
+    def _objective(self) -> Objective:
+        weight = self.mean_weight
+        return replace(super()._objective(), mean_weight=weight, has_mean_term=weight > 0)
 
     def _blend(self) -> bounds.Bound:
         if self.elbo_weight in (0, 1):  # the other term may be infinite, and is not computed

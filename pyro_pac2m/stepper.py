@@ -9,7 +9,7 @@ from torch import Tensor
 from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m.bounds import Bound
 from pyro_pac2m.engines.choice import Settings
-from pyro_pac2m.engines.runner import Runners
+from pyro_pac2m.engines.runner import Runner, Runners
 from pyro_pac2m.isolation.random_state import PrivateStream
 from pyro_pac2m.messages import is_out_of_memory, warn
 from pyro_pac2m.objective import advice
@@ -43,7 +43,10 @@ class Stepper:
 
     def step_for(self, call: Call) -> Step:
         """The eager step, for calls like this one."""
-        return Step(self.objective, self._runners.get(call, self.settings).run)
+        return Step(self.objective, self._runner(call).run)
+
+    def _runner(self, call: Call) -> Runner:
+        return self._runners.get(call, self.settings, self.objective.tracer)
 
     def eager(
         self, call: Call, backward: bool = False, retain_graph: bool | None = None
@@ -114,7 +117,7 @@ class Stepper:
 
     def _fixed_step(self, call: Call) -> "TensorStep | None":
         """The step on the engine that has been chosen, or None while there is none."""
-        run = self._runners.get(call, self.settings).fixed()
+        run = self._runner(call).fixed()
         return None if run is None else Step(self.objective, run).tensors
 
     def explain(self, call: Call) -> Explanation:
@@ -123,6 +126,7 @@ class Stepper:
             estimate = self.step_for(call)(call)
             points, count = estimate.points, estimate.particles.count
             warning = advice.why_no_gain(call, estimate) if count > 1 else None
+            warning = warning or advice.stand_in_message(estimate, self.objective)
         return Explanation(
             sites=site_table(points),
             num_points=int((points.weight > 0).sum()),

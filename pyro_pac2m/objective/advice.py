@@ -4,7 +4,8 @@ import torch
 
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.messages import first_line
-from pyro_pac2m.objective.step import Estimate
+from pyro_pac2m.objective.mean_term import ELBO_PER_MEAN_WEIGHT
+from pyro_pac2m.objective.step import Estimate, Objective
 from pyro_pac2m.objective.terms import Summands
 from pyro_pac2m.structure.analysis import analyse
 from pyro_pac2m.structure.program import Call
@@ -58,6 +59,17 @@ def _particles_agree(call: Call, estimate: Estimate) -> bool:
     readers = (p.site for p in points.layout.placements if p.group is not None)
     return bool(points.weight.any()) and not any(
         site.name in random or random & description.of(site) for site in readers
+    )
+
+
+def stand_in_message(estimate: Estimate, objective: Objective) -> str | None:
+    """Says so if ``mean_weight`` acts as an ``elbo_weight``."""
+    if estimate.why_no_mean_term is None:
+        return None
+    return (
+        f"mean_weight={objective.mean_weight:g} acts as elbo_weight="
+        f"{ELBO_PER_MEAN_WEIGHT * objective.mean_weight:g} here, because "
+        f"{estimate.why_no_mean_term}."
     )
 
 

@@ -8,19 +8,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_pac2m.bounds import Bound, robust_factors
+from pyro_pac2m.bounds import Blend, Bound, robust_factors
 from pyro_pac2m.engines.runner import Particles
 from pyro_pac2m.objective.kinds import kinds_of
+from pyro_pac2m.objective.mean_term import (
+    ELBO_PER_MEAN_WEIGHT,
+    MomentTracer,
+    mean_term,
+    why_no_mean_term,
+)
 from pyro_pac2m.objective.score_function import score_surrogate
 from pyro_pac2m.objective.terms import Summands
 from pyro_pac2m.structure.enumeration import sum_out
 from pyro_pac2m.structure.points import Points, assemble
-from pyro_pac2m.structure.program import Call
+from pyro_pac2m.structure.program import Call, Tracer
 from pyro_pac2m.structure.roles import Selection, assign_roles
 from pyro_pac2m.structure.sites import aligned
 
 # A log-probability of zero can come out a little above it.
 _LOG_MAX_SLACK = 1e-5
+_PLAIN, _MOMENTS = Tracer(), MomentTracer()
 
 
 class Estimate(NamedTuple):
@@ -32,6 +39,8 @@ class Estimate(NamedTuple):
     is_too_likely: Tensor | None
     points: Points
     particles: Particles
+    #: Why a share of the ELBO stands in for the mean term, if it does.
+    why_no_mean_term: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,16 +53,24 @@ class Objective:
     robustness: Tensor | float = 0.0
     #: Whether that is above zero, which in a graph its value cannot tell.
     is_robust: bool = False
+    mean_weight: Tensor | float = 0.0
+    has_mean_term: bool = False
+
+    @property
+    def tracer(self) -> Tracer:
+        """How the model must be run for this objective."""
+        return _MOMENTS if self.has_mean_term else _PLAIN
 
     def weights(self) -> dict[str, Any]:
         """The numbers that a user may change on every step, by name."""
+        own = ["kl_weight", "robustness"] + ["mean_weight"] * self.has_mean_term
         of_bound = {name: getattr(self.bound, name) for name in self.bound.annealed}
-        return {"kl_weight": self.kl_weight, "robustness": self.robustness, **of_bound}
+        return {name: getattr(self, name) for name in own} | of_bound
 
     def with_weights(self, weights: dict[str, Any]) -> "Objective":
         """The same objective, with other values for its :meth:`weights`."""
-        of_bound = {name: weights[name] for name in self.bound.annealed}
-        own = {name: weights[name] for name in ("kl_weight", "robustness")}
+        own = dict(weights)
+        of_bound = {name: own.pop(name) for name in self.bound.annealed}
         return replace(self, bound=replace(self.bound, **of_bound), **own)
 
     def points(self, particles: Particles) -> Points:
@@ -72,7 +89,15 @@ class Objective:
     def _estimate(self, particles: Particles) -> Estimate:
         bound = self.bound.for_ensemble() if particles.program.ensemble_size else self.bound
         points = self.points(particles)
+        obstacle = None
+        if self.has_mean_term:
+            obstacle = why_no_mean_term(points.layout, bool(particles.program.ensemble_size))
+        if obstacle:
+            bound = Blend(ELBO_PER_MEAN_WEIGHT * self.mean_weight, bound)
         per_point, kl = bound(points.log_lik), points.kl.mean()
+        if self.has_mean_term and not obstacle:
+            share = self.mean_weight
+            per_point = (1 - share) * per_point - (share / 2) * mean_term(points)
         factors = None
         if self.is_robust:
             factors = robust_factors(
@@ -94,7 +119,7 @@ class Objective:
             excess = points.log_lik.detach().amax(0) - bound.log_max
             is_too_likely = (points.weight > 0) & (excess > _LOG_MAX_SLACK)
         detached = Summands(*(summand.detach() for summand in summands))
-        return Estimate(loss, detached, is_too_likely, points, particles)
+        return Estimate(loss, detached, is_too_likely, points, particles, obstacle)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,98 @@
+"""The quasi-likelihood score of the predictive mean, which ``mean_weight`` adds to the bound."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyro_pac2m.structure.distributions import core, factorise, joint_mask, own_mask, widen
+from pyro_pac2m.structure.points import Points, assemble
+from pyro_pac2m.structure.program import Tracer
+from pyro_pac2m.structure.roles import Layout, Placement, Role
+from pyro_pac2m.structure.sites import Kind, Lift, Site
+
+#: Where the term cannot be had, each unit of ``mean_weight`` adds this much ``elbo_weight``.
+ELBO_PER_MEAN_WEIGHT = 0.25
+# Numbers whose mean and variance are finite for all parameters. A subclass does not count: one
+# that censors or truncates inherits a mean that is no longer its own.
+_NAMES = """
+    AsymmetricLaplace Beta BetaBinomial Binomial Chi2 Dirichlet Exponential Gamma GammaPoisson
+    Geometric Gumbel HalfNormal Laplace Logistic LogNormal LowRankMultivariateNormal
+    MultivariateNormal NanMaskedNormal NegativeBinomial Normal Poisson Weibull
+    ZeroInflatedNegativeBinomial ZeroInflatedPoisson
+"""
+FAMILIES = frozenset(
+    getattr(module, name)
+    for module in (dist, torch.distributions)
+    for name in _NAMES.split()
+    if hasattr(module, name)
+)
+
+
+@dataclass(frozen=True)
+class MomentTracer(Tracer):
+    """Carries each observed element's ``residual`` and ``variance`` out of the run."""
+
+    def finish(self, site: Site, message: Any, lift: Lift) -> None:
+        fn, value = message["fn"], message["value"]
+        family = core(fn)
+        if site.kind is not Kind.OBSERVED or site.enum_ids or type(family) not in FAMILIES:
+            return
+        mean, variance = family.mean, family.variance
+        residual = (value.to(mean.dtype) if value.dtype is torch.bool else value) - mean
+        event_dims = len(fn.event_shape)
+        if site.present is not None:
+            elements, freed = factorise(fn)
+            outer = True if message["mask"] is None else widen(message["mask"], freed)
+            mask = torch.as_tensor(joint_mask(outer, own_mask(elements, value)), device=mean.device)
+            mask = widen(mask, event_dims - freed)
+            residual, variance = residual.where(mask, 0.0), variance.where(mask, 0.0)
+        if isinstance(message["scale"], Tensor):  # which may repeat the site, as it does log_prob
+            residual, _ = torch.broadcast_tensors(residual, widen(message["scale"], event_dims))
+        if variance.shape != residual.shape:
+            residual, variance = torch.broadcast_tensors(residual, variance)
+        site.extras["residual"] = lift(residual, event_dims)
+        site.extras["variance"] = lift(variance, event_dims)
+
+
+def why_no_mean_term(layout: Layout, is_ensemble: bool) -> str | None:
+    """What keeps the term from being a fair score of this model's mean, if anything."""
+    # The choice of an ensemble's member has a score function, but is not random.
+    scored = [p.site for p in layout.placements if p.site.score_function is not None]
+    if len(scored) > is_ensemble:
+        return f"the guide draws '{scored[-1].name}' without rsample"
+    for placement in layout.placements:
+        site = placement.site
+        if site.kind is Kind.ENUMERATED:
+            return f"'{site.name}' is summed out"
+        if site.kind is Kind.FACTOR and not site.in_guide:
+            return f"the factor '{site.name}' may be part of the likelihood"
+        if placement.role is Role.LOCAL and (site.in_guide or site.kind is not Kind.LATENT):
+            return f"'{site.name}' is local to a point, and not simply drawn from its prior"
+        if placement.role is Role.DATA and "residual" not in site.extras:
+            return f"'{site.name}' holds classes, or is not sure to have a finite mean and variance"
+    return None
+
+
+def mean_term(points: Points) -> Tensor:
+    """``[N]``: ``(y - μ̄)² / v̄``, summed over a point's elements as its log-likelihoods are."""
+    data = [_with_squares(p) for p in points.layout.placements if p.role is Role.DATA]
+    return assemble(Layout(data, points.layout.groups), 1).log_lik.squeeze(0)
+
+
+def _with_squares(placement: Placement) -> Placement:
+    """The site as one particle, with the squared standard residuals in place of its log-prob."""
+    site = placement.site
+    assert site.log_prob is not None
+    residual, variance = (site.extras[name].to(site.log_prob) for name in ("residual", "variance"))
+    variance = variance.detach().mean(0).clamp(min=torch.finfo(variance.dtype).tiny)
+    # Divided first, since the square of a residual can overflow.
+    squares = (residual.sum(0) * (variance.rsqrt() / len(residual))).square()
+    cells = site.log_prob.shape[1:]
+    if squares.numel() != cells.numel():
+        squares = squares.reshape(*cells, -1).sum(-1)
+    scale = site.scale.amax(0, keepdim=True) if isinstance(site.scale, Tensor) else site.scale
+    single = replace(site, log_prob=squares.reshape(1, *cells), scale=scale)
+    return Placement(single, placement.role, placement.plates, placement.group)
