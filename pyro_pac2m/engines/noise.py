@@ -86,7 +86,8 @@ def _fill(noise: Noise, func: Any, target: Tensor, *args: Any, **kwargs: Any) ->
 
 
 def _like(noise: Noise, func: Any, template: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return noise.draw(lambda like: func(like.contiguous(), *args, **kwargs), template)
+    kwargs["memory_format"] = torch.contiguous_format
+    return noise.draw(lambda like: func(like, *args, **kwargs), template)
 
 
 def _factory(noise: Noise, func: Any, *size: Any, generator: Any = None, **kwargs: Any) -> Tensor:

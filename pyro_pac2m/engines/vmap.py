@@ -17,6 +17,7 @@ from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Engine, NoNewParams
 from pyro_pac2m.engines.escapes import Escapes
 from pyro_pac2m.engines.noise import FreshNoise
+from pyro_pac2m.engines.output_draws import OutputDraws
 from pyro_pac2m.engines.substitutes import AUTOGRAD_FUNCTIONS
 from pyro_pac2m.isolation.sandbox import Quiet
 from pyro_pac2m.structure.program import Call, Program, Run
@@ -32,6 +33,7 @@ class Vmap(Engine):
     #: Whether Normal sites take the shortcuts, which round otherwise than a very narrow Normal.
     has_shortcuts: bool = True
     escapes: Escapes = field(default_factory=Escapes, compare=False)
+    output_draws: OutputDraws = field(default_factory=OutputDraws, compare=False)
 
     def run(self, program: Program, call: Call, draws: Draws) -> Run:
         noise = FreshNoise(draws, is_vmapped=True)
@@ -43,6 +45,7 @@ class Vmap(Engine):
                     for function, substitute in AUTOGRAD_FUNCTIONS.items():
                         contexts.enter_context(UnderVmap(function, partial(substitute, noise)))
                     contexts.enter_context(noise)
+                    contexts.enter_context(self.output_draws)
                 contexts.enter_context(_Sampler(noise, self))
                 return program.run(call, index, _unbatch, shortcut=shortcut)
 
