@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m._internals.interrupts import Restoring
-from pyro_pac2m.bounds import Bound
+from pyro_pac2m.bounds import Bound, SecondOrder
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner, Runners
 from pyro_pac2m.isolation.random_state import PrivateStream
@@ -31,7 +31,8 @@ class Stepper:
         self.has_advised = False
         self.compiler: Compiler | None = None
         self._runners = Runners()
-        self._robust_steps: int | None = 0
+        self._steps = 0
+        self._is_ensemble = self._has_warned_in_training = False
         self.configure(objective, settings, compiles=False)
 
     def configure(self, objective: Objective, settings: Settings, compiles: bool) -> None:
@@ -84,6 +85,7 @@ class Stepper:
                 )
         if math.isnan(value):
             warn(advice.nan_message(estimate.particles.sites), UserWarning)
+        self._is_ensemble = (estimate.particles.program.ensemble_size or 0) > 1
         self._keep(estimate.summands)
         return loss, value
 
@@ -107,13 +109,18 @@ class Stepper:
 
     def _keep(self, summands: Summands) -> None:
         self.summands = summands
-        if self.objective.is_robust and self._robust_steps is not None:
-            steps = self._robust_steps = self._robust_steps + 1
-            if steps & (steps - 1) == 0 or steps % 256 == 0:  # the check waits for the device
-                robustness = float(self.objective.robustness)
-                if message := advice.concentration_message(summands, robustness):
-                    self._robust_steps = None
-                    warn(message)
+        steps = self._steps = self._steps + 1
+        is_due = steps & (steps - 1) == 0 or steps % 256 == 0  # the checks wait for the device
+        if not is_due or self._has_warned_in_training:
+            return
+        objective, message = self.objective, None
+        if objective.is_robust:
+            message = advice.concentration_message(summands, float(objective.robustness))
+        if self._is_ensemble and type(objective.bound) is SecondOrder and steps >= 256:
+            message = message or advice.collapse_message(summands)
+        if message:
+            self._has_warned_in_training = True
+            warn(message)
 
     def _fixed_step(self, call: Call) -> "TensorStep | None":
         """The step on the engine that has been chosen, or None while there is none."""

@@ -7,6 +7,8 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
+from pyro.infer import SVI
+from pyro.optim import Adam
 
 from harness import ENGINES, FORMULAS, LOSSES, Draws, K, compiled_steps, gradients
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, fit
@@ -207,3 +209,22 @@ def test_a_value_out_of_range_is_refused_and_changes_nothing(name, value):
     with pytest.raises(ValueError, match=name):
         setattr(loss, name, value)
     assert getattr(loss, name) == 0.5
+
+
+def test_it_warns_once_when_an_ensemble_collapses_and_the_cure_works():
+    def model(y):
+        mu, sigma = standard("mu"), standard("log_sigma").exp()
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(mu, sigma), obs=y)
+
+    def gain(loss):
+        pyro.clear_param_store()
+        svi = SVI(model, AutoEnsemble(model, 2), Adam({"lr": 0.05}), loss)
+        for _ in range(256):
+            svi.step(y)
+        return (loss.terms.log_predictive - loss.terms.expected_log_likelihood) / len(y)
+
+    y = torch.arange(40) % 2 + 0.2 * data(40)
+    with pytest.warns(PAC2Warning, match=r"collapsed.*PACmBayes\(\)") as seen:
+        assert gain(PAC2Bayes()) < 0.002
+    assert len(seen) == 1 and gain(PACmBayes()) > 1

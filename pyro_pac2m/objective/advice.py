@@ -2,6 +2,7 @@
 
 import torch
 
+from pyro_pac2m.bounds import log_mean_exp
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.messages import first_line
 from pyro_pac2m.objective.mean_term import ELBO_PER_MEAN_WEIGHT
@@ -14,6 +15,8 @@ from pyro_pac2m.structure.sites import Kind, Site
 
 # Robust weights are too concentrated if their effective number falls below this share.
 _LEAST_SHARE, _LEAST_POINTS = 0.1, 8
+# An ensemble has collapsed if it beats its average member by less than this, in nats per point.
+_LEAST_GAIN = 0.002
 
 
 def why_no_gain(call: Call, estimate: Estimate) -> str | None:
@@ -106,6 +109,18 @@ def memory_message(error: Exception, settings: Settings) -> str:
     return (
         f"A step that holds {held} particles at a time ran out of memory ({first_line(error)}). "
         f"{cure} smaller batches or fewer particles."
+    )
+
+
+def collapse_message(summands: Summands) -> str | None:
+    """Says so if an ensemble's members have come to predict alike."""
+    gains = log_mean_exp(summands.log_lik) - summands.log_lik.mean(0)
+    if not (summands.weight * gains).sum() < _LEAST_GAIN * summands.weight.sum():
+        return None
+    return (
+        "The ensemble's members have collapsed onto one fit, so this loss is the plain ELBO. "
+        "Either the model is right, or PAC2Bayes does not push the members apart enough. "
+        "PACmBayes() pushes harder."
     )
 
 
