@@ -200,6 +200,7 @@ class PointwiseLoss(Stored, ELBO):
             None if vectorize is None else bool(vectorize),
             None if chunk is None else checked_count("particle_chunk", chunk),
             self.max_plate_nesting,
+            selection=Selection.of(self.data_plates, self.data_sites),
         )
 
     def _stored_state(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from pyro_pac2m.engines.vmap import Vmap
 from pyro_pac2m.isolation.random_state import OtherState
 from pyro_pac2m.messages import first_line, warn
 from pyro_pac2m.structure.program import Call, Program, Run
+from pyro_pac2m.structure.roles import Selection
 
 _LOG = logging.getLogger("pyro_pac2m")
 # vmap keeps particles apart by construction, so a few show all that many would.
@@ -35,6 +36,8 @@ class Settings:
     reports_loop: bool = True
     #: The guard compares densities, so it cannot vouch for other values under the plate.
     allows_plate: bool = True
+    #: What makes a point, if only each point's own distribution matters to the caller.
+    selection: Selection | None = None
 
 
 class Choice(NamedTuple):
@@ -124,6 +127,8 @@ def choose_engine(program: Program, call: Call, settings: Settings) -> Choice:
     else:
         is_open = bool(objections) or settings.chunk is not None
         engine = Loop(is_open and draws_outside_torch(program, call))
+    if isinstance(engine, Vmap) and settings.selection is not None:
+        engine.output_draws.decide(program, call, settings.selection)
     if settings.vectorize and "plate" in objections:
         outcome = "gives wrong results" if type(objections["plate"]) is Disagreement else "fails"
         warn(
