@@ -72,11 +72,11 @@ SETS = {
 }
 
 
-def model(x, y, trials, family):
-    weight = pyro.sample("weight", dist.Normal(0.0, 3.0).expand([x.shape[1]]).to_event(1))
+def model(x, y, trials, family, widths=(3.0, 1.0)):
+    weight = pyro.sample("weight", dist.Normal(0.0, widths[0]).expand([x.shape[1]]).to_event(1))
     link = x @ weight
     if family in ("normal", "negative binomial"):
-        spread = pyro.sample("spread", dist.LogNormal(0.0, 1.0))
+        spread = pyro.sample("spread", dist.LogNormal(0.0, widths[1]))
     likelihood = {
         "normal": lambda: dist.Normal(link, spread),
         "negative binomial": lambda: dist.NegativeBinomial(spread, logits=link - spread.log()),
@@ -94,7 +94,7 @@ def maker(family):
     return lambda: (regression, AutoNormal(regression))
 
 
-def load(name, split):
+def load(name, split, standardise=True):
     """The training and the test rows, each as features, target and number of trials."""
     family, formula, _ = SETS[name]
     (package, item), (target, _, *features) = (part.split() for part in formula.split(":"))
@@ -111,11 +111,12 @@ def load(name, split):
 
     rows, count = np.random.default_rng(split).permutation(len(x)), min(600, len(x) // 2)
     train, test = rows[:count], rows[count : count + 1000]
-    x = (x - x[train].mean(0)) / np.where(x[train].std(0) > 0, x[train].std(0), 1)
+    if standardise:
+        x = (x - x[train].mean(0)) / np.where(x[train].std(0) > 0, x[train].std(0), 1)
     x = np.column_stack([np.ones(len(x)), x])
-    if family == "normal":
+    if standardise and family == "normal":
         y = (y - y[train].mean()) / y[train].std()
-    elif family == "exponential":
+    elif standardise and family == "exponential":
         y = y / y[train].mean()
     columns = [torch.tensor(a, dtype=torch.float32) for a in (x, y, table["trials"].to_numpy())]
     return tuple(tuple(column[part] for column in columns) for part in (train, test))

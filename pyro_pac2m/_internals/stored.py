@@ -6,16 +6,22 @@ name. Those of format 1 name the modules of that release, which are stood in for
 
 import copyreg
 import importlib
+import io
+import pickle
 import sys
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-FORMAT = 2
+import torch
+
+FORMAT = 3
 #: The module that holds each stored class today.
 _HOMES = {
     "AutoEnsemble": "ensemble",
     "AutoMixture": "mixture",
+    "BayesianLinear": "networks",
+    "BayesianNetwork": "networks",
     "PointwiseLoss": "losses",
     "PAC2Bayes": "losses",
     "PACmBayes": "losses",
@@ -75,7 +81,9 @@ class Stored:
     """Pickles as its public name, the format's number, and attributes that are plain data."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return *by_public_name(self), {**self._stored_state(), "_format": FORMAT}
+        state = self._stored_state()
+        state = _packed(state) if self._is_on_accelerator() else state
+        return *by_public_name(self), {**state, "_format": FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -85,7 +93,12 @@ class Stored:
                 f"This {type(self).__name__} was stored by a later pyro-pac2m, in format {number}. "
                 "Upgrade pyro-pac2m to open it."
             )
-        self._restore(self._from_format_1(state) if number == 1 else state)
+        state = _unpacked(state)
+        state = self._from_format_1(state) if number == 1 else state
+        self._restore(self._from_format_2(state) if number <= 2 else state)
+
+    def _is_on_accelerator(self) -> bool:
+        return False
 
     def _stored_state(self) -> dict[str, Any]:
         return vars(self)
@@ -93,8 +106,33 @@ class Stored:
     def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
         return state
 
+    def _from_format_2(self, state: dict[str, Any]) -> dict[str, Any]:
+        return state
+
     def _restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+
+def _packed(state: dict[str, Any]) -> dict[str, Any]:
+    """In torch's own format, which unlike a plain pickle can be opened on another device."""
+    file = io.BytesIO()
+    try:
+        torch.save(state, file)
+    except (AttributeError, TypeError, pickle.PicklingError):
+        return state  # deepcopy and cloudpickle can take a lambda
+    return {"_packed": file.getvalue()}
+
+
+def _unpacked(state: dict[str, Any]) -> dict[str, Any]:
+    def place(storage: Any, location: str) -> Any:
+        try:
+            return torch.serialization.default_restore_location(storage, location)
+        except RuntimeError:  # this machine lacks the device, so it stays on the CPU
+            return storage
+
+    if "_packed" not in state:
+        return state
+    return torch.load(io.BytesIO(state["_packed"]), place, weights_only=False)
 
 
 def register_old_modules() -> None:

@@ -3,22 +3,21 @@
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 from pyro.infer import Trace_ELBO
-from pyro.optim import PyroOptim
 
-from pyro_pac2m._internals.pyro_runtime import fresh_copy
 from pyro_pac2m.arguments import LIMITS, checked_count
 from pyro_pac2m.comparison.folds import make_splits
 from pyro_pac2m.comparison.preflight import Fold, Make, checked_folds
 from pyro_pac2m.comparison.result import Comparison
 from pyro_pac2m.comparison.runs import Protocol, Run, run_fold
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
+from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.structure.roles import Selection
-from pyro_pac2m.training.fit import prepare_loss, progress_bar
-from pyro_pac2m.training.updates import make_update
+from pyro_pac2m.training.fit import checked_loss, progress_bar
+from pyro_pac2m.training.schedule import Schedule
 
 
 def compare(
@@ -30,7 +29,7 @@ def compare(
     groups: Any = None,
     losses: Mapping[str, Any] | None = None,
     reference: str | None = None,
-    num_steps: int = 2000,
+    num_steps: int | Literal["auto"] = 2000,
     seeds: int | Iterable[int] = 1,
     num_particles: int = 16,
     optim: Any = None,
@@ -61,33 +60,31 @@ def compare(
         ``"PAC2Bayes"`` and ``"PACmBayes"``, each with ``num_particles``.
     :param reference: The row that others are measured against. By default the first model under
         the loss that is, or is named, Trace_ELBO, or else under the first.
+    :param num_steps: Under ``"auto"``, the rows of each model share one start from the ELBO, and
+        each then trains until it has settled.
     :param seeds: The seeds, or their number.
 
     The other arguments are those of :func:`fit` and :func:`evaluate`.
     """
-    num_steps = checked_count("num_steps", num_steps)
+    schedule = Schedule(num_steps, optim, lr, final_lr)
     num_samples = checked_count("num_samples", num_samples)
     request = Request.of(local, data_plates, data_sites, from_prior)
+    check_particles_are_used(num_particles, losses)
     losses = _default_losses(num_particles, request.selection) if losses is None else losses
     rows = crossed(make, losses, compile)
     reference = _reference(rows, losses, reference)
     seed_list = checked_seeds(seeds)
-
-    def fresh_update() -> Any:
-        fresh = fresh_copy(optim) if isinstance(optim, PyroOptim) else optim
-        return make_update(fresh, lr, final_lr, num_steps)
-
-    fresh_update()
     splits = make_splits(train, test, folds, groups, convert)
     makes = make if isinstance(make, Mapping) else {None: make}
     plan = checked_folds(makes, splits, request, seed_list[0], is_whole=isinstance(folds, Integral))
     cells = [(seed, number) for seed in seed_list for number in range(len(plan))]
     runs: list[Run] = []
-    with progress_bar(len(cells) * len(rows) * num_steps, progress) as bar:
-        protocol = Protocol(num_steps, fresh_update, num_samples, request.selection, bar)
+    steps = schedule.known_steps
+    with progress_bar(steps and steps * len(cells) * len(rows), progress) as bar:
+        protocol = Protocol(schedule, request.selection, compile, bar)
         try:
             for seed, number in cells:
-                for run in run_fold(rows, plan[number], number, seed, protocol):
+                for run in run_fold(rows, plan[number], number, seed, protocol, num_samples):
                     runs.append(run)
         except KeyboardInterrupt as interrupt:
             _attach_finished(interrupt, runs, plan, list(rows), reference)
@@ -103,12 +100,21 @@ def crossed(make: Any, losses: Any, compile: bool) -> dict[Any, tuple[Make, Any]
         raise TypeError(
             "losses must be a dict such as {'ELBO': Trace_ELBO(), 'ours': PAC2Bayes()}."
         )
-    ready = {name: prepare_loss(loss, compile) for name, loss in losses.items()}
+    ready = {name: checked_loss(loss, compile) for name, loss in losses.items()}
     if not isinstance(make, Mapping):
         return {name: (make, loss) for name, loss in ready.items()}
     if not make:
         raise ValueError("make is an empty dict. Give it one function for each model.")
     return {f"{a} with {b}": (fn, loss) for a, fn in make.items() for b, loss in ready.items()}
+
+
+def check_particles_are_used(num_particles: int, losses: Any) -> None:
+    """Warn if the argument ``num_particles`` would have no effect."""
+    if losses is not None and num_particles != 16:
+        warn(
+            "num_particles sets the default losses only, so with losses= it is not used. Give it "
+            "to each loss, as in PAC2Bayes(num_particles)."
+        )
 
 
 def checked_seeds(seeds: int | Iterable[int]) -> list[int]:

@@ -1,8 +1,7 @@
 """Trains and scores the rows of a comparison on one fold and one seed."""
 
 import copy
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,6 @@ from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m.comparison.preflight import Fold, Make, start
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.origin import origin_of
 from pyro_pac2m.data.spool import size_of
 from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.messages import first_line
@@ -23,11 +21,13 @@ from pyro_pac2m.scoring.evaluate import Evaluation, score
 from pyro_pac2m.structure.minibatch import SeededBatches
 from pyro_pac2m.structure.roles import Selection
 from pyro_pac2m.tensors import map_tensors
+from pyro_pac2m.training.convergence import is_divergence
 from pyro_pac2m.training.loop import Training
 from pyro_pac2m.training.result import Fit
-from pyro_pac2m.training.updates import Update
+from pyro_pac2m.training.schedule import Schedule
+from pyro_pac2m.training.start import Start
 
-_BLOCK_BYTES = 128_000_000
+_BLOCK_BYTES, _BLOCK_STEPS = 128_000_000, 2000
 
 
 @dataclass
@@ -48,19 +48,23 @@ class Run:
 class Protocol:
     """What is the same for all runs."""
 
-    num_steps: int
-    make_update: Callable[[], Update]
-    num_samples: int
+    schedule: Schedule
     selection: Selection
+    compile: bool
     bar: Any
 
 
 class Contender:
     """One run under way, with a parameter store and a random stream of its own."""
 
-    def __init__(self, name: Any, make: Make, loss: Any, seed: int, protocol: Protocol) -> None:
+    def __init__(
+        self, name: Any, make: Make, loss: Any, train: Batches, seed: int, protocol: Protocol
+    ) -> None:
         self._name, self._make, self._seed, self._protocol = name, make, seed, protocol
         self._loss, self._seeded = copy.deepcopy(loss), Seeded(seed)
+        self._train = train
+        if protocol.compile:
+            self._loss.compile = True
         self._store: Any = {"params": {}, "constraints": {}}
         self._training: Training | None = None
 
@@ -71,23 +75,28 @@ class Contender:
         with Restoring(), pyro.get_param_store().scope(self._store), self._seeded:
             yield
 
-    def advance(self, block: list[Batch]) -> bool:
-        """Train on these batches. True once the training has ended."""
+    def advance(self, block: list[Batch], starts: dict[int, Start | None]) -> bool:
+        """Train on these batches. True once the training has ended.
+
+        :param starts: Under "auto", the start that the rows of each ``make`` share.
+        """
         if self._training is None:
             model, guide, _ = start(self._make, block[0])  # so that all start alike
-            protocol = self._protocol
+            protocol, schedule = self._protocol, self._protocol.schedule
             self._training = Training(
-                *(model, guide, self._loss, protocol.make_update(), protocol.num_steps),
+                *(model, guide, self._train, self._loss, schedule.update(), schedule.max_steps),
                 *(protocol.selection, protocol.bar),
                 around_step=partial(SeededBatches, self._seed),
+                start=starts.get(id(self._make)),
             )
         self._training.advance(block)
+        starts[id(self._make)] = self._training.start
         return self._training.is_done
 
-    def finish(self, train: Batches) -> Fit:
+    def finish(self, warns: bool) -> Fit:
         """The fit, in the global store. :meth:`kept` gives it its own."""
         assert self._training is not None
-        return self._training.finish(origin_of(train))
+        return self._training.finish(warns)
 
     def kept(self, fit: Fit) -> Fit:
         """The fit, for use outside this run's turn."""
@@ -95,24 +104,30 @@ class Contender:
 
 
 def run_fold(
-    rows: Mapping[Any, tuple[Make, Any]], fold: Fold, number: int, seed: int, protocol: Protocol
+    rows: Mapping[Any, tuple[Make, Any]],
+    fold: Fold,
+    number: int,
+    seed: int,
+    protocol: Protocol,
+    num_samples: int,
 ) -> Iterator[Run]:
     """Each row's run, as it ends. The rows take turns on the very same batches."""
-    contenders = {name: Contender(name, *row, seed, protocol) for name, row in rows.items()}
-    for block in blocks(fold.split.train, seed, protocol.num_steps):
+    train, test = fold.split.train, fold.split.test
+    contenders = {name: Contender(name, *row, train, seed, protocol) for name, row in rows.items()}
+    starts: dict[int, Start | None] = {}
+    for block in blocks(train, seed, protocol.schedule.max_steps):
         for name, contender in list(contenders.items()):
             try:
                 with contender.turn():
-                    if not contender.advance(block):
+                    if not contender.advance(block, starts):
                         continue
-                    fit = contender.finish(fold.split.train)
-                    test, draws = fold.split.test, protocol.num_samples
-                    result = score(fit.model, fit.guide, test, draws, fold.request, seed)
+                    fit = contender.finish(warns=False)  # the verdict names unfinished fits
+                    result = score(fit.model, fit.guide, test, num_samples, fold.request, seed)
                 if result.pointwise.isnan().any():
                     raise FloatingPointError("the held-out score is NaN")
                 run = Run(name, seed, number, contender.kept(fit), result)
             except Exception as error:
-                diverged = _is_divergence(error)
+                diverged = is_divergence(error)
                 why = (
                     first_line(error)
                     if diverged
@@ -135,15 +150,6 @@ def blocks(train: Batches, seed: int, num_steps: int) -> Iterator[list[Batch]]:
         for step in range(1, num_steps + 1):
             block.append(map_tensors(torch.clone, next(stream)))  # a source may reuse its tensors
             size += size_of(block[-1])
-            if size > _BLOCK_BYTES or step == num_steps:
+            if size > _BLOCK_BYTES or len(block) == _BLOCK_STEPS or step == num_steps:
                 yield block
                 block, size = [], 0
-
-
-def _is_divergence(error: BaseException) -> bool:
-    """Whether numbers went wrong, rather than code."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    is_invalid_parameter = frame.f_code is torch.distributions.Distribution.__init__.__code__
-    return is_invalid_parameter or isinstance(error, FloatingPointError | torch.linalg.LinAlgError)

@@ -1,23 +1,19 @@
 """Chooses a loss by cross-validation, and refits it on all the data."""
 
-import copy
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
-import pyro
-from pyro.optim import PyroOptim
-
-from pyro_pac2m._internals.pyro_runtime import fresh_copy
-from pyro_pac2m.arguments import checked_count
-from pyro_pac2m.comparison.compare import checked_seeds, compare, crossed
-from pyro_pac2m.comparison.preflight import Make, start
+from pyro_pac2m.comparison.compare import check_particles_are_used, checked_seeds, compare, crossed
+from pyro_pac2m.comparison.preflight import Make
 from pyro_pac2m.comparison.result import Comparison
+from pyro_pac2m.comparison.runs import Contender, Protocol, blocks
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
-from pyro_pac2m.training.fit import fit, progress_bar
+from pyro_pac2m.structure.roles import Selection
+from pyro_pac2m.training.fit import progress_bar, selection_of
 from pyro_pac2m.training.result import Fit
+from pyro_pac2m.training.schedule import Schedule
 
 # The share of points, at each end, that is set aside when a robust loss is judged. The outliers
 # that it ignores are among the held-out rows too, and would count against it.
@@ -30,7 +26,7 @@ def tune(
     *,
     folds: Any = 3,
     losses: Mapping[str, Any] | None = None,
-    num_steps: int = 2000,
+    num_steps: int | Literal["auto"] = 2000,
     lr: float | None = None,
     final_lr: float | None = None,
     num_particles: int = 16,
@@ -58,28 +54,25 @@ def tune(
             f"tune takes the arguments of compare, such as losses and seeds, not {min(unknown)}."
         )
     shared = {name: options.get(name) for name in ("data_plates", "data_sites")}
+    check_particles_are_used(num_particles, losses)
     losses = _default_losses(num_particles, shared) if losses is None else losses
-    training: Any = {
-        "num_steps": checked_count("num_steps", num_steps),
-        "lr": lr,
-        "final_lr": final_lr,
-    }
-    options["seeds"] = checked_seeds(options.get("seeds", 1))
-    rows = crossed(make, losses, options.get("compile", False))
-    with progress_bar(num_steps, progress) as bar:
-        evidence = compare(
-            make, data, folds=folds, losses=losses, progress=bar, **training, **options
-        )
+    schedule = Schedule(num_steps, options.get("optim"), lr, final_lr)
+    seeds, compile = checked_seeds(options.get("seeds", 1)), options.get("compile", False)
+    options |= {"num_steps": num_steps, "lr": lr, "final_lr": final_lr, "seeds": seeds}
+    rows = crossed(make, losses, compile)
+    with progress_bar(schedule.known_steps, progress) as bar:
+        evidence = compare(make, data, folds=folds, losses=losses, progress=bar, **options)
         choice = _choose(evidence, rows)
-        bar.set_description(f"{choice}, on all rows")
-        optim, (chosen_make, loss) = options.get("optim"), rows[choice]
-        training["optim"] = fresh_copy(optim) if isinstance(optim, PyroOptim) else optim
-        convert = options.get("convert", True)
-        with pyro.get_param_store().scope() as store, Seeded(options["seeds"][0]):
-            model, guide, _ = start(chosen_make, Batches(data, convert=convert).first(0))
-            training |= {"loss": copy.deepcopy(loss), "progress": bar, "convert": convert}
-            result = fit(model, guide, data, **training)
-    result = result.in_store(store)
+        # The last fit is made as the folds' were, and counts the points that they were scored on.
+        selection = Selection.of(shared["data_plates"], shared["data_sites"])
+        selection = selection if any(selection) else selection_of(rows[choice][1])
+        train = Batches(data, "data", options.get("convert", True))
+        protocol = Protocol(schedule, selection, compile, bar)
+        last = Contender(f"{choice}, on all rows", *rows[choice], train, seeds[0], protocol)
+        with last.turn():
+            last.advance(next(blocks(train, seeds[0], schedule.max_steps)), {})
+            result = last.finish(warns=True)
+    result = last.kept(result)
     result.comparison, result.choice = evidence, choice
     return result
 

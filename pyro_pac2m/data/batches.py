@@ -80,6 +80,14 @@ class Batches:
         ordered.is_shuffled = not is_in_order
         return ordered
 
+    @property
+    def num_batches(self) -> int | None:
+        """How many batches one pass has, if the source says."""
+        try:
+            return 1 if self.single is not None else len(self.source)
+        except TypeError:
+            return None
+
     def forever(self, seed: int | None) -> Generator[Batch, None, None]:
         """Epoch after epoch. With a seed, the order is the same whatever else draws at random."""
         stream = (batch for _ in iter(int, 1) for batch in self)

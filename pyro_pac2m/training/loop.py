@@ -9,37 +9,45 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyro
 import torch
 from pyro import poutine
 from pyro.infer import ELBO
-from pyro.optim import PyroLRScheduler
 from torch import Tensor
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pyro_pac2m._internals.autograd import has_hooks
+from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.origin import Origin, remember
+from pyro_pac2m.data.origin import origin_of, remember
 from pyro_pac2m.losses import PointwiseLoss
+from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.stream import Function
-from pyro_pac2m.structure.program import Call, params_in
+from pyro_pac2m.structure.program import Call, Program, params_in
 from pyro_pac2m.structure.roles import Selection
-from pyro_pac2m.training.convergence import Progress, has_settled
+from pyro_pac2m.training.auto import WINDOW, AutoUpdate
+from pyro_pac2m.training.convergence import (
+    MAX_SHORTFALL,
+    Progress,
+    has_collapsed,
+    has_settled,
+    is_divergence,
+)
+from pyro_pac2m.training.coordinates import GuideParts
 from pyro_pac2m.training.result import Fit
-from pyro_pac2m.training.updates import FusedAdam, Update
+from pyro_pac2m.training.start import Start, find_start
+from pyro_pac2m.training.stores import Parameters
+from pyro_pac2m.training.updates import Adam, Update
 from pyro_pac2m.training.validation import Validation
 
 _CHECKPOINTS = 50
-# A shorter fit has no slow drift to follow, and the search would cost much of its time.
-_LEAST_DRIFT_STEPS = 200
 
 
 @dataclass
 class Training:
-    """Takes up to ``num_steps`` steps, and keeps their history."""
+    """Takes up to ``num_steps`` steps on batches of ``data``, and keeps their history."""
 
     model: Function
     guide: Function
+    data: Batches
     loss: Any
     update: Update
     num_steps: int
@@ -48,13 +56,21 @@ class Training:
     validation: Validation | None = None
     callback: Callable[[int, float], Any] | None = None
     around_step: Callable[[int], AbstractContextManager[Any]] = lambda step: nullcontext()
+    #: Under "auto": where Adam begins. It is found at the first step, unless it is given.
+    start: Start | None = None
 
     def __post_init__(self) -> None:
         self._losses: list[float] = []
         self._checks: dict[int, dict[str, float]] = {}
-        steps = np.linspace(0, self.num_steps - 1, _CHECKPOINTS)
-        self._checkpoints = set(steps.round().astype(int).tolist())
+        self._rates: list[float] = []
+        self._auto = self.update if isinstance(self.update, AutoUpdate) else None
+        steps = np.linspace(0, self.num_steps - 1, _CHECKPOINTS).round().astype(int).tolist()
+        self._checkpoints = {
+            0,
+            *(range(WINDOW - 1, self.num_steps, WINDOW) if self._auto else steps),
+        }
         self._params: dict[str, Tensor] = {}
+        self._first_values: dict[Tensor, Tensor] = {}
         self._progress: Progress | None = None
         self._seconds, self.is_done = 0.0, False
 
@@ -62,59 +78,116 @@ class Training:
         """One step on each batch, until they or the training end."""
         for batch in () if self.is_done else batches:
             step, call = len(self._losses), Call(self.model, self.guide, *batch)
-            start = time.perf_counter()
-            try:
-                with self.around_step(step):
-                    self._losses.append(self._step(call))
-            except FloatingPointError as error:
-                raise FloatingPointError(f"At step {step}, {error}") from None
+            self._call, start = call, time.perf_counter()
+            if self._auto and not step:
+                self._begin(self._auto, call)
+            self._losses.append(self._guarded_step(step, call))
             self._seconds += time.perf_counter() - start
             self.bar.update()
-            stops = step in self._checkpoints and self._check(step, call)
+            stops = bool(self._auto and self._auto.has_settled) or step + 1 == self.num_steps
+            if stops or step in self._checkpoints:
+                stops |= self._check(step, call)
             if self.callback is not None:
                 stops |= _is_true(self.callback(step, self._losses[-1]))
-            if stops or step + 1 == self.num_steps:
+            if stops:
                 self.is_done = True
                 return
 
-    def finish(self, origin: Origin) -> Fit:
+    def finish(self, warns: bool) -> Fit:
         """The fit, with the best parameters restored if that was asked for."""
-        assert self._progress is not None
         history = pd.DataFrame({"loss": self._losses}).rename_axis("step")
         history = history.join(pd.DataFrame.from_dict(self._checks, "index"))
-        shortfall = math.nan
-        if len(history) >= _LEAST_DRIFT_STEPS and has_settled(history["log_predictive"]):
-            shortfall = self._progress.shortfall(self.loss)
+        reason = self._why_unfinished(history["log_predictive"])
         if self.validation is not None:
             self.validation.restore_best()
-        state: Any = pyro.get_param_store().get_state()
-        own = {part: {n: v for n, v in state[part].items() if n in self._params} for part in state}
-        remember(self.guide, origin)
-        details = {"origin": origin, "params": own, "shortfall": shortfall}
-        details["stopped_early"] = self.validation is not None and self.validation.has_stalled
+        remember(self.guide, origin := origin_of(self.data))
         selection = (self.selection.plates, self.selection.sites)
-        return Fit(self.model, self.guide, self.loss, history, self._seconds, selection, details)
+        result = Fit(
+            *(self.model, self.guide, self.loss, history, self._seconds, reason is None),
+            *(selection, origin, Parameters.of(self._call, self._params)),
+        )
+        if reason and warns:
+            cure = (
+                'Call fit again with num_steps="auto", to go on from here.'
+                if self._auto
+                else 'Try num_steps="auto", which needs no learning rate and stops by itself.'
+            )
+            warn(f"The fit has not converged: {reason}. {cure}")
+        return result
+
+    def _why_unfinished(self, log_predictive: pd.Series) -> str | None:
+        assert self._progress is not None
+        first = self._first_values.items()
+        if self.validation is not None and not self.validation.is_finite:
+            return (
+                "its validation score is not finite, so some row of validation is impossible "
+                "under the model (evaluate(...).pointwise shows which)"
+            )
+        if len(log_predictive) > 1 and first and all(torch.equal(*pair) for pair in first):
+            return None if self._auto else "its parameters never moved"
+        if has_collapsed(self._rates):
+            return f"its learning rate collapsed to {self._rates[-1]:.1g}"
+        if self.validation is not None and self.validation.has_stalled:
+            return None
+        if not (self._auto.has_settled if self._auto else has_settled(log_predictive)):
+            return f"it had not settled after {len(log_predictive):,} steps"
+        means = (self._auto or self._progress.drift).means()
+        if self._progress.shortfall(self.loss, *means) > MAX_SHORTFALL:
+            return "its parameters were still drifting towards a better loss"
+        return None
+
+    def _begin(self, auto: AutoUpdate, call: Call) -> None:
+        with poutine.trace(param_only=True) as traced:
+            if isinstance(self.loss, PointwiseLoss):
+                Program(declared_nesting=self.loss.max_plate_nesting).run_until_known(call)
+            elif isinstance(self.loss, ELBO):  # it may take models that ours refuse
+                self.loss.loss(*call[:2], *call.args, **call.kwargs)  # type: ignore[attr-defined]
+            else:
+                self.loss(*call[:2], *call.args, **call.kwargs)
+        params = {name: p for name, p in params_in(traced.trace).items() if p.requires_grad}
+        if self.start is None:
+            self.bar.set_postfix_str("finding a start", refresh=False)
+            self.start = find_start(call, params, self.data.single is not None, self.bar.update)
+        auto.begin(self.start, params, GuideParts(self.guide))
 
     def _check(self, step: int, call: Call) -> bool:
         """Measure the fit. True if it is time to stop."""
-        self._progress = self._progress or Progress(call, self.selection)
-        self._progress.drift.note(
-            (step + 1) / self.num_steps, call, dict.fromkeys(self._params.values())
-        )
-        found = self._checks[step] = {"log_predictive": self._progress.log_predictive()}
+        params = dict.fromkeys(self._params.values())
+        self._progress = progress = self._progress or Progress(call, self.selection)
+        progress.drift.note(0.0 if self._auto else (step + 1) / self.num_steps, call, params)
+        found = self._checks[step] = {"log_predictive": progress.log_predictive()}
+        if not step:
+            self._first_values = {param: param.detach().clone() for param in params}
+            if progress.is_unscaled and getattr(self.loss, "kl_weight", 1) == 1:
+                _warn_of_unscaled(self.data)
         if self.validation is not None:
-            found["validation"] = self.validation.check(call, self._params.values())
+            found["validation"] = self.validation.check(call, params)
+        self._rates.append(self.update.rate)
+        mean_loss = np.mean(self._losses[-max(1, self.num_steps // _CHECKPOINTS) :])
+        score = found.get("validation", found["log_predictive"])
+        self.update.watch(-float(mean_loss) if math.isnan(score) else score)
         self.bar.set_postfix({name: f"{value:.3f}" for name, value in found.items()}, refresh=False)
         return self.validation is not None and self.validation.has_stalled
+
+    def _guarded_step(self, step: int, call: Call) -> float:
+        while True:
+            try:
+                with self.around_step(step):
+                    return self._step(call)
+            except Exception as error:
+                if self._auto and is_divergence(error) and self._auto.recover():
+                    continue
+                if isinstance(error, FloatingPointError):
+                    raise FloatingPointError(f"At step {step}, {error}") from None
+                raise
 
     def _step(self, call: Call) -> float:
         """As ``SVI.step``, but a NaN loss or a bad gradient raises before the parameters change."""
         loss, update = self.loss, self.update
-        compiles = isinstance(loss, PointwiseLoss) and loss.compile
-        if compiles and (known := loss.stepper.compiled(call)):
+        if _is_compiled(loss) and (known := loss.stepper.compiled(call)):
             value, params = known.value, list(known.params.values())
             self._params.update(known.params)
-            if isinstance(update, FusedAdam) and not any(map(has_hooks, params)):
+            if isinstance(update, Adam | AutoUpdate) and not any(map(has_hooks, params)):
                 update.apply(params, known.gradients[: len(params)])
                 torch.clear_autocast_cache()  # or autocast would go on using the old values
                 return value
@@ -126,26 +199,45 @@ class Training:
             params = list(dict.fromkeys(used.values()))
         try:
             if math.isnan(value):
-                raise FloatingPointError("the loss is NaN. Try a smaller learning rate.")
+                raise FloatingPointError(f"the loss is NaN. {self._cure}.")
             self._check_gradients(params)
             update(params)
             torch.clear_autocast_cache()
-            if isinstance(update, PyroLRScheduler):
-                watches_loss = update.pt_scheduler_constructor is ReduceLROnPlateau
-                update.step(*[value] if watches_loss else [])
         finally:
             for param in params:
                 param.grad = None
         return value
+
+    @property
+    def _cure(self) -> str:
+        if self._auto:
+            return "Check the guide's starting values"
+        return 'Try num_steps="auto" or a smaller learning rate'
 
     def _check_gradients(self, params: list[Tensor]) -> None:
         zeros = {p: (p.grad * 0).sum() for p in params if p.grad is not None}  # NaN if not finite
         if sum(zeros.values()) != 0:
             name = next(name for name, p in self._params.items() if zeros.get(p, 0) != 0)
             raise FloatingPointError(
-                f"the gradient of '{name}' is not finite. Try a smaller learning rate, or look for "
-                "a root or a logarithm of zero in the model."
+                f"the gradient of '{name}' is not finite. {self._cure}, or look for a root or a "
+                "logarithm of zero in the model."
             )
+
+
+def _warn_of_unscaled(data: Batches) -> None:
+    if (data.num_batches or 1) > 1:
+        warn(
+            f"The batches are not scaled up: {data.name} has {data.num_batches} of them, but each "
+            "is weighed against the prior as if it were all the data. Give the plate its full "
+            "size, as in pyro.plate(name, total_rows, subsample=torch.arange(len(x))), or put it "
+            "inside poutine.scale(scale=total_rows / len(x))."
+        )
+
+
+def _is_compiled(loss: Any) -> bool:
+    """A subclass with its own ``loss_and_grads`` must be called, and then compiles by itself."""
+    is_ours = getattr(type(loss), "loss_and_grads", None) is PointwiseLoss.loss_and_grads
+    return is_ours and loss.compile
 
 
 def _is_true(answer: Any) -> bool:
@@ -155,7 +247,7 @@ def _is_true(answer: Any) -> bool:
 
 def _loss_and_grads(loss: Any, call: Call) -> float:
     model, guide, args, kwargs = call
-    if isinstance(loss, PointwiseLoss) and loss.compile:  # its graph has declined this step
+    if _is_compiled(loss):  # its graph has declined this step
         value: Any = loss.stepper.eager(call, backward=True, retain_graph=loss.retain_graph)[1]
     elif isinstance(loss, ELBO):
         value = loss.loss_and_grads(model, guide, *args, **kwargs)  # type: ignore[attr-defined]

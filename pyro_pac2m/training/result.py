@@ -1,33 +1,35 @@
 """What ``fit`` returns."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
-import pyro
 from torch import Tensor, nn
 
 from pyro_pac2m._internals.stored import Stored
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.data.origin import remember
+from pyro_pac2m.data.origin import Origin, remember
 from pyro_pac2m.diagnosis.diagnose import diagnose
 from pyro_pac2m.diagnosis.result import Diagnosis
-from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.evaluate import Evaluation, evaluate
 from pyro_pac2m.scoring.predict import predict
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.scoring.to_arviz import to_arviz
 from pyro_pac2m.training.convergence import MAX_SHORTFALL, has_settled
-from pyro_pac2m.training.stores import InStore, picklable
+from pyro_pac2m.training.stores import InStore, Parameters, unwrapped
+
+_UNKNOWN_ORIGIN = {"convert": True, "columns": {}, "digests": None}
 
 
 @dataclass(repr=False)
 class Fit(Stored):
-    """A trained model and guide. Pickled, it takes its parameters along.
+    """A trained model and guide.
 
-    Its methods are the functions of the same names. They use the fit's ``data_plates``,
+    Its methods always answer with the values that the parameters had when the fit ended, whatever
+    is trained or cleared later, and a pickle takes those values along.
+
+    The methods are the functions of the same names. They use the fit's ``data_plates``,
     ``data_sites`` and ``convert``, and match the columns of frames to those of the training data.
     """
 
@@ -40,8 +42,12 @@ class Fit(Stored):
     history: pd.DataFrame
     #: The time spent in training steps.
     seconds: float
+    #: False if there was a sign that more training would still gain. ``fit`` then says which.
+    converged: bool = False
     _selection: tuple[Any, Any] = (None, None)
-    _details: dict[str, Any] = field(default_factory=dict)
+    _origin: Origin = field(default_factory=lambda: _UNKNOWN_ORIGIN)
+    #: None for a fit of the first release, which uses the current store.
+    _parameters: Parameters | None = None
     #: From :func:`tune`: the cross-validation, and the name of its row that was chosen.
     comparison: Any = None
     choice: Any = None
@@ -50,14 +56,6 @@ class Fit(Stored):
     def convert(self) -> bool:
         """Whether arrays and frames in its data become tensors."""
         return self._origin["convert"]
-
-    @property
-    def converged(self) -> bool:
-        """False if ``log_predictive`` still moved at the end, or more training would still gain."""
-        if self._details.get("stopped_early"):
-            return True
-        falls_short = self._details.get("shortfall", 0.0) > MAX_SHORTFALL
-        return has_settled(self.history["log_predictive"]) and not falls_short
 
     def predict(self, data: Any, *, num_samples: int = 1000, **options: Any) -> dict[str, Tensor]:
         """:func:`predict` for this fit, with two defaults that follow Pyro's ``Predictive``.
@@ -81,12 +79,14 @@ class Fit(Stored):
         """:func:`evaluate` for this fit."""
         return self._call(evaluate, data, options)
 
-    def in_store(self, store: Any) -> "Fit":
+    def in_store(self, store: Any, outside: Any = ()) -> "Fit":
         """This fit, with a model and a guide that carry ``store``. For the package's own use."""
-        model, guide = InStore(self.model, store), InStore(self.guide, store)
+        model, guide = (InStore(unwrapped(f), store, outside) for f in (self.model, self.guide))
         remember(guide, self._origin)
-        details = self._details | {"params": None}
-        return Fit(model, guide, self.loss, self.history, self.seconds, self._selection, details)
+        return replace(self, model=model, guide=guide)
+
+    def __copy__(self) -> "Fit":
+        return replace(self)
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
@@ -97,10 +97,6 @@ class Fit(Stored):
             f"{text}, of the row '{self.choice}' in this cross-validation:\n\n{self.comparison!r}"
         )
 
-    @property
-    def _origin(self) -> dict[str, Any]:
-        return self._details.get("origin") or {"convert": True, "columns": {}, "digests": None}
-
     def _call(self, function: Any, data: Any, options: dict[str, Any]) -> Any:
         plates, sites = self._selection
         options = {"data_plates": plates, "data_sites": sites, "convert": self.convert} | options
@@ -108,44 +104,40 @@ class Fit(Stored):
         if options.get("past") is not None:
             options["past"] = Batches(options["past"], "past", options["convert"], columns)
         batches = Batches(data, "data", options["convert"], columns)
-        with self._own_parameters() as (model, guide):
+        model, guide = unwrapped(self.model), unwrapped(self.guide)
+        with self._parameters.in_use() if self._parameters else nullcontext():
             remember(guide, self._origin)
             return function(model, guide, batches, **options)
 
-    @contextmanager
-    def _own_parameters(self) -> Iterator[tuple[Function, Function]]:
-        """The model and guide, with the fit's parameters wherever the store has lost them."""
-        store = pyro.get_param_store()
-        if isinstance(self.model, InStore) and isinstance(self.guide, InStore):
-            with store.scope(self.guide.own_store):
-                yield self.model.__wrapped__, self.guide.__wrapped__
-            return
-        own = self._details.get("params") or {"params": {}, "constraints": {}}
-        now: Any = store.get_state()
-        replaced = [n for n, p in own["params"].items() if now["params"].get(n, p) is not p]
-        if replaced and not self._details.get("is_loaded"):
-            warn(
-                f"The parameter store now has another '{replaced[0]}' than this fit trained, and "
-                "that is used. To keep fits apart, run each inside its own "
-                "`with pyro.get_param_store().scope():`."
-            )
-        first, second = (now, own) if self._details.get("is_loaded") else (own, now)
-        merged: Any = {part: first[part] | second[part] for part in own}
-        with store.scope(merged):
-            yield self.model, self.guide
+    def _is_on_accelerator(self) -> bool:
+        return bool(self._parameters and not all(t.is_cpu for t in self._parameters.values))
 
     def _stored_state(self) -> dict[str, Any]:
-        params = self._details.get("params")
-        return vars(self) | {"_details": self._details | {"params": params and picklable(params)}}
+        roots = [unwrapped(self.model), unwrapped(self.guide)]
+        return vars(self) | {"_parameters": self._parameters and self._parameters.stored(roots)}
 
     def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
         return state | {"_selection": tuple(state["_selection"]), "_details": {}}
 
+    def _from_format_2(self, state: dict[str, Any]) -> dict[str, Any]:
+        details, guide = state.pop("_details"), state["guide"]
+        store = guide.own_store if isinstance(guide, InStore) else details.get("params")
+        falls_short = details.get("shortfall", 0.0) > MAX_SHORTFALL
+        is_level = has_settled(state["history"]["log_predictive"]) and not falls_short
+        return state | {
+            "converged": details.get("stopped_early") or is_level,
+            "_origin": details.get("origin") or _UNKNOWN_ORIGIN,
+            "_parameters": store and {"store": store, "tensors": [], "changed": []},
+        }
+
     def _restore(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _details=state["_details"] | {"is_loaded": True})
-        params = self._details.get("params")
-        modules = [part for part in (self.model, self.guide) if isinstance(part, nn.Module)]
-        held = {param for module in modules for param in module.parameters()}
-        if params and not held.issuperset(params["params"].values()):  # those would start afresh
-            vars(self).update(vars(self.in_store(params)))
+        vars(self).update(state)
+        if state["_parameters"]:
+            roots = [unwrapped(self.model), unwrapped(self.guide)]
+            self._parameters, outside = Parameters.restored(state["_parameters"], roots)
+            store = self._parameters.store
+            modules = [part for part in (self.model, self.guide) if isinstance(part, nn.Module)]
+            held = {param for module in modules for param in module.parameters()}
+            if outside or not held.issuperset(store["params"].values()):  # they would start afresh
+                vars(self).update(vars(self.in_store(store.copy(), outside)))
         remember(self.guide, self._origin)

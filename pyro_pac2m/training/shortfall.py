@@ -9,6 +9,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import cycle, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,8 @@ from pyro_pac2m.structure.program import Call
 
 #: The parts of the training over which the parameters are averaged. The drift joins the two means.
 _WINDOWS = ((0.3, 0.65), (0.65, 1.0))
-#: How far to look, in multiples of the drift.
-_DISTANCES = (0.0, 1.0, 3.0, 9.0)
+#: How far to look, in multiples of the drift. A tiny rate leaves a tiny drift.
+_DISTANCES = (0.0, *(3.0**power for power in range(20)))
 _REPLICATES = 8
 
 
@@ -40,9 +41,12 @@ class Drift:
                 total, count = sums.get(param, (0.0, 0))
                 sums[param] = total + param.detach(), count + 1
 
-    def shortfall(self, step: Step) -> float:
-        """A cautious estimate, in nats. The parameters end as they were."""
-        early, late = ({p: total / n for p, (total, n) in sums.items()} for sums in self._sums)
+    def means(self) -> list[dict[Tensor, Tensor]]:
+        """The parameters' means in the two windows."""
+        return [{p: total / n for p, (total, n) in sums.items()} for sums in self._sums]
+
+    def shortfall(self, step: Step, early: Any, late: Any, enough: float) -> float:
+        """A cautious estimate in nats, up to about ``enough``. The parameters end as they were."""
         drift = {p: late[p] - early[p] for p in late if p in early and p.requires_grad}
         final = {param: param.detach().clone() for param in drift}
 
@@ -52,7 +56,7 @@ class Drift:
             return self._slopes(step, drift)
 
         try:
-            return _descent(slopes_at) if drift else 0.0
+            return _descent(slopes_at, enough) if drift else 0.0
         finally:
             for param, value in final.items():
                 param.data.copy_(value)
@@ -68,13 +72,16 @@ class Drift:
         return torch.tensor(slopes, device="cpu")
 
 
-def _descent(slopes_at: Callable[[float], Tensor]) -> float:
+def _descent(slopes_at: Callable[[float], Tensor], enough: float) -> float:
     """The slope's integral up to where it reaches zero, less two errors of the draws."""
     gains, best, before = torch.zeros(_REPLICATES, device="cpu"), 0.0, slopes_at(0.0)
     for begin, end in pairwise(_DISTANCES):
-        if not before.mean() < 0:
+        if not before.mean() < 0 or best > enough:
             break
-        after = slopes_at(end)
+        try:
+            after = slopes_at(end)
+        except (ArithmeticError, RuntimeError, ValueError):
+            break  # the search has left the region where the model is valid
         share = (
             min(1.0, float(before.mean() / (before - after).mean())) if after.mean() > 0 else 1.0
         )

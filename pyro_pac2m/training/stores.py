@@ -1,12 +1,31 @@
-"""Keeps a fit's parameters in a store of its own."""
+"""Keeps a fit's parameters, whatever becomes of the store and the modules that it trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyro
-from pyro.params.param_store import ParamStoreDict, StateDict
+import torch
+from pyro import poutine
+from pyro.params.param_store import ParamStoreDict, StateDict, user_param_name
+from torch import Tensor, nn
 
 from pyro_pac2m._internals.stored import Stored
+from pyro_pac2m.isolation.reachable import Reachable
+from pyro_pac2m.isolation.sandbox import sandbox
+from pyro_pac2m.messages import warn
+from pyro_pac2m.structure.program import Call, Program
+
+#: A tensor that a program uses, and the value that it is to have.
+Pairs = list[tuple[Tensor, Tensor]]
+#: What holds a module, the module's class, and a tensor's name within it.
+Address = tuple[str, str, str]
+
+
+def buffers_of(call: Call) -> list[Tensor]:
+    """The running statistics, and other buffers, of the modules that a model and guide reach."""
+    modules = (item for item in Reachable(call[:2]).objects if isinstance(item, nn.Module))
+    return list(dict.fromkeys(buffer for module in modules for buffer in module.buffers()))
 
 
 def picklable(state: StateDict) -> StateDict:
@@ -16,29 +35,139 @@ def picklable(state: StateDict) -> StateDict:
     return store.get_state()
 
 
+class Parameters:
+    """The tensors that a fit trained, and a copy of the values that they had at its end."""
+
+    def __init__(self, store: StateDict, buffers: Any = ()) -> None:
+        self.store = store
+        tensors = dict.fromkeys([*store["params"].values(), *buffers])
+        self.values = {tensor: tensor.detach().clone() for tensor in tensors}
+
+    @classmethod
+    def of(cls, call: Call, trained: Any) -> "Parameters":
+        """The ``trained`` names in the current store, and any other that the call reads."""
+        state = pyro.get_param_store().get_state()
+        names = set(trained)
+        if state["params"].keys() - names:  # poutine.block may hide a parameter from training
+            try:
+                with pyro.get_param_store().scope(_part(state, names)) as read:
+                    with sandbox(call), poutine.block():
+                        Program().run_until_known(call)
+                names |= read["params"].keys()
+            except Exception:
+                names |= state["params"].keys()
+        return cls(_part(state, names), buffers_of(call))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """In the block, the store holds just these tensors, and they hold the fit's values."""
+        later = [(tensor, tensor.data) for tensor, _ in self._changed()]
+        try:
+            for tensor, _ in later:
+                tensor.data = self.values[tensor].to(tensor, copy=True)
+            with pyro.get_param_store().scope(self.store.copy()):
+                yield
+        finally:
+            for tensor, data in later:
+                tensor.data = data
+
+    def stored(self, roots: Any) -> dict[str, Any]:
+        """As plain data. A function is pickled by name, without the modules that it uses."""
+        found = sorted(_addresses(roots).items(), key=lambda item: len(item[0][2]))
+        homes = {tensors[0]: address for address, tensors in found if len(tensors) == 1}
+        return {
+            "store": picklable(self.store),
+            "tensors": [(tensor, homes.get(tensor)) for tensor in self.values],
+            "changed": self._changed(),
+        }
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any], roots: Any) -> tuple["Parameters", Pairs]:
+        """From :meth:`stored`, with the tensors of the modules that were not pickled along."""
+        for tensor, value in stored["changed"]:
+            tensor.data = value
+        own = cls(stored["store"], [tensor for tensor, _ in stored["tensors"]])
+        found, homes = _addresses(roots), dict(stored["tensors"])
+        held = {tensor for tensors in found.values() for tensor in tensors}
+        names = {param: name for name, param in own.store["params"].items()}
+        outside = {}
+        for tensor in [tensor for tensor in own.values if tensor not in held]:
+            home, name = homes.get(tensor), names.get(tensor, "")
+            member = user_param_name(name)
+            if home is None and member == name:
+                continue  # no module held it
+            # Format 2 has no addresses, but pyro.module has named the tensor within its module.
+            places = [home] if home else [address for address in found if address[2] == member]
+            twins = {t for at in places for t in found.get(at, ()) if t.shape == tensor.shape}
+            if len(twins := twins - {*own.values}) == 1:
+                outside[tensor] = twin = twins.pop()
+                own.values[twin] = own.values.pop(tensor)
+            elif name:
+                warn(
+                    f"The fit has trained '{name}', but the module that held it is not found here, "
+                    "so the fit's answers will be wrong. Define the module as it was in training, "
+                    "before you open the fit."
+                )
+        params = {name: outside.get(p, p) for name, p in own.store["params"].items()}
+        own.store = {"params": params, "constraints": own.store["constraints"]}
+        return own, [(twin, tensor.detach()) for tensor, twin in outside.items()]
+
+    def _changed(self) -> Pairs:
+        pairs = self.values.items()
+        return [(t, v) for t, v in pairs if t.is_sparse or not torch.equal(t, v.to(t))]
+
+
+def _part(state: Any, names: set[str]) -> Any:
+    return {part: {n: v for n, v in state[part].items() if n in names} for part in state}
+
+
+def _addresses(roots: Any) -> dict[Address, list[Tensor]]:
+    held = [(repr(slot.key), slot.value) for slot in Reachable(roots).slots]
+    found: dict[Address, dict[Tensor, None]] = {}
+    for key, module in [*((f"root {i}", root) for i, root in enumerate(roots)), *held]:
+        if isinstance(module, nn.Module):
+            for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+                found.setdefault((key, type(module).__name__, name), {})[tensor] = None
+    return {address: list(tensors) for address, tensors in found.items()}
+
+
 class InStore(Stored):
     """A model or guide that runs, methods included, on its own parameters.
 
     Without this, two autoguides would take each other's parameters from the global store.
     """
 
-    def __init__(self, wrapped: Callable[..., Any], store: StateDict) -> None:
-        self.__wrapped__, self._store = wrapped, store
+    #: For the modules that a pickle had to leave behind. A call loads these values into them.
+    outside: Pairs = []
+
+    def __init__(self, wrapped: Callable[..., Any], store: StateDict, outside: Any = ()) -> None:
+        self.__wrapped__, self._store, self.outside = wrapped, store, list(outside)
 
     @property
     def own_store(self) -> StateDict:
         """The parameters and their constraints."""
         return self._store
 
+    def own_scope(self) -> Any:
+        """A context in which the wrapped function has its parameters."""
+        for tensor, value in self.outside:
+            tensor.data = value
+        return pyro.get_param_store().scope(self._store)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with pyro.get_param_store().scope(self._store):
+        with self.own_scope():
             return self.__wrapped__(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         value = getattr(self.__wrapped__, name)
-        return InStore(value, self._store) if callable(value) else value
+        return InStore(value, self._store, self.outside) if callable(value) else value
 
     def _stored_state(self) -> dict[str, Any]:
-        return vars(self) | {"_store": picklable(self._store)}
+        return vars(self) | {"_store": picklable(self._store), "outside": []}
+
+
+def unwrapped(function: Any) -> Any:
+    """The model or guide without its store."""
+    return function.__wrapped__ if isinstance(function, InStore) else function

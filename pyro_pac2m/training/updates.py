@@ -1,31 +1,44 @@
 """Optimisers that take whichever parameters a step has used."""
 
+import math
 from collections.abc import Callable
 from operator import is_
 from typing import Any
 
 import torch
-from pyro.optim import PyroOptim
+from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.adam import adam
-
-from pyro_pac2m._internals.adam import fused_adam
-from pyro_pac2m.arguments import checked_number
-
-_ADAM: Any = {
-    **{"beta1": 0.9, "beta2": 0.999, "eps": 1e-8},
-    **{"weight_decay": 0.0, "amsgrad": False, "maximize": False},
-}
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 
-class FusedAdam:
-    """Adam for whichever parameters a step used, in one kernel, with a geometric decay."""
+class Update:
+    """Moves parameters along their gradients."""
 
-    def __init__(self, lr: float, final_lr: float, num_steps: int) -> None:
-        self._lr, self._decay = lr, (final_lr / lr) ** (1 / max(1, num_steps - 1))
+    #: The highest of its learning rates now, or NaN if it has none.
+    @property
+    def rate(self) -> float:
+        return math.nan
+
+    def __call__(self, params: list[Tensor]) -> None:
+        raise NotImplementedError
+
+    def watch(self, score: float) -> None:
+        """Take in a checkpoint's score, of which more is better."""
+
+
+class Adam(Update):
+    """torch's fused Adam, with a rate that changes by the factor ``decay`` on each step."""
+
+    def __init__(self, lr: float, decay: float = 1.0, beta2: float = 0.999) -> None:
+        self.lr, self._decay, self._beta2 = lr, decay, beta2
         self._states: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
-        self._params: list[Tensor] = []
         self._select([])
+
+    @property
+    def rate(self) -> float:
+        return self.lr
 
     def __call__(self, params: list[Tensor]) -> None:
         used = [param for param in params if param.grad is not None]
@@ -36,67 +49,100 @@ class FusedAdam:
         if len(params) != len(self._params) or not all(map(is_, params, self._params)):
             self._select(params)
         means, squares, steps = self._selected
-        state: Any = params, gradients, means, squares, [], steps
         with torch.no_grad():
-            if fused_adam and self._is_uniform and all(map(Tensor.is_contiguous, gradients)):
-                self._counts.add_(1.0)
-                fused_adam(*state, lr=self._lr, **_ADAM)
-            else:
-                adam(*state, lr=self._lr, **_ADAM)
-        self._lr *= self._decay
+            adam(
+                *(params, gradients, means, squares, [], steps),
+                fused=self._can_fuse and all(map(Tensor.is_contiguous, gradients)),
+                lr=self.lr,
+                beta1=0.9,
+                beta2=self._beta2,
+                eps=1e-8,
+                weight_decay=0.0,
+                amsgrad=False,
+                maximize=False,
+            )
+        self.lr *= self._decay
 
     def _select(self, params: list[Tensor]) -> None:
         for param in params:
             if param not in self._states:
                 step = torch.zeros((), dtype=torch.float32, device=param.device)
                 self._states[param] = (torch.zeros_like(param), torch.zeros_like(param), step)
-        # torch's `adam` sorts tensors by kind on each call, which takes longer than the kernel.
-        kinds = {(param.dtype, param.device) for param in params}
-        self._is_uniform = len(kinds) == 1 and all(
+        self._can_fuse = all(
             p.is_contiguous() and p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in params
         )
-        if self._is_uniform:  # the step counts become views of one tensor, to rise together
-            self._counts = torch.stack([self._states[param][2] for param in params])
-            for param, step in zip(params, self._counts, strict=True):
-                self._states[param] = (*self._states[param][:2], step)
         self._params = params
         self._selected = [[self._states[param][i] for param in params] for i in range(3)]
 
 
-class TorchOptimiser:
-    """Builds a torch optimiser once the parameters exist, and adds those that come later."""
+class TorchUpdate(Update):
+    """Builds a torch optimiser or scheduler once the parameters exist, and adds later ones."""
 
-    def __init__(self, build: Callable[[list[Tensor]], torch.optim.Optimizer]) -> None:
+    def __init__(self, build: Callable[[list[Tensor]], Any]) -> None:
         self._build, self._known = build, set[Tensor]()
-        self._optimiser: torch.optim.Optimizer | None = None
+        self._optimiser: Any = None
+        self._scheduler: Any = None
+
+    @property
+    def rate(self) -> float:
+        return _highest_rate([self._optimiser])
 
     def __call__(self, params: list[Tensor]) -> None:
-        new = [param for param in params if param not in self._known]
-        self._known.update(new)
-        if new and self._optimiser is None:
-            self._optimiser = self._build(new)
-        elif new and self._optimiser is not None:
-            self._optimiser.add_param_group({"params": new})
+        if new := [param for param in params if param not in self._known]:
+            self._add(new)
         if self._optimiser is not None:
             self._optimiser.step()
+        if not (self._scheduler is None or isinstance(self._scheduler, ReduceLROnPlateau)):
+            self._scheduler.step()
+
+    def watch(self, score: float) -> None:
+        _report([self._scheduler], score)
+
+    def _add(self, params: list[Tensor]) -> None:
+        if self._scheduler is not None:
+            raise ValueError(
+                "optim has built a torch scheduler, which cannot take in the parameters that first "
+                "appear after step 0. Use a scheduler from pyro.optim."
+            )
+        self._known.update(params)
+        if self._optimiser is not None:
+            self._optimiser.add_param_group({"params": params})
+            return
+        self._optimiser = built = self._build(params)
+        if isinstance(built, LRScheduler):
+            self._optimiser, self._scheduler = built.optimizer, built
+        elif not (isinstance(built, Optimizer) or hasattr(built, "step")):
+            raise TypeError(f"optim must return a torch optimiser or scheduler, not {built!r:.80}.")
 
 
-Update = FusedAdam | TorchOptimiser | PyroOptim
+class PyroUpdate(Update):
+    """An optimiser or scheduler from ``pyro.optim``."""
+
+    def __init__(self, optim: PyroOptim) -> None:
+        self._optim = optim
+
+    @property
+    def rate(self) -> float:
+        return _highest_rate([getattr(o, "optimizer", o) for o in self._optim.optim_objs.values()])
+
+    def __call__(self, params: list[Tensor]) -> None:
+        optim = self._optim
+        optim(params)
+        if isinstance(optim, PyroLRScheduler) and not any(
+            isinstance(scheduler, ReduceLROnPlateau) for scheduler in optim.optim_objs.values()
+        ):
+            optim.step()
+
+    def watch(self, score: float) -> None:
+        _report(self._optim.optim_objs.values(), score)
 
 
-def make_update(optim: Any, lr: float | None, final_lr: float | None, num_steps: int) -> Update:
-    """The optimiser that the arguments of ``fit`` ask for."""
-    if optim is None:
-        first = checked_number("lr", 0.01 if lr is None else lr)
-        last = first if final_lr is None else checked_number("final_lr", final_lr)
-        if min(first, last) <= 0:
-            raise ValueError(f"lr and final_lr must be above zero, not {lr} and {final_lr}.")
-        return FusedAdam(first, last, num_steps)
-    if lr is not None or final_lr is not None:
-        raise ValueError("lr and final_lr set the default optimiser. With optim, set them there.")
-    if not callable(optim):
-        raise TypeError(
-            "optim must be a pyro.optim optimiser, or a function that builds a torch one, such as "
-            f"`lambda params: torch.optim.Adam(params)`. Got {type(optim)}."
-        )
-    return optim if isinstance(optim, PyroOptim) else TorchOptimiser(optim)
+def _highest_rate(optimisers: list[Any]) -> float:
+    groups = (group for item in optimisers for group in getattr(item, "param_groups", ()))
+    return max((float(g["lr"]) for g in groups if g.get("lr") is not None), default=math.nan)
+
+
+def _report(schedulers: Any, score: float) -> None:
+    for scheduler in schedulers:
+        if isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step(score if scheduler.mode == "max" else -score)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.isolation.reachable import Reachable
 from pyro_pac2m.scoring.densities import Scores
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.row_latents import TrainingLatents
 from pyro_pac2m.scoring.stream import Stream
 from pyro_pac2m.structure.program import Call
+from pyro_pac2m.training.stores import buffers_of
 
 _DRAWS = 200
 
@@ -31,24 +31,29 @@ class Validation:
         self._best, self._checks_since_best = -math.inf, 0
         self._saved: list[tuple[Tensor, Tensor]] = []
         self._stream: Stream | None = None
+        self._last = math.nan
 
     @property
     def has_stalled(self) -> bool:
         """Whether the patience has run out."""
         return self._patience is not None and self._checks_since_best >= self._patience
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether the parameters that the fit ends with have a finite score."""
+        return math.isfinite(self._last if self._patience is None else self._best)
+
     def check(self, call: Call, params: Iterable[Tensor]) -> float:
         """The score per point now."""
         self._stream = self._stream or self._open(call)
         self._stream.feed(scores := Scores(self._stream))
-        score = float(scores.summary()[0].mean())
-        self._checks_since_best += 1
+        score = self._last = float(scores.summary()[0].mean())
+        self._checks_since_best += math.isfinite(self._best)  # until then, none could be better
         if score > self._best:
             self._best, self._checks_since_best = score, 0
             if self._patience is not None:
-                modules = [m for m in Reachable(call[:2]).objects if isinstance(m, torch.nn.Module)]
-                buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
-                self._saved = [(tensor, tensor.detach().clone()) for tensor in (*params, *buffers)]
+                tensors = (*params, *buffers_of(call))
+                self._saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
         return score
 
     def _open(self, call: Call) -> Stream:

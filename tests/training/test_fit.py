@@ -15,7 +15,7 @@ from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, fit
 from pyro_pac2m.compilation import kernel
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.training.result import Fit
+from pyro_pac2m.training.convergence import has_settled
 from zoo import N, data, location, location_guide, regression
 
 
@@ -79,8 +79,7 @@ def test_it_finds_the_conjugate_posterior_and_says_when_it_has():
 def test_a_smooth_wander_has_converged_and_a_trend_has_not(phase, slope):
     checkpoints = np.arange(50)
     curve = slope * checkpoints + 0.02 * np.sin(phase + checkpoints / 2)
-    history = pd.DataFrame({"log_predictive": curve})
-    assert Fit(location, location_guide, None, history, 0.0).converged == (slope == 0)
+    assert has_settled(pd.Series(curve)) == (slope == 0)
 
 
 @pytest.mark.parametrize(
