@@ -1,7 +1,8 @@
-"""The statistics of a comparison: paired differences with honest errors, and harm to the mean."""
+"""The statistics of a comparison: paired differences with honest errors, the mean and the level."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,8 @@ _CLEAR_ERRORS, _CLEAR_NATS = 2.0, 4.0
 # An RMSE is harmed above the first ratio if a paired test agrees, and above the second in any
 # case: one huge error makes the test's own error as large as the difference.
 _HARM_IF_CLEAR, _HARM = 1.1, 1.25
+# A level matters once it is further off than the reference's by this share of the values' size.
+_LEVEL = 0.05
 
 
 class Difference(NamedTuple):
@@ -47,6 +50,28 @@ class Difference(NamedTuple):
         return is_judged and self.share_of_two > 0.5
 
 
+class Errors(NamedTuple):
+    """How a row's predictions miss the elements of one site, averaged over the seeds."""
+
+    #: Each element's predictive mean less its value, and the square of that.
+    misses: np.ndarray
+    squares: np.ndarray
+    crps: float
+    #: The values. A stored comparison may lack them.
+    observed: np.ndarray | None
+
+
+class Level(NamedTuple):
+    """A predicted total that is clearly off."""
+
+    site: str
+    #: The mean miss, and the reference's.
+    bias: float
+    reference: float
+    #: The mean value. None if values can be negative, so that a share of it means nothing.
+    mean: float | None
+
+
 def error_of_sum(scores: pd.Series, units: np.ndarray | None) -> float:
     """The points of one unit, such as a group, are not independent."""
     with np.errstate(invalid="ignore"):
@@ -75,26 +100,48 @@ def paired(
     return Difference(gain, error_of_sum(differences, units), noise, count, share)
 
 
-def harm(
-    squares: dict[str, np.ndarray], reference: dict[str, np.ndarray]
-) -> tuple[str, float] | None:
+def harm(errors: dict[str, Errors], reference: dict[str, Errors]) -> tuple[str, float] | None:
     """The site whose mean is most harmed against the reference's, with the ratio of the RMSEs."""
     found: dict[str, float] = {}
-    # Two models may name their one observed site differently.
-    names: Any = (
-        zip(squares, reference, strict=True) if len(squares) == len(reference) == 1 else None
-    )
-    for name, other in names or ((name, name) for name in squares if name in reference):
-        ours, theirs = squares[name], reference[other]
-        if len(ours) != len(theirs) or len(ours) < LEAST_UNITS or not 0 < theirs.mean() < math.inf:
-            continue
-        ratio, excess = math.sqrt(ours.mean() / theirs.mean()), ours - theirs
-        if ratio > _HARM or (
-            ratio > _HARM_IF_CLEAR
-            and excess.sum() > _CLEAR_ERRORS * error_of_sum(pd.Series(excess), None)
-        ):
+    for name, ours, theirs in _matched(errors, reference):
+        ratio = math.sqrt(ours.squares.mean() / theirs.squares.mean())
+        if ratio > _HARM or (ratio > _HARM_IF_CLEAR and _is_clear(ours.squares - theirs.squares)):
             found[name] = ratio
     return max(found.items(), key=lambda item: item[1], default=None)
+
+
+def level(
+    errors: dict[str, Errors], reference: dict[str, Errors], units: np.ndarray | None
+) -> Level | None:
+    """The first site whose predicted total is clearly off, where the reference's is not."""
+    for name, ours, theirs in _matched(errors, reference):
+        if ours.observed is None:
+            continue
+        own = units if units is not None and len(units) == len(ours.misses) else None
+        bias, other = float(ours.misses.mean()), float(theirs.misses.mean())
+        is_further = abs(bias) - abs(other) > _LEVEL * np.abs(ours.observed).mean()
+        # The training rows' chance moves both rows' levels, and the test does not count it.
+        is_shared = abs(other) > abs(bias) / 2 and _is_clear(theirs.misses, own)
+        if is_further and _is_clear(ours.misses, own) and not is_shared:
+            is_amount = ours.observed.min() >= 0 and ours.observed.max() > 0
+            return Level(name, bias, other, float(ours.observed.mean()) if is_amount else None)
+    return None
+
+
+def _matched(
+    errors: dict[str, Errors], reference: dict[str, Errors]
+) -> Iterator[tuple[str, Errors, Errors]]:
+    """The sites on which two rows can be judged."""
+    if len(errors) == len(reference) == 1:  # two models may name their one site differently
+        reference = dict(zip(errors, reference.values(), strict=True))
+    for name in filter(reference.__contains__, errors):
+        ours, theirs = errors[name].squares, reference[name].squares
+        if len(ours) == len(theirs) >= LEAST_UNITS and 0 < theirs.mean() < math.inf:
+            yield name, errors[name], reference[name]
+
+
+def _is_clear(terms: np.ndarray, units: np.ndarray | None = None) -> bool:
+    return abs(terms.sum()) > _CLEAR_ERRORS * error_of_sum(pd.Series(terms), units)
 
 
 def _infinite(differences: pd.Series) -> float:

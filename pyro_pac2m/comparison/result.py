@@ -16,6 +16,7 @@ from pyro_pac2m.comparison.plots import plot_comparison
 from pyro_pac2m.comparison.preflight import Fold
 from pyro_pac2m.comparison.runs import Run
 from pyro_pac2m.comparison.verdict import Findings
+from pyro_pac2m.losses import PACmBayes
 from pyro_pac2m.messages import listed
 from pyro_pac2m.scoring.calibration import coverage_note, curve, metrics, pooled
 from pyro_pac2m.scoring.evaluate import Evaluation
@@ -23,11 +24,16 @@ from pyro_pac2m.training.result import Fit
 
 _COLUMNS = ["elpd", "se", "elpd_diff", "dse", "p_better", "mlpd", "seed_sd", "mcse"]
 _METRICS = ["coverage_50", "coverage_90", "crps", "accuracy", "calibration_error"]
+_ERRORS = ("rmse", "crps[", "bias")
+_ELBO_WEIGHTS = (0.1, 0.3, 0.6)
 _DECIMALS = {"elpd": 1, "se": 1, "elpd_diff": 1, "dse": 1, "seed_sd": 1, "mcse": 1, "seconds": 1}
 
 
 class Comparison(Stored):
     """Held-out scores of several losses or models. It prints as its table and its verdict."""
+
+    #: Each point's unit in the order of the folds, which is that of the sites' errors.
+    _fold_units: np.ndarray | None = None
 
     def __init__(
         self, runs: list[Run], folds: list[Fold], names: list[Any], reference: Any
@@ -52,7 +58,7 @@ class Comparison(Stored):
         self._place_points(folds)
 
         table = pd.DataFrame.from_dict({name: self._row(name) for name in names}, "index")
-        errors = [column for column in table.columns if column.startswith(("rmse", "crps["))]
+        errors = [column for column in table.columns if column.startswith(_ERRORS)]
         order = [*_COLUMNS, *(c for c in _METRICS if c in table), *errors, "seconds", "status"]
         #: One row for each loss and model, best first. ``elpd_diff`` is a row's ``elpd`` minus the
         #: reference's.
@@ -87,9 +93,10 @@ class Comparison(Stored):
         differences = self._differences()
         harms = {n: (*found, self._cure(n)) for n in differences if (found := self.harm(n))}
         infinite = {name: int(n) for name, n in np.isinf(self.pointwise).sum().items() if n}
+        levels = {name: level for name in differences if (level := self.level(name))}
         return Findings(
             *(self.reference, self.best, differences, len(self.pointwise), self._unit),
-            *(harms, infinite, self._caveats()),
+            *(harms, levels, infinite, self._caveats()),
         ).verdict()
 
     def difference(self, name: Any, other: Any, trimmed: float = 0.0) -> evidence.Difference:
@@ -106,8 +113,13 @@ class Comparison(Stored):
         """The site whose mean the row harms, and by what factor. For the package's own use."""
         if name not in self._totals or self.reference not in self._totals:
             return None
-        squares = ({s: e[0] for s, e in self._errors(n).items()} for n in (name, self.reference))
-        return evidence.harm(*squares)
+        return evidence.harm(self._errors(name), self._errors(self.reference))
+
+    def level(self, name: Any) -> evidence.Level | None:
+        """How far the row's predicted total is off, if clearly. For the package's own use."""
+        if name not in self._totals or self.reference not in self._totals:
+            return None
+        return evidence.level(self._errors(name), self._errors(self.reference), self._fold_units)
 
     def plot(self) -> Any:
         """A matplotlib figure of the differences, the calibration and the training curves."""
@@ -137,6 +149,7 @@ class Comparison(Stored):
             if table.labels is not None:
                 raise ValueError("groups cannot count, because the draws change the points' mask.")
             return
+        self._fold_units = rows if table.labels is None else table.labels[rows]
         if len(set(rows)) == len(rows):
             self.pointwise = self.pointwise.set_axis(rows).sort_index()
             rows = np.sort(rows)
@@ -155,12 +168,16 @@ class Comparison(Stored):
             folds.setdefault(run.seed, []).append(part(run.evaluation).cpu().double())
         return np.stack([torch.cat(parts).numpy() for parts in folds.values()])
 
-    def _errors(self, name: Any) -> dict[str, tuple[np.ndarray, float]]:
-        """By site: each element's squared error, averaged over the seeds, and the mean CRPS."""
+    def _errors(self, name: Any) -> dict[str, evidence.Errors]:
         first, *others = self._evaluations(name)
         sites = [site for site in first.errors if all(site in other.errors for other in others)]
-        found = {s: self._by_seed(name, lambda result, s=s: result.errors[s]) for s in sites}
-        return {s: (np.square(e[..., 0]).mean(0), e[..., 2].mean()) for s, e in found.items()}
+        found = {}
+        for site in sites:
+            misses, _, crps, *values = self._by_seed(name, lambda e, s=site: e.errors[s]).T
+            observed = values[0][:, 0] if values else None
+            squares = np.square(misses).mean(1)
+            found[site] = evidence.Errors(misses.mean(1), squares, crps.mean(), observed)
+        return found
 
     def _sums(self, name: Any) -> Any:
         return pooled([result.sums for result in self._evaluations(name)])
@@ -193,16 +210,20 @@ class Comparison(Stored):
             chance = NormalDist().cdf(gain / error) if error > 0 else math.nan
             row |= {"elpd_diff": gain, "dse": error, "p_better": chance}
         errors = self._errors(name)
-        for site, (squares, crps) in errors.items():
+        for site, (misses, squares, crps, _) in errors.items():
             suffix = f"[{site}]" if len(errors) > 1 else ""
             row |= {f"rmse{suffix}": math.sqrt(squares.mean()), f"crps{suffix}": crps}
+            row[f"bias{suffix}"] = misses.mean()
         return row | metrics(self._sums(name))
 
     def _cure(self, name: Any) -> str:
-        weight = getattr(self.fits[name].loss, "elbo_weight", None)
-        if weight is None or weight >= 0.5:
-            return "robustness=0.03, or a likelihood with heavier tails"
-        return f"PACmBayes(elbo_weight={max(0.1, 2 * weight):g}), or with outliers robustness=0.03"
+        """A blend with more of the ELBO than this row has, if the table does not hold it yet."""
+        blends = [fit.loss for fit in self.fits.values() if isinstance(fit.loss, PACmBayes)]
+        tried = {loss.elbo_weight for loss in blends if not loss.robustness}
+        own = getattr(self.fits[name].loss, "elbo_weight", 0.0)
+        untried = (w for w in _ELBO_WEIGHTS if w > own and w not in tried)
+        blend = next((f"PACmBayes(elbo_weight={weight})" for weight in untried), None)
+        return blend or "a likelihood with heavier tails"
 
     def _caveats(self) -> list[str]:
         caveats = []

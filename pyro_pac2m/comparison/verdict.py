@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from pyro_pac2m.comparison.evidence import ENOUGH_UNITS, LEAST_UNITS, Difference
+from pyro_pac2m.comparison.evidence import ENOUGH_UNITS, LEAST_UNITS, Difference, Level
 from pyro_pac2m.messages import listed
 
 
@@ -20,6 +20,8 @@ class Findings:
     unit: str
     #: The site whose mean is harmed, the ratio of the RMSEs, and the cure.
     harms: dict[Any, tuple[str, float, str]]
+    #: The rows whose predicted total is clearly off.
+    levels: dict[Any, Level]
     #: How many points have an infinite score, by row, the reference included.
     infinite: dict[Any, int]
     #: Whole sentences on the runs themselves.
@@ -27,7 +29,7 @@ class Findings:
 
     def verdict(self) -> str:
         """A few plain sentences."""
-        sentences = [*self._finding(), *self._harm(), *self._evidence(), *self.caveats]
+        sentences = self._finding() + self._harm() + self._level() + self._evidence() + self.caveats
         return " ".join(sentence.rstrip(".") + "." for sentence in sentences)
 
     def _finding(self) -> list[str]:
@@ -70,6 +72,20 @@ class Findings:
             sentences.append(f"Of these rows, ship {self.best}")
         return sentences
 
+    def _level(self) -> list[str]:
+        sentences = [
+            f"{name} predicts a total of '{site}' that is {_off(bias, mean)}, where that of "
+            f"{self.reference} is {_off(other, mean)}"
+            for name, (site, bias, other, mean) in self.levels.items()
+        ]
+        if sentences:
+            winners = (
+                n for n, found in self.differences.items() if found.is_clear and found.gain > 0
+            )
+            sound = (name for name in winners if name not in self.levels | self.harms)
+            sentences.append(f"The best row with a sound level is {next(sound, self.reference)}")
+        return sentences
+
     def _evidence(self) -> list[str]:
         sentences = []
         if self.infinite:
@@ -95,6 +111,13 @@ class Findings:
             else f"{gain / self.num_points:.3f} ± {error / self.num_points:.3f}"
             for gain, error in pairs
         )
+
+
+def _off(bias: float, mean: float | None) -> str:
+    side = "too high" if bias > 0 else "too low"
+    if mean is None:
+        return f"{side} by {abs(bias):.2g} per value"
+    return f"{abs(bias) / mean:,.{0 if abs(bias) > 0.1 * mean else 1}%} {side}"
 
 
 def _verb(names: list[Any], singular: str, plural: str) -> str:

@@ -16,13 +16,15 @@ from pyro_pac2m.scoring.evaluate import Evaluation
 from pyro_pac2m.training.result import Fit
 
 
-def comparison(**rows):
+def comparison(observed=None, losses=None, **rows):
     """Each row is scores, or those and the errors of the mean. The first is the reference."""
     runs = []
     for name, row in rows.items():
         scores, errors = row if isinstance(row, tuple) else (row, torch.ones(len(row)))
-        fit = Fit(None, None, PACmBayes(), pd.DataFrame({"log_predictive": [math.nan]}), 0.0)
-        evaluation = Evaluation(scores, 0.0, 0.0, 1000, errors={"y": errors[:, None].expand(-1, 3)})
+        loss = (losses or {}).get(name, PACmBayes())
+        columns = [errors] * 3 + ([] if observed is None else [observed])
+        fit = Fit(None, None, loss, pd.DataFrame({"log_predictive": [math.nan]}), 0.0)
+        evaluation = Evaluation(scores, 0.0, 0.0, 1000, errors={"y": torch.stack(columns, 1)})
         runs.append(Run(name, 0, 0, fit, evaluation))
     return Comparison(runs, [Fold(Split(None, None), None)], list(rows), next(iter(rows)))
 
@@ -79,3 +81,41 @@ def test_a_small_harm_needs_clear_evidence(factor, is_harm):
     errors = torch.randn(200)
     result = comparison(ELBO=(noise(), errors), a=(noise() + 1, factor * errors))
     assert ("harms" in result.verdict) == is_harm and result.best == ("ELBO" if is_harm else "a")
+
+
+def test_the_cure_is_no_row_of_the_table_and_is_not_robustness():
+    errors = torch.randn(200)
+    rows = {"ELBO": (noise(), errors), "a": (noise() + 2, 2 * errors), "b": (noise(), errors)}
+    verdict = comparison(losses={"b": PACmBayes(elbo_weight=0.1)}, **rows).verdict
+    assert "try PACmBayes(elbo_weight=0.3)." in verdict and "robustness" not in verdict
+
+
+def levels(observed, **means):
+    """Rows that each predict one mean throughout. Later rows score better."""
+    rows = {n: (noise(len(observed)) + i, m - observed) for i, (n, m) in enumerate(means.items())}
+    return comparison(observed, **rows)
+
+
+def test_a_wrong_level_is_given_in_percent_with_the_best_sound_row():
+    observed = (torch.arange(4000) % 10 == 0).double()
+    result = levels(observed, ELBO=0.101, sound=0.098, low=0.08)
+    assert result.best == "low" and result.table.loc["low", "bias"] == pytest.approx(-0.02)
+    assert result.verdict.endswith(
+        "low predicts a total of 'y' that is 20% too low, where that of ELBO is 1.0% too high. "
+        "The best row with a sound level is sound."
+    )
+
+
+@pytest.mark.parametrize(
+    ("count", "reference", "other"),
+    [(100, 0.1, 0.08), (4000, 0.08, 0.07), (400_000, 0.1, 0.098)],
+    ids=["within chance", "the reference is off too", "too small to matter"],
+)
+def test_other_levels_pass(count, reference, other):
+    observed = (torch.arange(count) % 10 == 0).double()
+    assert "total" not in levels(observed, ELBO=reference, a=other).verdict
+
+
+def test_the_level_of_signed_values_is_not_a_percentage():
+    verdict = levels(torch.linspace(-1, 1, 1000), ELBO=0.01, a=0.2).verdict
+    assert "too high by 0.2 per value" in verdict and "%" not in verdict
