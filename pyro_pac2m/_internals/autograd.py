@@ -3,7 +3,8 @@
 A tensor's hooks have no public list. Without it they would fire on each of our checks.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -30,12 +31,19 @@ def has_hooks(tensor: Tensor) -> bool:
 
 def quiet_gradients(output: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """``torch.autograd.grad``, without the inputs' hooks, and with the graph kept."""
+    with without_hooks(inputs):
+        return torch.autograd.grad(output, inputs, retain_graph=True, materialize_grads=True)
+
+
+@contextmanager
+def without_hooks(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Inside this, the tensors' gradient hooks do not fire."""
     # Autograd holds these very dicts, so they are emptied in place.
-    paused = [(t._backward_hooks, dict(t._backward_hooks)) for t in inputs if t._backward_hooks]
+    paused = [(t._backward_hooks, dict(t._backward_hooks)) for t in tensors if t._backward_hooks]
     try:
         for hooks, _ in paused:
             hooks.clear()
-        return torch.autograd.grad(output, inputs, retain_graph=True, materialize_grads=True)
+        yield
     finally:
         for hooks, saved in paused:
             hooks.update(saved)

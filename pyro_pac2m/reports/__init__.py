@@ -1,0 +1,1 @@
+"""Tables for a report: effects, rows and totals, with intervals."""
