@@ -1,6 +1,7 @@
 """Trains models under several losses, on equal terms."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from pyro.infer import Trace_ELBO
 
 from pyro_pac2m.arguments import LIMITS, checked_count
 from pyro_pac2m.comparison.folds import make_splits
-from pyro_pac2m.comparison.preflight import Fold, Make, checked_folds
+from pyro_pac2m.comparison.preflight import Fold, Make, checked_folds, observed_values
 from pyro_pac2m.comparison.result import Comparison
 from pyro_pac2m.comparison.runs import Protocol, Run, run_fold
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
@@ -54,8 +55,9 @@ def compare(
     :param train: The model's arguments, as for :func:`fit`, like ``test``.
     :param folds: In place of ``test``, cross-validate over the rows of the longest arrays. This is
         a number, a scikit-learn splitter, or pairs of train and test positions.
-    :param groups: A label for each row. Rows with the same label stay in one fold, unless you give
-        the folds, and count as one unit in the errors.
+    :param groups: A label for each row, or the name of a column or keyword of ``train``. A Series
+        is matched by its index. Rows with the same label stay in one fold, unless you give the
+        folds, and count as one unit in the errors.
     :param losses: By name. By default the ELBO (``"Trace_ELBO"``, run on the fast engine),
         ``"PAC2Bayes"`` and ``"PACmBayes"``, each with ``num_particles``.
     :param reference: The row that others are measured against. By default the first model under
@@ -74,8 +76,9 @@ def compare(
     rows = crossed(make, losses, compile)
     reference = _reference(rows, losses, reference)
     seed_list = checked_seeds(seeds)
-    splits = make_splits(train, test, folds, groups, convert)
     makes = make if isinstance(make, Mapping) else {None: make}
+    observed = partial(observed_values, next(iter(makes.values())), request=request)
+    splits = make_splits(train, test, folds, groups, convert, observed)
     plan = checked_folds(makes, splits, request, seed_list[0], is_whole=isinstance(folds, Integral))
     cells = [(seed, number) for seed in seed_list for number in range(len(plan))]
     runs: list[Run] = []

@@ -1,6 +1,6 @@
 """Splits the rows of the data for cross-validation."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from pyro_pac2m.arguments import checked_count
 from pyro_pac2m.data.batches import Batches, is_foreign_frame
 from pyro_pac2m.data.conversion import Batch
+from pyro_pac2m.data.groups import group_labels
 from pyro_pac2m.tensors import map_tensors, tensors_in
 
 
@@ -48,12 +49,9 @@ class Table:
         if not self._arrays:
             raise ValueError("folds needs arrays in train to split. Pass the data as arguments.")
         self.num_rows = max(map(len, self._arrays))
-        #: A number for each row's group.
-        self.labels = None if groups is None else pd.factorize(np.asarray(groups))[0]
-        if self.labels is not None and (len(self.labels) != self.num_rows or min(self.labels) < 0):
-            raise ValueError(
-                f"groups needs one label, not missing, for each of the {self.num_rows} rows."
-            )
+        #: Each row's group, as the user has labelled it, and as a number.
+        self.groups = None if groups is None else group_labels(groups, data, self.num_rows)
+        self.labels = None if self.groups is None else pd.factorize(self.groups)[0]
 
     def take(self, rows: np.ndarray) -> Batches:
         """These rows of the longest arrays, beside the other arguments."""
@@ -74,14 +72,24 @@ class Table:
         return self._data.like(part)
 
     def target(self) -> Any:
-        """The last array with one value per row, by which a splitter may stratify."""
+        """The last array with one value per row, for a model that observes no single value."""
         columns = [a for a in self._arrays if len(a) == self.num_rows and np.ndim(a) == 1]
         last = columns[-1] if columns else None
         return last.detach().cpu().numpy() if isinstance(last, Tensor) else last
 
 
-def make_splits(train: Any, test: Any, folds: Any, groups: Any, convert: bool) -> list[Split]:
-    """The splits that the arguments of ``compare`` ask for."""
+def make_splits(
+    train: Any,
+    test: Any,
+    folds: Any,
+    groups: Any,
+    convert: bool,
+    observed: Callable[[Batches], np.ndarray | None],
+) -> list[Split]:
+    """The splits that the arguments of ``compare`` ask for.
+
+    :param observed: Gives each row's observed value, by which a splitter may stratify.
+    """
     if (test is None) == (folds is None):
         raise ValueError("Pass either test data or folds=K, to have held-out points to score.")
     data = Batches(train, "train", convert)
@@ -94,7 +102,7 @@ def make_splits(train: Any, test: Any, folds: Any, groups: Any, convert: bool) -
         data.first(0)  # whose columns the test data must have
         return [Split(data, Batches(test, "test", convert, data.columns).fixed())]
     table, splits = Table(data, groups), []
-    for fold, pair in enumerate(_pairs(folds, table)):
+    for fold, pair in enumerate(_pairs(folds, table, lambda: observed(data))):
         kept, held = _checked_pair(pair, fold, table.num_rows)
         splits.append(Split(table.take(kept), table.take(held), table, kept, held))
     if not splits:
@@ -102,10 +110,12 @@ def make_splits(train: Any, test: Any, folds: Any, groups: Any, convert: bool) -
     return splits
 
 
-def _pairs(folds: Any, table: Table) -> Iterable[Any]:
+def _pairs(folds: Any, table: Table, observed: Callable[[], Any]) -> Iterable[Any]:
     positions = np.arange(table.num_rows)
     if hasattr(folds, "split") and not isinstance(folds, str | Tensor):
-        return folds.split(positions[:, None], table.target(), table.labels)
+        values = observed()
+        target = table.target() if values is None else values.reshape(-1)
+        return folds.split(positions[:, None], target, table.groups)
     if isinstance(folds, Iterable) and not isinstance(folds, str):
         return folds
     labels = positions if table.labels is None else table.labels

@@ -12,6 +12,7 @@ import torch
 
 from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m.comparison.preflight import Fold, Make, start
+from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.spool import size_of
@@ -89,7 +90,8 @@ class Contender:
                 around_step=partial(SeededBatches, self._seed),
                 start=starts.get(id(self._make)),
             )
-        self._training.advance(block)
+        with advising(self._training.model, self._train):
+            self._training.advance(block)
         starts[id(self._make)] = self._training.start
         return self._training.is_done
 

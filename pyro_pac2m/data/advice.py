@@ -1,74 +1,88 @@
-"""When a model fails on its data, finds out whether it would run on them in another form."""
+"""When a model fails on its data, adds to the error what is known of their form."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-import pyro
+import numpy as np
+import pandas as pd
 import torch
-from pyro import poutine
 from torch import Tensor
 
 from pyro_pac2m.data.batches import Batches, is_foreign_frame
-from pyro_pac2m.data.conversion import Batch, converted
-from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.messages import first_line
+
+_ARRAYS = (Tensor, np.ndarray, pd.DataFrame, pd.Series, pd.api.extensions.ExtensionArray)
+#: What code raises when it is given another kind of object than it was written for.
+_OF_KIND = (AttributeError, LookupError, TypeError)
+_MARK = "\n\nAbout the data: "
 
 
 @contextmanager
 def advising(model: Callable[..., Any], batches: Batches) -> Iterator[None]:
-    """Turn an error in the block into one that names the data's form, if that is its cause."""
+    """Add the likely causes in the latest batch to an error in the block. It keeps its type."""
     try:
         yield
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        cure = None
-        with suppress(Exception):
-            cure = _cure(model, batches)
-        if cure is None:
-            raise
-        raise TypeError(
-            f"The model fails on {batches.name} ({first_line(error)}). {cure}"
-        ) from error
+    except Exception as error:
+        causes = [] if _MARK in str(error) else list(_causes(error, batches))
+        if causes:
+            error.args = (f"{error}{_MARK}{' '.join(causes[:3])}",)
+        raise
 
 
-def _cure(model: Callable[..., Any], batches: Batches) -> str | None:
-    given = batches.given
-    assert given is not None
-    used = converted(given, batches.name, dict(batches.columns)) if batches.convert else given
-    if _runs(model, used):
-        return None
-    if _runs(model, given):
-        return "Its frames and arrays were made tensors. Pass convert=False to keep them."
-    named: dict[Any, Any] = {**dict(enumerate(used.args)), **used.kwargs}
-    changes = {key: change for key, value in named.items() if (change := _other_form(value))}
-    # Lists and foreign frames first, and then each integer or boolean tensor beside them.
-    foreign = [key for key in changes if not isinstance(named[key], Tensor)]
-    for keys in [foreign, *([*foreign, key] for key in changes if key not in foreign)]:
-        tried = named | {key: changes[key][0] for key in keys}
-        args = tuple(tried.pop(position) for position in range(len(used.args)))
-        if keys and _runs(model, Batch(args, tried)):
-            return " ".join(f"{batches.name}[{key!r}] {changes[key][1]}" for key in keys)
-    return None
+def _causes(error: Exception, batches: Batches) -> Iterator[str]:
+    if batches.latest is None:
+        return
+    args, kwargs = batches.latest
+    if kwargs and isinstance(error, TypeError) and "argument" in str(error):
+        yield (
+            f"{batches.name} holds a mapping, so its keys {list(kwargs)} are keyword arguments. To "
+            "pass it as one argument, put it in a tuple."
+        )
+    for key, value in (*enumerate(args), *kwargs.items()):
+        if cause := _cause(error, value, batches.convert):
+            yield f"{batches.name}[{key!r}] {cause}"
 
 
-def _other_form(value: Any) -> tuple[Tensor, str] | None:
-    dtype = torch.get_default_dtype()
+def _cause(error: Exception, value: Any, is_converted: bool) -> str | None:
+    is_of_kind = isinstance(error, _OF_KIND) or "must be a Tensor" in str(error)
     if is_foreign_frame(value):
-        cure = f"is a {type(value).__module__.partition('.')[0]} object: pass it .to_numpy()."
-        return converted(Batch((value.to_numpy(),), {}), "", {}).args[0], cure
+        library = type(value).__module__.partition(".")[0]
+        return f"is a {library} object: for a tensor, pass it .to_numpy()." if is_of_kind else None
     if isinstance(value, list | tuple):
-        with suppress(TypeError, ValueError):
-            return torch.tensor(value), f"is a {type(value).__name__}: pass numpy.array(...) of it."
-    if isinstance(value, Tensor) and value.dtype is not dtype:
-        return value.to(dtype), f"holds {value.dtype}, where the model needs {dtype}: convert it."
-    return None
+        cure = f"is a {type(value).__name__}: for a tensor, pass numpy.array(...) of it."
+        return cure if is_of_kind else None
+    if not isinstance(value, _ARRAYS) or not value.shape:
+        return None
+    if not len(value):
+        return "has no rows in this batch. Leave out the empty batches."
+    if isinstance(error, FloatingPointError | ValueError | torch.linalg.LinAlgError):
+        return _missing(value)
+    if is_of_kind and is_converted and not isinstance(value, Tensor):
+        is_lost = not isinstance(error, AttributeError) or hasattr(value, error.name or "")
+        cure = f"was made a tensor. To keep it a {type(value).__name__}, pass convert=False."
+        return cure if is_lost else None
+    return _of_dtype(value) if isinstance(error, RuntimeError) else None
 
 
-def _runs(model: Callable[..., Any], batch: Batch) -> bool:
-    store = pyro.get_param_store()
-    try:
-        with store.scope(store.get_state()), sandbox(model), poutine.block():
-            poutine.trace(model).get_trace(*batch.args, **batch.kwargs).compute_log_prob()
-    except Exception:
-        return False
-    return True
+def _of_dtype(value: Any) -> str | None:
+    dtype, wanted = getattr(value, "dtype", None), torch.get_default_dtype()
+    is_other = dtype != wanted if isinstance(value, Tensor) else getattr(dtype, "kind", "f") != "f"
+    return f"holds {dtype}. If the model needs {wanted} there, convert it." if is_other else None
+
+
+def _missing(value: Any) -> str | None:
+    if isinstance(value, Tensor):
+        gaps = value.detach().to_dense().isnan().cpu().numpy()
+    else:
+        gaps = np.asarray(pd.isna(value))
+    if not gaps.any():
+        return None
+    row, *rest = np.argwhere(gaps)[0].tolist()
+    column: Any = rest[0] if rest else getattr(value, "name", None)
+    column = value.columns.tolist()[column] if isinstance(value, pd.DataFrame) else column
+    row = value.index.tolist()[row] if isinstance(value, pd.DataFrame | pd.Series) else row
+    place = f"row {row!r}" if column is None else f"column {column!r}, row {row!r}"
+    return (
+        f"has a missing value in {place} ({gaps.sum()} in all). Drop those rows or fill them in. "
+        "A missing outcome can also be filled with any valid value and hidden by poutine.mask."
+    )

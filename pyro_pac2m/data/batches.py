@@ -1,8 +1,9 @@
 """Data as a sequence of calls' arguments, which can be gone through any number of times."""
 
 import copy
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from pyro_pac2m.data.loaders import unshuffled
 from pyro_pac2m.data.spool import Spool
 from pyro_pac2m.isolation.random_state import Seeded
 
-_ARRAYS = (Tensor, np.ndarray, pd.DataFrame, pd.Series)
+_ARRAYS = (Tensor, np.ndarray, pd.DataFrame, pd.Series, pd.api.extensions.ExtensionArray)
 # A generator that has given more than this is taken to be endless, and is no longer kept.
 _MAX_KEPT_BYTES = 1_000_000_000
 
@@ -33,12 +34,14 @@ class Batches:
         self.columns = {} if columns is None else columns
         #: The first batch as it was given, once it has been read.
         self.given: Batch | None = None
+        #: The batch that was read last, as it was given.
+        self.latest: Batch | None = None
         #: The only batch, if the data are one call's arguments.
         self.single: Batch | None = None
         #: After :meth:`in_order`: whether a loader's rows are still in another order than theirs.
         self.is_shuffled: bool | None = None
         self.source, self._kept = data, Spool() if isinstance(data, Iterator) else None
-        if isinstance(data, (tuple, dict, *_ARRAYS)) or is_foreign_frame(data):
+        if isinstance(data, (tuple, Mapping, *_ARRAYS)) or is_foreign_frame(data):
             self.single = self._batch(data)
             return
         is_arguments = isinstance(data, list) and any(
@@ -90,7 +93,15 @@ class Batches:
 
     def forever(self, seed: int | None) -> Generator[Batch, None, None]:
         """Epoch after epoch. With a seed, the order is the same whatever else draws at random."""
-        stream = (batch for _ in iter(int, 1) for batch in self)
+        samplers = _samplers_with_epochs(self.source)
+        first = getattr(samplers[0], "epoch", 0) if samplers else 0
+
+        def set_epoch(epoch: int) -> "Batches":
+            for sampler in samplers:  # or a DistributedSampler would repeat its first order
+                sampler.set_epoch(epoch)
+            return self
+
+        stream = (batch for epoch in count(first) for batch in set_epoch(epoch))
         if seed is None or self.single is not None:
             yield from stream
             return
@@ -103,6 +114,7 @@ class Batches:
                     batch = next(stream)
                 yield batch
         finally:
+            set_epoch(first)
             if generator is not None:
                 generator.set_state(generator_state)
 
@@ -114,7 +126,7 @@ class Batches:
     def like(self, batch: Batch) -> "Batches":
         """Other arguments that have been through the same conversion, such as some of the rows."""
         part = Batches(batch, self.name, False, self.columns)
-        part.convert, part.given = self.convert, self.given
+        part.convert, part.given, part.latest = self.convert, self.given, self.latest
         return part
 
     def fixed(self) -> "Batches":
@@ -130,9 +142,15 @@ class Batches:
         return fixed
 
     def _batch(self, item: Any) -> Batch:
-        batch = as_arguments(item)
+        batch = self.latest = as_arguments(item)
         self.given = self.given or batch
         return converted(batch, self.name, self.columns) if self.convert else batch
+
+
+def _samplers_with_epochs(source: Any) -> list[Any]:
+    batched = getattr(source, "batch_sampler", None)
+    found = getattr(source, "sampler", None), batched, getattr(batched, "sampler", None)
+    return [sampler for sampler in found if hasattr(sampler, "set_epoch")]
 
 
 def is_foreign_frame(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Turns arrays and frames into tensors, and notices where their labels disagree."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +22,10 @@ class Batch(NamedTuple):
 
 
 def as_arguments(item: Any) -> Batch:
-    """A dict holds keyword arguments, a tuple or list positional ones, and all else is one."""
+    """A mapping holds keyword arguments, a tuple or list positional ones, and all else is one."""
     if isinstance(item, Batch):
         return item
-    if isinstance(item, dict):
+    if isinstance(item, Mapping):
         return Batch((), dict(item))
     return Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {})
 
@@ -33,10 +34,14 @@ def converted(batch: Batch, name: str, columns: Columns) -> Batch:
     """The batch with tensors for its arrays. Frames are matched to ``columns``, or added to it."""
     named: dict[Any, Any] = {**dict(enumerate(batch.args)), **batch.kwargs}
     _check_indexes({f"{name}[{key!r}]": value for key, value in named.items()})
+    # A frame may have been passed by position in training, and by keyword now.
+    unclaimed = [names for key, names in columns.items() if key not in named]
     for key, value in named.items():
         label = f"{name}[{key!r}]"
         if isinstance(value, pd.DataFrame):
-            value = _in_known_order(value, key, label, columns)
+            if key not in columns:
+                columns[key] = _claim(list(value.columns), unclaimed)
+            value = _in_order(value, columns[key], label)
         named[key] = _tensor(value, label)
     return Batch(tuple(named.pop(position) for position in range(len(batch.args))), named)
 
@@ -54,14 +59,19 @@ def _check_indexes(named: dict[str, Any]) -> None:
                 )
 
 
-def _in_known_order(frame: pd.DataFrame, key: int | str, label: str, known: Columns) -> Any:
+def _claim(names: list[Any], unclaimed: list[list[Any]]) -> list[Any]:
+    """Take the known columns that share most names with these. Without any, these are new."""
+    best = max(unclaimed, key=lambda k: (len({*k} & {*names}), -len(k)), default=[])
+    if not {*best} & {*names}:
+        return names
+    unclaimed.remove(best)
+    return best
+
+
+def _in_order(frame: pd.DataFrame, expected: list[Any], label: str) -> Any:
     names = list(frame.columns)
-    # A frame may have been passed by position in training, and by keyword now.
-    for earlier in [known[key]] if key in known else known.values():
-        if names != earlier and set(names) == set(earlier) and frame.columns.is_unique:
-            known.setdefault(key, earlier)
-            return frame[earlier]
-    expected = known.setdefault(key, names)
+    if names != expected and set(names) == set(expected) and frame.columns.is_unique:
+        return frame[expected]
     if names != expected:
         message = (
             f"{label} has other columns than the training data: it lacks "
@@ -77,6 +87,9 @@ def _in_known_order(frame: pd.DataFrame, key: int | str, label: str, known: Colu
 
 def _tensor(value: Any, name: str) -> Any:
     """Frames and real numbers get torch's default dtype; integers and booleans keep their kind."""
+    if isinstance(value, pd.api.extensions.ExtensionArray) and is_numeric_dtype(value.dtype):
+        value = pd.Series(value)
+    columns = value.columns.tolist() if isinstance(value, pd.DataFrame) else None
     if isinstance(value, pd.DataFrame | pd.Series):
         value = _array(value, name)
     if not isinstance(value, np.ndarray):
@@ -92,7 +105,26 @@ def _tensor(value: Any, name: str) -> Any:
             f"{name} is an array of {value.dtype}. Convert it to numbers, or pass convert=False "
             "if the model wants it as it is."
         )
+    if value.dtype == np.float64 and dtypes["f"] is torch.float32 and value.size > 1:
+        _check_precision(value.reshape(len(value), -1), name, columns)
     return torch.tensor(np.array(value, order="C"), dtype=dtypes[value.dtype.kind])
+
+
+def _check_precision(table: np.ndarray, name: str, columns: list[Any] | None) -> None:
+    """Warn of a column, such as a time stamp, whose spread is small beside its size."""
+    low, high = np.fmin.reduce(table), np.fmax.reduce(table)
+    with np.errstate(all="ignore"):
+        share = (high - low) / np.maximum(abs(low), abs(high))
+    for place in np.flatnonzero((share > 1e-13) & (share < 1e-5)):
+        exact = np.unique(table[:, place])
+        if len(rounded := np.unique(exact.astype(np.float32))) < len(exact):
+            where = f", column {columns[place] if columns else int(place)!r},"
+            warn(
+                f"{name}{where if columns or table.shape[1] > 1 else ''} has {len(exact)} "
+                f"different values near {exact[0]:.3g}, which float32 merges into {len(rounded)}. "
+                "Subtract an offset first, or call torch.set_default_dtype(torch.float64)."
+            )
+            return
 
 
 def _array(value: pd.DataFrame | pd.Series, name: str) -> np.ndarray:
@@ -100,8 +132,9 @@ def _array(value: pd.DataFrame | pd.Series, name: str) -> np.ndarray:
     if bad := [column for column, dtype in frame.dtypes.items() if not is_numeric_dtype(dtype)]:
         raise TypeError(
             f"{name} has columns that are not numeric: {bad}. Drop them, or encode them: "
-            "features with pandas.get_dummies, and group labels with .astype('category').cat.codes "
-            "before you split the rows. If the model reads the frame, pass convert=False."
+            "features with pandas.get_dummies, and group labels, before you split the rows, with "
+            "pandas.factorize(labels, use_na_sentinel=False)[0], which gives a missing label a "
+            "group of its own. If the model reads the frame, pass convert=False."
         )
     if isinstance(value, pd.Series) and value.dtype.kind in "biu" and not value.hasnans:
         return value.to_numpy(bool if value.dtype.kind == "b" else int)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any, Literal
 
+import pyro
 from pyro.infer import ELBO
 from tqdm.auto import tqdm
 
@@ -88,7 +89,7 @@ def fit(
         raise TypeError(f"callback must be a function of the step and its loss, not {callback!r}.")
     if validation is not None:
         validator = Validation(
-            Batches(validation, "validation", convert, batches.columns),
+            validation,
             batches,
             Request("either", selection, replicates=False),
             None if patience is None else checked_count("patience", patience),
@@ -114,7 +115,13 @@ def fit(
             with closing(batches.forever(seed)) as stream, advising(model, batches):
                 training.advance(stream)
         result = training.finish(warns=True)
-    return result.in_store(guide.own_store, guide.outside) if isinstance(guide, InStore) else result
+    if not isinstance(guide, InStore):
+        return result
+    # Pyro's optimisers look up names in the current store, whose own parameters must stay.
+    store = pyro.get_param_store()
+    for state in (guide.own_store, store.get_state()):
+        store.set_state(state)
+    return result.in_store(guide.own_store, guide.outside)
 
 
 def checked_loss(loss: Any, compile: bool) -> Any:

@@ -201,6 +201,8 @@ class Training:
             if math.isnan(value):
                 raise FloatingPointError(f"the loss is NaN. {self._cure}.")
             self._check_gradients(params)
+            if self.validation is not None:  # bad validation data must leave the parameters alone
+                self.validation.stream(call)
             update(params)
             torch.clear_autocast_cache()
         finally:

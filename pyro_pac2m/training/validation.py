@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.messages import first_line
 from pyro_pac2m.scoring.densities import Scores
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.row_latents import TrainingLatents
@@ -23,10 +25,9 @@ _DRAWS = 200
 class Validation:
     """Uses the same draws at every check, so that only the parameters move the score."""
 
-    def __init__(
-        self, batches: Batches, train: Batches, request: Request, patience: int | None
-    ) -> None:
-        self._batches, self._train = batches, train
+    def __init__(self, data: Any, train: Batches, request: Request, patience: int | None) -> None:
+        Batches(data, "validation", False)  # refuses what is no data, before any training
+        self._data, self._train = data, train
         self._request, self._patience = request, patience
         self._best, self._checks_since_best = -math.inf, 0
         self._saved: list[tuple[Tensor, Tensor]] = []
@@ -45,8 +46,8 @@ class Validation:
 
     def check(self, call: Call, params: Iterable[Tensor]) -> float:
         """The score per point now."""
-        self._stream = self._stream or self._open(call)
-        self._stream.feed(scores := Scores(self._stream))
+        stream = self.stream(call)
+        stream.feed(scores := Scores(stream))
         score = self._last = float(scores.summary()[0].mean())
         self._checks_since_best += math.isfinite(self._best)  # until then, none could be better
         if score > self._best:
@@ -56,19 +57,33 @@ class Validation:
                 self._saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
         return score
 
-    def _open(self, call: Call) -> Stream:
-        stream = partial(Stream, call.model, call.guide, self._batches.fixed(), _DRAWS, seed=0)
+    def stream(self, call: Call) -> Stream:
+        """Opened once the training data have been read, since those set the columns' order."""
+        if self._stream is None:
+            train = self._train
+            batches = Batches(self._data, "validation", train.convert, dict(train.columns)).fixed()
+            try:
+                self._stream = self._open(call, batches)
+            except (IndexError, RuntimeError) as error:
+                raise ValueError(
+                    f"The model fails on validation ({first_line(error)}). {_shapes(call, batches)}"
+                ) from error
+        return self._stream
+
+    def _open(self, call: Call, batches: Batches) -> Stream:
+        stream = partial(Stream, call.model, call.guide, batches, _DRAWS, seed=0)
         try:
             return stream(self._request)
         except TrainingLatents as error:
             # A latent that runs through time can be scored where these data continue the training.
             with suppress(ValueError):
-                if self._train.single and self._batches.single:
+                if self._train.single and batches.single:
                     return stream(replace(self._request, past=self._train.single))
             raise ValueError(
                 f"The validation data cannot borrow the training points' '{error.site}'. For a "
                 "time series, pass the training data followed by their future as validation. For "
-                "new and unrelated points, call evaluate with from_prior in a callback instead."
+                "new and unrelated points, call evaluate with from_prior in a callback instead. "
+                + _shapes(call, batches)
             ) from None
 
     def restore_best(self) -> None:
@@ -76,3 +91,8 @@ class Validation:
         with torch.no_grad():
             for tensor, saved in self._saved:
                 tensor.copy_(saved)
+
+
+def _shapes(call: Call, batches: Batches) -> str:
+    held = Call(call.model, call.guide, *batches.first(0)).shapes()
+    return f"The shapes in validation are {list(held)}, and in training {list(call.shapes())}."

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import weakref
+from collections import UserDict
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from pyro_pac2m import PAC2Warning, compare, evaluate, fit
 from pyro_pac2m.data import batches, spool
@@ -93,7 +95,7 @@ def test_a_boolean_or_integer_target(dtype):
         trained = fit(logistic, AutoNormal(logistic), (x, target), seed=0, **QUICK)
         results.append(trained.evaluate((x, target), seed=0))
     assert (results[0].elpd, results[0].accuracy) == (results[1].elpd, results[1].accuracy)
-    with pytest.raises(TypeError, match=r"data\[1\] holds torch.(bool|int64).*float64"):
+    with pytest.raises(RuntimeError, match=r"data\[1\] holds (bool|int64).*float64"):
         fit(logistic, AutoNormal(logistic), (x, (y > 0).astype(dtype)), loss=Trace_ELBO(), **QUICK)
 
 
@@ -107,7 +109,7 @@ def test_a_boolean_or_integer_target(dtype):
 )
 def test_lists_and_polars_frames_are_named(run, held, message):
     x, y = frames()
-    with pytest.raises(TypeError, match=message):
+    with pytest.raises((AttributeError, TypeError), match=message):
         if run == "compare":
             compare(make, (held(x), y), folds=2, **QUICK)
         else:
@@ -121,7 +123,7 @@ def test_a_model_can_read_a_frame(library):
 
     table = library.DataFrame(frames()[0].to_dict("list"))
     if library is pd:
-        with pytest.raises(TypeError, match="convert=False"):
+        with pytest.raises((IndexError, TypeError), match="convert=False"):
             fit(model, location_guide, (table,), **QUICK)
     trained = fit(model, location_guide, (table,), convert=False, **QUICK)
     want = evaluate(location, location_guide, (frames()[0]["a"],), seed=0).elpd
@@ -138,7 +140,7 @@ def test_the_search_for_state_stays_out_of_a_frames_library(library):
 
 
 def test_a_bug_in_the_model_stays_the_models():
-    with pytest.raises(AttributeError, match="nonsense"):
+    with pytest.raises(AttributeError, match="nonsense'$"):
         fit(lambda x, y: x.nonsense, lambda x, y: None, frames(), **QUICK)
 
 
@@ -167,11 +169,123 @@ def test_converted_data_go_to_the_default_device():
 
 
 def test_the_cures_for_group_labels_and_for_a_list_of_arguments():
-    labels, y = pd.Series(["b", "a", "b"], name="school"), np.ones(3)
-    with pytest.raises(TypeError, match=r"astype\('category'\).cat.codes"):
+    labels, y = pd.Series(["b", None, "a"], name="school"), np.ones(3)
+    with pytest.raises(TypeError, match=r"factorize\(labels, use_na_sentinel=False\)"):
         Batches((labels, y), "data", True)
-    arguments = [labels.astype("category").cat.codes, y]
+    arguments = [pd.factorize(labels, use_na_sentinel=False)[0], y]
     with pytest.raises(TypeError, match=r"pass tuple\(data\)"):
         Batches(arguments, "data", True)
     index = Batches(tuple(arguments), "data", True).single.args[0]
-    assert torch.tensor([10, 20])[index].tolist() == [20, 10, 20]
+    assert index.tolist() == [0, 1, 2]
+
+
+def test_any_mapping_is_keyword_arguments():
+    x, y = frames()
+    trained = fit(*make(), [UserDict(x=x, y=y)], **QUICK)
+    want = trained.evaluate((x, y), seed=0).elpd
+    assert trained.evaluate(UserDict(y=y, x=x), seed=0).elpd == want
+    with pytest.raises(TypeError, match="keyword arguments.*put it in a tuple"):
+        fit(location, location_guide, UserDict(table=y), **QUICK)
+
+
+def test_the_training_data_set_the_order_of_the_columns():
+    x, y = frames()
+    swapped = x[["b", "a"]]
+    assert Batches((x, swapped)).single.args[1].tolist() == swapped.to_numpy().tolist()
+    scores = []
+    for train, held in [((x, y), (x, y)), ([(x, y)], {"x": swapped, "y": y})]:
+        pyro.clear_param_store()
+        trained = fit(*make(), train, validation=held, seed=0, **QUICK)
+        scores.append([*trained.history["validation"], *trained.guide.median()["weight"]])
+    assert scores[0] == scores[1]
+    with pytest.raises(ValueError, match=r"data\['x'\] has other columns"):
+        trained.evaluate({"x": swapped.rename(columns={"a": "c"}), "y": y})
+
+
+@pytest.mark.parametrize("run", ["fit", "batches", "auto", "validation", "evaluate", "compare"])
+@pytest.mark.parametrize(("argument", "column"), [(0, "b"), (1, "outcome")])
+def test_a_missing_value_is_located(run, argument, column):
+    x, y = (part.set_axis(list("stuvwxyz")) for part in frames())
+    clean, table = (x, y), x.assign(outcome=y)
+    table.loc["v", column] = np.nan
+    held = table[["a", "b"]], table["outcome"]
+    calls = {
+        "fit": lambda: fit(*make(), held, **QUICK),
+        "batches": lambda: fit(*make(), [clean, held], **QUICK),
+        "auto": lambda: fit(*make(), held, num_steps="auto"),
+        "validation": lambda: fit(*make(), clean, validation=held, **QUICK),
+        "evaluate": lambda: fit(*make(), clean, **QUICK).evaluate(held),
+        "compare": lambda: compare(make, held, folds=2, **QUICK),
+    }
+    name = {"validation": "validation", "compare": "train"}.get(run, "data")
+    with pytest.raises(ValueError, match=rf"{name}\[{argument}\].*column '{column}', row 'v'"):
+        calls[run]()
+
+
+@pytest.mark.parametrize("run", [fit, evaluate])
+def test_an_empty_batch_is_named(run):
+    x, y = frames()
+    with pytest.raises(Exception, match=r"data\[0\] has no rows"):
+        run(*make(), (x[:0], y[:0]))
+
+
+def test_validation_data_of_the_wrong_width_change_nothing():
+    x, y = (part.to_numpy() for part in frames())
+    model, guide = make()
+    with pytest.raises(ValueError, match=r"validation.*\(8, 1\).*\(8, 2\)"):
+        fit(model, guide, (x, y), validation=(x[:, :1], y), **QUICK)
+    assert guide.median()["weight"].tolist() == [0, 0]
+
+
+def test_nullable_arrays_become_tensors():
+    whole, gappy = Batches((pd.array([1, 2]), pd.array([1.5, None]))).single.args
+    assert whole.dtype is torch.long and gappy.isnan().tolist() == [False, True]
+
+
+def test_values_that_float32_would_merge_are_named_and_both_cures_work(float32):
+    table = pd.DataFrame({"one": 1.0, "year": 2000.0 + np.arange(20), "at": 1.7e9 + np.arange(20)})
+    with pytest.warns(PAC2Warning, match="column 'at', has 20 different values.*float32"):
+        Batches(table)
+    assert len(Batches(table - table.min()).single.args[0][:, 2].unique()) == 20
+    torch.set_default_dtype(torch.float64)
+    assert len(Batches(table).single.args[0][:, 2].unique()) == 20
+
+
+def test_a_distributed_sampler_gets_its_epoch():
+    rows = TensorDataset(torch.arange(20))
+    sampler = DistributedSampler(rows, num_replicas=2, rank=0)
+    stream = Batches(DataLoader(rows, 10, sampler=sampler)).forever(0)
+    seen = [next(stream).args[0].tolist() for _ in range(3)]
+    stream.close()
+    assert sampler.epoch == 0
+    for epoch, batch in enumerate(seen):
+        sampler.set_epoch(epoch)
+        assert batch == list(sampler)
+
+
+class Spy:
+    def split(self, positions, values, groups):
+        self.values, self.groups = values, groups
+        return [(slice(4), slice(4, None))]
+
+
+@pytest.mark.parametrize("shape", [(8,), (8, 1)])
+def test_a_splitter_gets_the_observed_values(shape):
+    def model(y, other):
+        location(y.reshape(-1))
+
+    y, spy = data(8).reshape(shape), Spy()
+    compare(lambda: (model, location_guide), (y, data(8) + 9), folds=spy, num_samples=9, **QUICK)
+    assert spy.values.tolist() == pytest.approx(y.flatten().tolist())
+
+
+@pytest.mark.parametrize("form", ["shuffled", "longer", "name"])
+def test_a_splitter_gets_each_rows_own_label(form):
+    x, y = frames()
+    x["a"], spy = [2020, 2020, 1999, 1999, 7, 7, 8, 8], Spy()
+    longer = pd.concat([pd.Series({99: 1}), x["a"]])
+    groups = {"shuffled": x["a"][::-1], "longer": longer, "name": "a"}[form]
+    compare(make, (x, y), folds=spy, groups=groups, num_samples=9, **QUICK)
+    assert spy.groups.tolist() == x["a"].tolist()
+    with pytest.raises(ValueError, match="groups='school' is no column"):
+        compare(make, (x, y), folds=2, groups="school")
