@@ -7,6 +7,7 @@ from pyro_pac2m.diagnosis.diagnose import diagnose
 from pyro_pac2m.ensemble import AutoEnsemble
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes, PointwiseLoss
 from pyro_pac2m.messages import PAC2Warning
+from pyro_pac2m.mixture import AutoMixture
 from pyro_pac2m.scoring.evaluate import evaluate, log_likelihood
 from pyro_pac2m.scoring.predict import predict
 from pyro_pac2m.scoring.to_arviz import to_arviz
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AutoEnsemble",
+    "AutoMixture",
     "PAC2Bayes",
     "PAC2Warning",
     "PACmBayes",

@@ -2,7 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyro
@@ -72,6 +74,36 @@ def on_known_sites(guide: Any) -> Any:
     restricted = object.__new__(type(guide))
     vars(restricted).update(vars(guide), _model=(pyro.poutine.block(guide.model, is_new),))
     return restricted
+
+
+def copy_of_autoguide(guide: Any) -> Any:
+    """It shares the model. A deep copy alone would take the model from both guides."""
+    parts = [part for part in guide.modules() if "_model" in vars(part)]
+    links = [{"_model": part._model, "master": part.master} for part in parts]
+    copies: dict[int, Any] = {}
+    try:
+        twin = copy.deepcopy(guide, copies)
+    finally:
+        for part, own in zip(parts, links, strict=True):
+            vars(part).update(own)
+    for part, own in zip(parts, links, strict=True):
+        master = own["master"] and weakref.ref(copies[id(own["master"]())])
+        vars(copies[id(part)]).update(own, master=master)
+    return twin
+
+
+@contextmanager
+def without_sites(guide: Any, names: Collection[str]) -> Iterator[None]:
+    """An autoguide, or each in a list of them, does not see these sites while it is set up."""
+    parts = [part for part in guide.modules() if "_model" in vars(part)] if names else []
+    models = [part._model for part in parts]
+    try:
+        for part in parts:
+            vars(part)["_model"] = (pyro.poutine.block(part.model, hide=list(names)),)
+        yield
+    finally:
+        for part, model in zip(parts, models, strict=True):
+            vars(part)["_model"] = model
 
 
 def widen_plate(message: Any, indices: Tensor) -> None:

@@ -16,11 +16,12 @@ from pyro_pac2m.comparison.folds import Split
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
+from pyro_pac2m.data.rows import longest
 from pyro_pac2m.isolation.random_state import Seeded
-from pyro_pac2m.scoring.locate import Located, locate
-from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.scoring.plan import Located, Plan
+from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.row_latents import TrainingLatents
-from pyro_pac2m.scoring.stream import Function
+from pyro_pac2m.scoring.stream import Function, planned
 from pyro_pac2m.structure.program import Call, Program, params_in
 
 Make = Callable[[], tuple[Function, Function]]
@@ -42,9 +43,8 @@ def checked_folds(
     """The folds to run. ``is_whole`` says that each row must give its points in some fold."""
     for make in makes.values():
         _check_fresh(make, splits[0].train, seed)
-    request = replace(
-        request, has_new_rows=splits[0].table is not None, may_lack_names=len(makes) > 1
-    )
+    rows = Rows.UNKNOWN if splits[0].table is None else Rows.NEW
+    request = replace(request, rows=rows, may_lack_names=len(makes) > 1)
     try:
         folds = [_fold(makes, split, request, seed) for split in splits]
     except TrainingLatents as error:
@@ -66,9 +66,19 @@ def observed_values(make: Make, batches: Batches, request: Request) -> np.ndarra
     """The value that the model observes in each row, if it observes just one."""
     with _started(make, batches, 0) as (model, guide, _):
         call = Call(model, guide, *batches.first(0))
-        count = max((len(tensor) for tensor in call.tensors() if tensor.dim()), default=0)
-        found = locate(call, replace(request, is_training_data=True, may_lack_names=True), count)
-    return found.values.numpy() if found.values is not None and found.num_points == count else None
+        request = replace(request, rows=Rows.TRAINING, may_lack_names=True)
+        plan, found = _located(call, request, longest(call[2:]))
+    is_one_each = found.rows is not None and len(found.is_counted) == plan.num_rows
+    if found.values is None or not (is_one_each or found.num_points == plan.num_rows):
+        return None
+    in_order = found.first_row.argsort() if is_one_each else slice(None)
+    return found.values[0][in_order].nan_to_num(neginf=torch.nan).numpy()
+
+
+def _located(call: Call, request: Request, num_rows: int | None) -> tuple[Plan, Located]:
+    plan, _ = planned(call, replace(request, locates=True, num_rows=num_rows, replicates=False))
+    assert plan.located is not None
+    return plan, plan.located
 
 
 def start(make: Make, batch: Batch) -> tuple[Function, Function, dict[torch.Tensor, str]]:
@@ -117,11 +127,14 @@ def _check_fresh(make: Make, train: Batches, seed: int) -> None:
 def _fold(makes: Mapping[Any, Make], split: Split, request: Request, seed: int) -> Fold:
     num_rows = None if split.test_rows is None else len(split.test_rows)
     found: dict[Any, Located] = {}
+    unknown = set(request.from_prior)
     for name, make in makes.items():
         with _started(make, split.train, seed) as (model, guide, _), advising(model, split.test):
-            found[name] = locate(Call(model, guide, *split.test.first(seed)), request, num_rows)
+            call = Call(model, guide, *split.test.in_order().first(seed))
+            plan, found[name] = _located(call, request, num_rows)
+        unknown &= plan.unknown_names
     (first_name, first), *others = found.items()
-    if unknown := first.unknown_names.intersection(*(other.unknown_names for _, other in others)):
+    if unknown:
         raise ValueError(
             f"from_prior names '{min(unknown)}', but none of the models has such a latent. Give "
             "the name of its pyro.sample statement."
@@ -141,9 +154,10 @@ def _difference(first: Located, second: Located) -> str | None:
         return f"{first.num_points} against {second.num_points}"
     if first.rows and second.rows and not torch.equal(first.rows[0], second.rows[0]):
         return "they are of other rows"
-    has_values = first.values is not None and second.values is not None
-    if has_values and not torch.allclose(first.values, second.values):  # type: ignore[arg-type]
-        return "they observe other values"
+    if first.values and second.values:
+        pairs = zip(first.values, second.values, strict=True)
+        if not all(a.shape == b.shape and torch.allclose(a, b) for a, b in pairs):
+            return "they observe other values"
     return None
 
 
@@ -170,7 +184,7 @@ def _check_parts(make: Make, split: Split, request: Request, seed: int, is_whole
     both = split.table.take(np.sort(np.concatenate([split.train_rows, split.test_rows])))
     with _started(make, split.train, seed) as (model, guide, _):
         calls = (Call(model, guide, *part.first(seed)) for part in (split.train, split.test, both))
-        kept, held, total = (locate(call, request, None).num_points for call in calls)
+        kept, held, total = (_located(call, request, None)[1].num_points for call in calls)
     if held + kept > total or (is_whole and held + kept < total):
         raise ValueError(
             f"folds splits the longest arrays by row, which leaves {kept} points to train "

@@ -2,8 +2,11 @@
 
 import array
 import io
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import cache
 from operator import attrgetter, is_
 from typing import Any
 
@@ -18,7 +21,6 @@ from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import NotCompilable
 from pyro_pac2m.structure.program import Call, params_in
 
-_READS_FILES = {"open", "load", "loadtxt", "read_text", "read_bytes", "read_csv", "read"}
 _OPAQUE = (bytearray, array.array, memoryview, io.IOBase, Iterator)
 _requires_grad = attrgetter("requires_grad")
 
@@ -31,7 +33,7 @@ class Watch:
         with sandbox(call), poutine.trace(param_only=True) as params:
             run()
             before = Snapshot(Reachable(roots))
-            run()
+            _refuse_files(run)
             rewritten = before.changed()
             _refuse_python_effects(before, rewritten)
         #: The unconstrained parameters that a run uses, by name.
@@ -74,12 +76,38 @@ def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
+class _Opened(threading.local):
+    files: list[Any] | None = None
+
+
+@cache
+def _opened() -> _Opened:
+    """Python reports every file that is opened, by whatever function, to a hook that stays."""
+    opened = _Opened()
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and opened.files is not None:
+            opened.files.append(arguments[0])
+
+    sys.addaudithook(hook)
+    return opened
+
+
+def _refuse_files(run: Callable[[], Any]) -> None:
+    """This is the second run, so what the first has imported does not count."""
+    files = _opened().files = []
+    try:
+        run()
+    finally:
+        _opened().files = None
+    if files:
+        raise NotCompilable(f"the model opens {files[0]!r}, and a file cannot be watched")
+
+
 def _refuse_hidden_state(reachable: Reachable, arguments: list[Any]) -> None:
     """Where a change could not be seen, a graph would go stale without a word."""
     if not reachable.is_complete:
         raise NotCompilable("the model holds too many Python objects to watch them all")
-    if reads := reachable.names & _READS_FILES:
-        raise NotCompilable(f"the model calls {min(reads)}(), and a file cannot be watched")
     named = [(f"'{s.key}'", s.value) for s in reachable.slots if s.key in reachable.names]
     for name, value in named + [("an argument", argument) for argument in arguments]:
         if any(map(_is_opaque, Reachable([value]).objects if _is_data(value) else [value])):
@@ -97,8 +125,8 @@ def _is_opaque(value: Any) -> bool:
     """Whether it has state that no walk through Python's objects finds."""
     if isinstance(value, dict | list | tuple | deque) and not has_slots(value):
         return not all(isinstance(item, (*SCALARS, Tensor)) for item in _items(value))
-    is_frame = type(value).__module__.partition(".")[0] in ("pandas", "polars", "xarray", "scipy")
-    return is_frame or isinstance(value, _OPAQUE)
+    is_frame = hasattr(type(value), "__array__") and not isinstance(value, Tensor | np.ndarray)
+    return (is_frame and not isinstance(value, SCALARS)) or isinstance(value, _OPAQUE)
 
 
 def _refuse_python_effects(before: Snapshot, rewritten: list[Slot]) -> None:

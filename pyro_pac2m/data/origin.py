@@ -1,69 +1,97 @@
 """What a guide was trained on, as far as later data must be matched against it."""
 
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from pyro_pac2m.containers import arrays_in, digest, map_arrays
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.tensors import tensors_in
+from pyro_pac2m.data.conversion import Batch
+from pyro_pac2m.data.rows import joined, longest
+from pyro_pac2m.tensors import leaves_in, tensors_in
 
-#: Plain data: ``convert``, the frames' ``columns``, and the tensors' ``digests``.
+#: Plain data: ``convert``, the frames' ``columns``, and the ``hashes`` of the data, if known.
 Origin = dict[str, Any]
-_ELEMENTS = 4096
-_of_guide: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
+_ATTRIBUTE = "_pac2m_origin"
 
 
 def origin_of(batches: Batches) -> Origin:
     """Call this once the batches have been read."""
-    digests = digests_of(batches.single) if batches.single else set()
-    return {"convert": batches.convert, "columns": dict(batches.columns), "digests": digests}
+    origin = {"convert": batches.convert, "columns": dict(batches.columns), "hashes": None}
+    with suppress(TypeError):  # a source need not know its length
+        if only := batches.single or (len(batches.source) == 1 and batches.first(0)):
+            return origin | {"hashes": _hashes(only), "rows": longest(only)}
+    return origin
 
 
 def remember(guide: Any, origin: Origin) -> None:
-    """So that the functions that get only a guide can match their data too."""
-    with suppress(TypeError):  # not every callable can be referred to weakly
-        _of_guide[getattr(guide, "__self__", guide)] = origin
+    """The guide carries it, so that functions and pickles that get only a guide know it too."""
+    with suppress(TypeError):  # not every callable has attributes
+        vars(getattr(guide, "__self__", guide))[_ATTRIBUTE] = origin
 
 
 def recall(guide: Any) -> Origin | None:
     """The origin of the guide's last fit, if there was one."""
-    with suppress(TypeError):
-        return _of_guide.get(getattr(guide, "__self__", guide))
-    return None
+    return getattr(getattr(guide, "__self__", guide), "__dict__", {}).get(_ATTRIBUTE)
 
 
 def batches_for(guide: Any, data: Any, convert: bool, name: str = "data") -> Batches:
-    """The data, with their columns in the order of the guide's last fit.
+    """The data, in order, and with their columns in the order of the guide's last fit.
 
     Other columns are no error here, since the guide may have been trained again by other means.
     """
     if isinstance(data, Batches):
-        return data
+        return data.in_order()
     known = (recall(guide) or {}).get("columns", {})
-    return Batches(data, name, convert, {f"trained {key}": names for key, names in known.items()})
+    columns: Any = {f"trained {key}": names for key, names in known.items()}
+    return Batches(data, name, convert, columns).in_order()
 
 
-def is_training_data(batches: Batches, origin: Origin | None) -> bool:
-    """Whether every tensor among the data is one that the fit had."""
-    if origin is None or batches.single is None:
-        return False
-    return origin["digests"] is None or digests_of(batches.single) <= origin["digests"]
+def was_trained_on(batch: Batch, origin: Origin | None) -> bool | None:
+    """Whether the fit had every array of the batch. None if that is not known."""
+    if origin and origin.get("digests"):  # of a fit in format 2, which kept no more
+        dense = (tensor for tensor in tensors_in(batch) if tensor.layout is torch.strided)
+        return set(map(_checksum, dense)) <= origin["digests"]
+    known = (origin or {}).get("hashes")
+    if known is None or (found := _hashes(batch)) is None:
+        return None
+    return found <= known and bool(found or not known)
 
 
-def is_other_data(batches: Batches, origin: Origin | None) -> bool:
-    """Whether the fit is known not to have had these data. Its batches leave no digests."""
-    return bool(origin and origin["digests"]) and not is_training_data(batches, origin)
+def as_training_call(batches: Batches, origin: Origin | None) -> Batch | None:
+    """The data as one call, if they are the training data, however they are batched."""
+    whole = batches.single
+    if whole is None and origin and origin.get("hashes"):
+        whole = joined(batches, origin["rows"])
+    return whole if whole and was_trained_on(whole, origin) else None
 
 
-def digests_of(value: Any) -> set[tuple[Any, ...]]:
-    """For each dense tensor, its shape and a checksum of evenly spaced elements."""
-    return {_digest(tensor) for tensor in tensors_in(value) if tensor.layout is torch.strided}
+def are_the_same(first: Batch, second: Batch) -> bool:
+    """Whether the calls have the same arguments, but for those that the first leaves out."""
+    ours, theirs = (_digests([*arrays_in(b), *_other_values(b)]) for b in (first, second))
+    return ours is not None and theirs is not None and ours <= theirs and len(ours) > 0
 
 
-def _digest(tensor: Tensor) -> tuple[Any, ...]:
-    elements = tensor.detach().flatten()[:: tensor.numel() // _ELEMENTS + 1]
+def _hashes(batch: Batch) -> set[str] | None:
+    """Numbers such as a batch size are settings, unless the call has nothing else."""
+    values = _other_values(batch)
+    held = [*arrays_in(batch), *(v for v in values if not isinstance(v, int | float | str))]
+    return _digests(held or values)
+
+
+def _other_values(batch: Batch) -> list[Any]:
+    return [leaf for leaf in leaves_in(map_arrays(lambda _: None, batch)) if leaf is not None]
+
+
+def _digests(values: Iterable[Any]) -> set[str] | None:
+    found = set(map(digest, values))
+    return None if None in found else set(filter(None, found))
+
+
+def _checksum(tensor: Tensor) -> tuple[Any, ...]:
+    elements = tensor.detach().flatten()[:: tensor.numel() // 4096 + 1]
     return (*tensor.shape, zlib.crc32(elements.cpu().double().numpy().tobytes()))

@@ -1,6 +1,6 @@
 """The diagnosis of a trained guide."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,25 +10,21 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m._internals.interrupts import Restoring
-from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.diagnosis import expansion, verdict
 from pyro_pac2m.diagnosis.gains import gains
+from pyro_pac2m.diagnosis.joining import as_one_call
 from pyro_pac2m.diagnosis.result import Diagnosis
-from pyro_pac2m.diagnosis.surface import CannotApply, Distributions, Surface
+from pyro_pac2m.diagnosis.surface import CannotApply, Surface
 from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import first_line
 from pyro_pac2m.scoring.calibration import curve
-from pyro_pac2m.scoring.evaluate import score
-from pyro_pac2m.scoring.layout import layout_of
-from pyro_pac2m.scoring.locate import locate
-from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.scoring.stream import Function, Stream
+from pyro_pac2m.scoring.evaluate import scored
+from pyro_pac2m.scoring.request import Request, Rows
+from pyro_pac2m.scoring.stream import Function, Stream, planned
 from pyro_pac2m.scoring.values import Values
-from pyro_pac2m.structure.analysis import record
-from pyro_pac2m.structure.program import Call
-from pyro_pac2m.structure.roles import Role
+from pyro_pac2m.structure.labels import check_labelled_sites
 from pyro_pac2m.structure.sites import Kind
 
 _COLUMNS = ["gain", "spread", "p_value"]
@@ -50,6 +46,7 @@ def diagnose(
     data_plates: Iterable[str] | None = None,
     data_sites: Iterable[str] | None = None,
     convert: bool = True,
+    labels: Mapping[str, Any] | None = None,
 ) -> Diagnosis:
     """Test whether some latent wants to vary from point to point, as a second-order loss lets it.
 
@@ -59,27 +56,31 @@ def diagnose(
     :param num_samples: The draws for the worst points and the calibration.
     :param converged: Whether the training had converged, if you know. The verdict also says if
         the guide's centre lies far from the best one.
+    :param labels: Names for the elements of sites, such as ``{"weight": frame.columns}``.
 
     The other arguments are those of :func:`log_likelihood`.
     """
-    request = Request.of("prior", data_plates, data_sites, None, is_training_data=True)
+    request = Request.of("prior", data_plates, data_sites, None, rows=Rows.TRAINING, locates=True)
     batches = batches_for(guide, data, convert).fixed()
     with Restoring(), Seeded(seed):
-        evaluation = score(model, guide, batches, num_samples, request, None)
+        whole = as_one_call(model, guide, batches, request)
+        stream = Stream(model, guide, whole, num_samples, request)
+        check_labelled_sites(labels, stream.plan.supports)
+        evaluation = scored(stream)
         scores = evaluation.pointwise.cpu().double()
         findings = verdict.Findings(len(scores), converged)
         try:
-            if len(scores) < _LEAST_POINTS:
+            if len(scores) < _LEAST_POINTS and not stream.plan.weighted:
                 raise CannotApply(
                     f"the data form {len(scores)} points, and it needs {_LEAST_POINTS}"
                 )
-            surface = _surface(model, guide, batches, replace(request, replicates=False), findings)
+            draws = _guide_draws(stream, findings)
             with sandbox([model, guide]), torch.enable_grad():
-                table, outliers = _test(surface, findings)
+                table, outliers = _test(Surface(stream, draws), findings, labels)
         except (CannotApply, NotImplementedError) as error:
             findings.obstacle = first_line(error)
             table, outliers = pd.DataFrame(columns=_COLUMNS, dtype=float), _outliers(scores)
-        worst = _worst_points(model, guide, batches, request, scores, outliers)
+        worst = _worst_points(stream, scores, outliers)
     if batches.is_shuffled:
         worst = worst.rename_axis("shuffled row")
     findings.outliers = worst.index[worst["is_outlier"]]
@@ -87,37 +88,35 @@ def diagnose(
     return Diagnosis(table, findings.suspects, worst, text, curve(evaluation.sums))
 
 
-def _surface(
-    model: Function, guide: Function, batches: Batches, request: Request, findings: verdict.Findings
-) -> Surface:
-    first = batches.like(batches.first(0))
-    stream = Stream(model, guide, first, _CENTRE_DRAWS, replace(request, predicts=True))
-    call, seen = Call(model, guide, *batches.first(0)), Distributions()
-    program = replace(
-        stream.survey.program, tracer=replace(stream.survey.recipe, weighs_guide=True)
-    )
-    with sandbox(call), seen:
-        run, description, _ = record(program, call)
-    guided = {site.name for site in run.sites if site.in_guide}
-    layout = layout_of([site for site in run.sites if not site.in_guide], 1, description, request)
-    for placement in (p for p in layout.placements if p.site.kind is Kind.LATENT):
-        name = placement.site.name
-        is_summed = name not in guided and seen.supports[name].is_discrete
-        if placement.role is Role.LOCAL and not is_summed:
+def _guide_draws(stream: Stream, findings: verdict.Findings) -> dict[str, Tensor]:
+    plan = stream.plan
+    for name in sorted(plan.local):
+        if name in plan.guided or not getattr(plan.supports[name], "is_discrete", False):
             raise CannotApply(f"'{name}' already varies from point to point")
-    data = [p.site.name for p in layout.placements if p.role is Role.DATA]
-    findings.families = {seen.families.get(name, "") for name in data}
-    stream.feed(values := Values(stream, lambda s: s.extras if s.kind is Kind.LATENT else {}))
-    draws = {name: value for (_, name), value in values.result().items() if name in guided}
-    return Surface(model, batches, request, draws, seen.supports)
+    findings.families = {plan.families[name] for name in plan.data}
+    findings.weighted = min(plan.weighted, default=None)
+    first = stream.batches.like(stream.batches.first(0))
+    request = replace(stream.request, predicts=True, replicates=False, locates=False)
+    centre = Stream(*stream.pair, first, _CENTRE_DRAWS, request)
+    centre.feed(values := Values(centre, lambda s: s.extras if s.kind is Kind.LATENT else {}))
+    return {name: value for (name, _), value in values.result().items() if name in plan.guided}
 
 
-def _test(surface: Surface, findings: verdict.Findings) -> tuple[pd.DataFrame, Tensor]:
+def _test(
+    surface: Surface, findings: verdict.Findings, labels: Mapping[str, Any] | None
+) -> tuple[pd.DataFrame, Tensor]:
     """The table, and which points are outliers."""
+    weights = surface.weights
+    findings.num_points = round(float(weights.sum()))
+    if findings.num_points < _LEAST_POINTS or (findings.weighted and weights.frac().any()):
+        raise CannotApply(
+            f"the scale of '{findings.weighted}' does not count {_LEAST_POINTS} or more whole rows "
+            "(without poutine.scale, each point counts once)"
+        )
     twins = [part[2] for part in surface.parts(surface.centre.expand(2, -1), 2)]
     if not all(torch.allclose(first, second, equal_nan=True) for first, second in twins):
         raise CannotApply("the likelihood is random even for fixed latents, as under dropout")
-    candidates, directions = expansion.candidates_of(surface)
+    candidates, directions = expansion.candidates_of(surface, labels)
     start = expansion.first_expansion(surface, directions)
     # A difference of two large numbers is a multiple of their last digit.
     if ((16 * start.log_lik).frac().eq(0) & start.log_lik.ne(0)).double().mean() > 0.5:
@@ -136,7 +135,7 @@ def _test(surface: Surface, findings: verdict.Findings) -> tuple[pd.DataFrame, T
     findings.centre_gap, findings.num_free = base.value - start.value, int(is_free.sum())
 
     gain, spread = gains(surface, directions, is_free, base, candidates)
-    p_value = _p_values(base, candidates, gain)
+    p_value = _p_values(base, candidates, gain, weights)
     columns = dict(zip(_COLUMNS, (gain.numpy(), spread.numpy(), p_value.numpy()), strict=True))
     table = pd.DataFrame(columns, index=[candidate.label for candidate in candidates])
     table = table.sort_values("gain", ascending=False, kind="stable")
@@ -146,14 +145,14 @@ def _test(surface: Surface, findings: verdict.Findings) -> tuple[pd.DataFrame, T
 
     outliers = _outliers(base.log_lik)
     if outliers.any():
-        rest = expansion.refitted(surface, directions, is_free, base, ~outliers)
-        smallest = expansion.p_values(rest, candidates, ~outliers).min()
+        rest = expansion.refitted(surface, directions, is_free, base, weights * ~outliers)
+        smallest = expansion.p_values(rest, candidates, weights * ~outliers).min()
         findings.rest_fits = bool(smallest * len(candidates) >= _LEVEL)
     return table, outliers
 
 
 def _p_values(
-    base: expansion.Expansion, candidates: list[expansion.Candidate], gain: Tensor
+    base: expansion.Expansion, candidates: list[expansion.Candidate], gain: Tensor, weights: Tensor
 ) -> Tensor:
     """Corrected for the number of candidates.
 
@@ -162,7 +161,7 @@ def _p_values(
     large site's gain is too rough for it, so that gets the better of the two.
     """
     of_gains = torch.special.erfc(gain.sqrt()) / 2
-    of_both = 2 * of_gains.minimum(expansion.p_values(base, candidates))
+    of_both = 2 * of_gains.minimum(expansion.p_values(base, candidates, weights))
     is_large = torch.tensor([candidate.is_large for candidate in candidates], device="cpu")
     return (len(gain) * of_both.where(is_large & (gain > 1), of_gains)).clamp(max=1)
 
@@ -173,24 +172,15 @@ def _outliers(scores: Tensor) -> Tensor:
     return scores.isinf() | (depth > max(_OUTLIER_NATS, _OUTLIER_FACTOR * usual))
 
 
-def _worst_points(
-    model: Function,
-    guide: Function,
-    batches: Batches,
-    request: Request,
-    scores: Tensor,
-    outliers: Tensor,
-) -> pd.DataFrame:
+def _worst_points(stream: Stream, scores: Tensor, outliers: Tensor) -> pd.DataFrame:
     rows, offset, unit = [], 0, "row"
-    for batch in batches:
-        call = Call(model, guide, *batch)
-        count = max((len(tensor) for tensor in call.tensors() if tensor.dim()), default=0)
-        located = locate(call, request, count)
-        rows.append(
-            offset + (located.rows[0] if located.rows else torch.arange(located.num_points))
-        )
-        offset += count if located.rows else located.num_points
-        unit = unit if located.rows else "point"
+    for number, call in enumerate(stream.calls()):
+        plan = planned(call, stream.request)[0] if number else stream.plan
+        assert plan.located is not None
+        found, count = plan.located.rows, plan.located.num_points
+        rows.append(offset + (found[0] if found else torch.arange(count, device="cpu")))
+        offset += plan.num_rows if found else count
+        unit = unit if found else "point"
     index = torch.cat(rows).numpy() if sum(map(len, rows)) == len(scores) else None
     table = pd.DataFrame({"score": scores.numpy(), "is_outlier": outliers.numpy()}, index=index)
     table = table.rename_axis(unit).sort_values(["is_outlier", "score"], ascending=[False, True])

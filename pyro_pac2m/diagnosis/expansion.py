@@ -6,14 +6,17 @@ If an element varied with a small variance s², a point's log-likelihood would r
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import groupby, product
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Transform
 
 from pyro_pac2m.diagnosis.surface import CannotApply, Surface
+from pyro_pac2m.structure.labels import element_labels
 
 #: A site with more elements is tested as a whole, and so are the largest while the rest have more
 #: than the second number together.
@@ -54,7 +57,9 @@ class Expansion:
     units: Tensor
 
 
-def candidates_of(surface: Surface) -> tuple[list[Candidate], Tensor]:
+def candidates_of(
+    surface: Surface, labels: Mapping[str, Any] | None
+) -> tuple[list[Candidate], Tensor]:
     """The candidates, and ``[directions, elements]``: one for each element, or a few at random."""
     small = sorted(
         (x for x in surface.latents if x.shape.numel() <= MAX_SITE), key=lambda x: x.shape.numel()
@@ -73,17 +78,15 @@ def candidates_of(surface: Surface) -> tuple[list[Candidate], Tensor]:
             own = slice(count, len(directions))
             candidates.append(Candidate(latent.name, latent.name, latent.span, own, is_large=True))
             continue
-        for offset, index in enumerate(
-            product(*(range(size) for size in latent.shape if size > 1))
-        ):
-            label = f"{latent.name}[{', '.join(map(str, index))}]" if index else latent.name
-            if not _is_elementwise(latent.transform):
+        is_elementwise = _is_elementwise(latent.transform)
+        names = element_labels(latent.name, latent.shape, labels if is_elementwise else None)
+        for offset, label in enumerate(names):
+            if not is_elementwise:
                 label = f"{latent.name} (unconstrained coordinate {offset})"
             span, rows_ = (slice(first + offset, first + offset + 1) for first in (start, count))
             candidates.append(Candidate(label, latent.name, span, rows_))
-            directions.append(
-                torch.zeros_like(surface.centre).index_fill(0, torch.tensor(span.start), 1)
-            )
+            directions.append(torch.zeros_like(surface.centre))
+            directions[-1][span] = 1
     return candidates, torch.stack(directions)
 
 
@@ -115,13 +118,15 @@ def expand(
     steps: Tensor,
     counts: Tensor | None = None,
 ) -> Expansion:
-    """From the particles ``centre ± steps · directions``. ``counts`` leaves points out."""
+    """From the particles ``centre ± steps · directions``. ``counts`` weighs the points."""
+    counts = surface.weights if counts is None else counts
     moves = steps[:, None].to(centre) * directions
     table = torch.cat([centre[None], centre + moves, centre - moves]).requires_grad_()
     totals, gradients = torch.zeros(len(table), device="cpu").double(), torch.zeros_like(table)
     blocks: dict[int, list[Tensor]] = {}
     for rows, points, log_lik, log_prior in surface.parts(table):
-        total = log_prior + (log_lik if counts is None else log_lik[:, counts[points]]).sum(1)
+        own = counts[points].to(log_lik)
+        total = log_prior + (log_lik.where(own > 0, 0.0) * own).sum(1)
         gradients += torch.autograd.grad(total.sum(), table)[0]
         totals[rows] += total.detach().cpu()
         blocks.setdefault(points.start, []).append(log_lik.detach().cpu())
@@ -133,11 +138,11 @@ def expand(
     along, step = (gradients @ directions.T).cpu().double(), steps[:, None]
     hessian = torch.sub(*along[1:].chunk(2)) / (2 * step)
     change = torch.sub(*log_lik[1:].double().chunk(2)).nan_to_num(0.0, 50.0, -50.0) / (2 * step)
-    readers = (change != 0).sum(1)
+    readers, squares = (change != 0).double() @ surface.weights, change.square() @ surface.weights
     return Expansion(
         *(centre, log_lik[0].double(), float(totals[0])),
         *((up - down) / (2 * step), (up + down) / step.square()),
-        *(along[0], (hessian + hessian.T) / 2, (readers / change.square().sum(1)).sqrt()),
+        *(along[0], (hessian + hessian.T) / 2, (readers / squares).sqrt()),
     )
 
 
@@ -194,21 +199,25 @@ def whitening(expansion: Expansion, is_free: Tensor) -> Tensor:
     return white
 
 
-def p_values(
-    expansion: Expansion, candidates: list[Candidate], counts: Tensor | None = None
-) -> Tensor:
+def p_values(expansion: Expansion, candidates: list[Candidate], counts: Tensor) -> Tensor:
     """One-sided, for each candidate alone.
 
     What the slopes explain is taken out first, since refitting the centre would absorb it: a
     varying intercept is only more noise.
     """
-    kept = slice(None) if counts is None else counts
+    kept = counts > 0
     slopes = expansion.slopes[expansion.units.isfinite()].T[kept]
     seconds = torch.stack([expansion.seconds[c.rows].mean(0) for c in candidates], 1)[kept]
-    slopes = slopes / slopes.std(0).clamp(min=1e-300)
-    fitted = torch.linalg.lstsq(
-        slopes - slopes.mean(0), seconds - seconds.mean(0), 1e-6, driver="gelsd"
-    )
-    spread, mean = torch.std_mean(seconds - slopes @ fitted.solution, 0)
-    t = mean / spread * math.sqrt(max(0, len(seconds) - slopes.shape[1] - 1))
-    return torch.special.ndtr(-t).where(spread > 1e-3 * seconds.std(0), 1.0)
+    total = float(counts.sum())
+    shares = counts[kept, None] / total
+
+    def centred(table: Tensor) -> Tensor:
+        """Its columns' norms are their standard deviations."""
+        return (table - (shares * table).sum(0)) * shares.sqrt()
+
+    slopes = slopes / centred(slopes).norm(dim=0).clamp(min=1e-300)
+    fitted = torch.linalg.lstsq(centred(slopes), centred(seconds), 1e-6, driver="gelsd")
+    rest = seconds - slopes @ fitted.solution
+    spread = centred(rest).norm(dim=0) * math.sqrt(total / (total - 1))
+    t = (shares * rest).sum(0) / spread * math.sqrt(max(0, total - slopes.shape[1] - 1))
+    return torch.special.ndtr(-t).where(spread > 1e-3 * centred(seconds).norm(dim=0), 1.0)

@@ -33,7 +33,7 @@ def gains(
     moves = whitening(base, is_free).T.to(centre) @ directions
     start = torch.stack([_first_spread(base, candidate) for candidate in candidates]).to(centre)
     # The centre may move by a standard error or by a whole unit, which is about √N of those.
-    reach = math.sqrt(len(base.log_lik))
+    reach = math.sqrt(surface.weights.sum())
     shifts, stretches = centre.new_zeros(count, len(moves)), centre.new_zeros(count, 1, 1)
     optimiser = torch.optim.Rprop(
         [
@@ -67,10 +67,11 @@ def _mixtures(surface: Surface, table: Tensor, log_weights: Tensor) -> tuple[Ten
     """Each candidate's log posterior density with its nodes mixed, and the table's gradient."""
     values = torch.zeros(len(log_weights), dtype=torch.float64, device="cpu")
     gradient = torch.zeros_like(table)
-    for rows, _, log_lik, log_prior in surface.parts(table, _NODES):
+    for rows, points, log_lik, log_prior in surface.parts(table, _NODES):
         own = slice(rows.start // _NODES, rows.stop // _NODES)
         mixed = (log_lik.unflatten(0, (-1, _NODES)) + log_weights[own, :, None]).logsumexp(1)
-        total = mixed.sum(1) + log_prior[_NODES // 2 :: _NODES]  # the middle node is the centre
+        total = (mixed * surface.weights[points].to(mixed)).sum(1)
+        total = total + log_prior[_NODES // 2 :: _NODES]  # the middle node is the centre
         gradient += torch.autograd.grad(total.sum(), table)[0]
         values[own] += total.detach().cpu()
     return values, gradient

@@ -7,6 +7,10 @@ import pandas as pd
 from pyro_pac2m.messages import listed
 
 _ROBUST = "PACmBayes(elbo_weight=0.1, robustness=0.03)"
+_TIME = (
+    "The test does not look for correlation between rows, so if they are in time order, check the "
+    "residuals for that first."
+)
 _WIDER = {
     "Poisson": "NegativeBinomial",
     "Binomial": "BetaBinomial",
@@ -30,6 +34,8 @@ class Findings:
     outliers: pd.Index = field(default_factory=lambda: pd.Index([]))
     #: Whether the other points pass the test, once the outliers are left out.
     rest_fits: bool = False
+    #: A site whose scale counts its points more than once.
+    weighted: str | None = None
     has_whole_sites: bool = False
     #: The nats by which the best centre beats the guide's, and how many elements were refitted.
     centre_gap: float = 0.0
@@ -42,7 +48,7 @@ class Findings:
                 f"The test cannot apply, because {self.obstacle}. To learn whether another loss "
                 "helps, run compare."
             )
-        return " ".join(filter(None, [*self._finding(table), self._caveat()]))
+        return " ".join(filter(None, [*self._finding(table), _TIME, self._caveat()]))
 
     def _finding(self, table: pd.DataFrame) -> list[str]:
         family = min(self.families) if len(self.families) == 1 else None
@@ -59,8 +65,8 @@ class Findings:
             return [
                 f"In {self.num_points} points, no latent stands out as wanting to vary from point "
                 "to point.",
-                "A second-order loss is then unlikely to gain much, though the model may still be "
-                "wrong in other ways, such as a missing feature.",
+                "The test looks for extra spread only. With several modes, skew or a missing "
+                "feature, another loss or guide may still gain much, which compare would show.",
             ]
         name, (gain, spread, _) = self.suspects[0], table.to_numpy()[0]
         advice = "Try PACmBayes(elbo_weight=0.1)"

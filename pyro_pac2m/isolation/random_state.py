@@ -62,8 +62,7 @@ class PrivateStream(Scope, DispatchMode):
 
     def __init__(self, start: TorchState | int | None = None) -> None:
         DispatchMode.__init__(self)
-        self._start = TorchState() if start is None else start
-        self._generators: dict[torch.device, torch.Generator] = {}
+        self.reseed(TorchState() if start is None else start)
 
     def __enter__(self) -> Any:
         Scope.__enter__(self)
@@ -73,9 +72,10 @@ class PrivateStream(Scope, DispatchMode):
         DispatchMode.__exit__(self, *exception)
         Scope.__exit__(self)
 
-    def reseed(self, seed: int) -> None:
-        """Start again from ``seed``."""
-        self._start, self._generators = seed, {}
+    def reseed(self, start: TorchState | dict[torch.device, Tensor] | int) -> None:
+        """Start again from a seed, a state, or a state's ``states``."""
+        self._start = start.states if isinstance(start, TorchState) else start
+        self._generators: dict[torch.device, torch.Generator] = {}
 
     def generator(self, device: torch.device) -> torch.Generator:
         """The generator for tensors on ``device``."""
@@ -84,7 +84,7 @@ class PrivateStream(Scope, DispatchMode):
             if isinstance(self._start, int):
                 generator.manual_seed(self._start)
             else:
-                generator.set_state(self._start.states.get(device, generator.get_state()))
+                generator.set_state(self._start.get(device, generator.get_state()))
         return self._generators[device]
 
     def perform(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -117,11 +117,16 @@ class Seeded(Scope):
         self._seed = None if seed is None else checked_count("seed", seed, least=0) % 2**32
         self._own: tuple[TorchState, OtherState] | tuple[()] = ()
         self._outer: tuple[TorchState, OtherState] | tuple[()] = ()
+        self._pending: int | None = None
 
     def begin(self) -> None:
         if self._seed is None:
             return
-        self._outer = TorchState(), OtherState()
+        self._outer, self._pending = (TorchState(), OtherState()), torch.initial_seed()
+        if unstarted := _unstarted_accelerator():
+            unstarted.manual_seed_all(self._seed)  # which waits for its start
+        else:
+            self._pending = None
         if not self._own:
             for device in _devices_in_use():
                 _set_global(device, torch.Generator(device).manual_seed(self._seed).get_state())
@@ -135,16 +140,23 @@ class Seeded(Scope):
             self._own = TorchState(), OtherState()
         for state in self._outer:
             state.restore()
+        if self._outer and self._pending is not None:  # as torch.manual_seed had left it
+            torch.get_device_module(_accelerator()).manual_seed_all(self._pending)
         self._outer = ()
 
 
 def _devices_in_use() -> list[torch.device]:
-    """An accelerator that has not started holds no tensor, and its pending seed must stay."""
+    """An accelerator that has not started holds no tensor, and asking for its state starts it."""
     accelerator = _accelerator()
-    module = accelerator and torch.get_device_module(accelerator)
-    if not (accelerator and getattr(module, "is_initialized", lambda: True)()):
+    if not accelerator or _unstarted_accelerator():
         return [_CPU]
-    return [_CPU, *(torch.device(accelerator.type, i) for i in range(module.device_count()))]
+    count = torch.get_device_module(accelerator).device_count()
+    return [_CPU, *(torch.device(accelerator.type, i) for i in range(count))]
+
+
+def _unstarted_accelerator() -> Any:
+    module = _accelerator() and torch.get_device_module(_accelerator())
+    return None if getattr(module, "is_initialized", lambda: True)() else module
 
 
 @cache

@@ -2,7 +2,10 @@
 
 import functools
 import logging
+import os
+import site
 import sys
+import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -19,11 +22,12 @@ from pyro.poutine import Trace
 
 _MAX_SLOTS = 50_000
 _MAX_ITEMS = 1_000
-# Their code holds none of a user's state, and a walk through it would cost more than a step.
-_LIBRARIES = {
-    *("torch", "pyro", "pyro_pac2m", "numpy", "scipy", "sklearn", "tqdm", "matplotlib"),
-    *("pandas", "polars", "pyarrow", "xarray", "anndata"),
-}
+_INSTALLED = tuple(
+    os.path.join(path, "")
+    for path in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+)
+# These are libraries even in a checkout of their own.
+_FRAMEWORKS = {"torch", "pyro", "pyro_pac2m", "builtins"}
 SCALARS = (bool, int, float, complex, str, bytes, np.generic, type(None))
 _OPAQUE = (
     *SCALARS,
@@ -91,7 +95,11 @@ class _Attributes(_View):
 
 
 class Reachable:
-    """The slots and the containers that ``roots`` lead to, without entering those to ``skip``."""
+    """The slots and the containers that ``roots`` lead to, without entering those to ``skip``.
+
+    The code of an installed library holds none of a user's state, and a walk through it would cost
+    more than a step. So only its objects are entered, unless the model itself comes from it.
+    """
 
     def __init__(self, roots: Iterable[Any], skip: Callable[[Slot], bool] | None = None) -> None:
         self.slots: list[Slot] = []
@@ -101,6 +109,7 @@ class Reachable:
         self.names: set[str] = set()
         seen: dict[int, Any] = {}
         pending = deque(roots)
+        self._own = set(_packages(list(pending))) - _FRAMEWORKS
         while pending and len(self.slots) < _MAX_SLOTS:
             item = pending.popleft()
             if _is_opaque(type(item)) or id(item) in seen:
@@ -110,17 +119,21 @@ class Reachable:
                 self.containers.append(item)
                 if not item:  # as most of a module's dicts are
                     continue
-            if isinstance(item, types.FunctionType) and not _is_library(item.__module__):
+            if isinstance(item, types.FunctionType) and self._is_users(item.__module__):
                 self.names |= _names(item.__code__) | set(item.__code__.co_freevars)
-            for slot in _slots(item):
+            for slot in _slots(item, self._is_users):
                 if skip and skip(slot):
                     self.skipped.append(slot)
                 else:
                     self.slots.append(slot)
                     pending.append(slot.value)
-            pending += _parts(item)
+            pending += _parts(item, self._is_users)
         self.is_complete = not pending
         self.objects = list(seen.values())
+
+    def _is_users(self, module: str | None) -> bool:
+        package = (module or "").partition(".")[0]
+        return package in self._own or not _is_installed(package)
 
 
 class Snapshot:
@@ -169,28 +182,43 @@ def has_slots(container: Any) -> bool:
     return not isinstance(container, set) and len(container) <= _MAX_ITEMS
 
 
-def _is_library(module: str | None) -> bool:
-    top = (module or "").partition(".")[0]
-    return top in _LIBRARIES or top in sys.stdlib_module_names
+@functools.cache
+def _is_installed(package: str) -> bool:
+    if package in _FRAMEWORKS or package in sys.stdlib_module_names:
+        return True
+    module = sys.modules.get(package)
+    path = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
+    return package != "__main__" and path.startswith(_INSTALLED)
 
 
-def _slots(item: Any) -> Iterator[Slot]:
+def _packages(root: Any) -> Iterator[str]:
+    """Those in which the models and guides among the roots were written."""
+    if isinstance(root, functools.partial):
+        root = [root.func, *root.args]
+    if isinstance(root, list | tuple):
+        for item in root[:4]:
+            yield from _packages(item)
+    elif callable(root):
+        yield (getattr(root, "__module__", None) or "").partition(".")[0]
+
+
+def _slots(item: Any, is_users: Callable[[Any], bool]) -> Iterator[Slot]:
     if isinstance(item, dict) and has_slots(item):
         yield from (Slot(item, key, value) for key, value in list(item.items()))
     elif isinstance(item, list | deque) and has_slots(item):
         yield from (Slot(item, key, value) for key, value in enumerate(list(item)))
-    elif isinstance(item, type) and not _is_library(item.__module__):
+    elif isinstance(item, type) and is_users(item.__module__):
         names = (name for name in vars(item) if name == "__call__" or not name.startswith("__"))
         yield from (Slot(_Class(item), name, vars(item)[name]) for name in names)
     elif isinstance(item, types.FunctionType):
         for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
             slot = Slot(_Cell(cell), name, None)
             yield slot._replace(value=slot.now())
-        if not _is_library(item.__globals__.get("__name__")):
+        if is_users(item.__globals__.get("__name__")):
             yield from _globals(item.__globals__, _names(item.__code__), depth=2)
     elif hasattr(type(item), "__slots__"):
         view = _Attributes(item)
-        for owner in (c for c in type(item).__mro__ if not _is_library(c.__module__)):
+        for owner in (c for c in type(item).__mro__ if is_users(c.__module__)):
             members = (n for n, v in vars(owner).items() if type(v) is types.MemberDescriptorType)
             yield from (Slot(view, name, view[name]) for name in members)
 
@@ -200,8 +228,13 @@ def _globals(namespace: dict[str, Any], names: set[str], depth: int) -> Iterator
         value = namespace[name]
         if not isinstance(value, types.ModuleType):
             yield Slot(namespace, name, value)
-        elif depth and value.__name__.partition(".")[0] not in _LIBRARIES:  # `config.beta`
+        elif depth and _may_hold_settings(value.__name__):  # `config.beta`
             yield from _globals(vars(value), names, depth - 1)
+
+
+def _may_hold_settings(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in sys.stdlib_module_names or not _is_installed(package)
 
 
 def _names(code: types.CodeType) -> set[str]:
@@ -209,7 +242,7 @@ def _names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _parts(item: Any) -> list[Any]:
+def _parts(item: Any, is_users: Callable[[Any], bool]) -> list[Any]:
     """What ``item`` holds for good."""
     if isinstance(item, tuple):
         return list(item[:_MAX_ITEMS])
@@ -222,7 +255,7 @@ def _parts(item: Any) -> list[Any]:
     if isinstance(item, property):
         return [item.fget]
     if isinstance(item, type):
-        return [] if _is_library(item.__module__) else list(item.__bases__)
-    if isinstance(item, types.ModuleType) or type(item).__module__.startswith("pandas"):
+        return list(item.__bases__) if is_users(item.__module__) else []
+    if isinstance(item, types.ModuleType) or hasattr(type(item), "__array__"):
         return []
     return [getattr(item, "__dict__", None), type(item)]

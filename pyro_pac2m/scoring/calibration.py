@@ -1,10 +1,10 @@
 """How well a predictive's intervals or class probabilities fit held-out values."""
 
 import math
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -17,9 +17,8 @@ _LEVELS = torch.linspace(0, 1, 21, dtype=torch.float64, device="cpu")
 _BINS = 10
 # Replicates kept for one site, in numbers, but never fewer than this many draws.
 _MAX_STORED, _MIN_DRAWS = 20_000_000, 100
-_BLOCK = 5_000
-# More sites than this whose names differ only in a number are taken to come from a loop.
-_MAX_OUTCOMES = 3
+# How many replicates are sorted at a time.
+_BLOCK = 500_000
 
 #: Totals over the observed elements, from which the metrics follow.
 Sums = dict[str, Tensor]
@@ -31,21 +30,20 @@ class Calibration:
     def __init__(self) -> None:
         self._sites: dict[str, _Replicates] = {}
         self._errors: dict[str, list[Tensor]] = defaultdict(list)
-        self._from_loops: set[str] = set()
         self.sums: Sums = {}
 
     def add(self, chunk: Chunk) -> None:
         for site in chunk.sites:
             if not site.varies and "observed" in site.extras:
                 self._sites.setdefault(site.name, _Replicates()).add(site, chunk)
-                if any(plate.dim is None for plate in site.plates):
-                    self._from_loops.add(site.name)
         if chunk.draws.start == 0:
+            self._pooled = chunk.plan.pooled
             self._count_uncovered(chunk.points)
 
     def end_batch(self) -> None:
         for name, site in self._sites.items():
-            for block in filter(len, site.observed.isfinite().nonzero()[:, 0].split(_BLOCK)):
+            size = max(1, _BLOCK // max(1, sum(map(len, site.draws))))
+            for block in filter(len, site.observed.isfinite().nonzero()[:, 0].split(size)):
                 observed = site.observed[block].cpu().double()
                 if site.draws:
                     draws = torch.cat([part[:, block] for part in site.draws]).T.cpu().double()
@@ -56,21 +54,13 @@ class Calibration:
                 if site.draws or site.has_mean:
                     mean = site.total[block].cpu().double() / site.count
                     mean = mean.where(~mean.isnan(), median)  # as a Cauchy has none
-                    columns = mean - observed, (median - observed).abs(), crps
-                    self._errors[name].append(torch.stack(columns, 1))
+                    columns = mean - observed, (median - observed).abs(), crps, observed
+                    self._errors[self._pooled.get(name, name)].append(torch.stack(columns, 1))
         self._sites = {}
 
     def errors(self) -> dict[str, Tensor]:
-        """By site, ``[elements, 3]``: the mean's error, the median's absolute one, and the CRPS.
-
-        The sites that a loop has numbered count as one.
-        """
-        stems = {name: re.sub(r"_?\d+", "", name) or name for name in self._errors}
-        counts, joined = Counter(stems.values()), defaultdict[str, list[Tensor]](list)
-        for name, stem in stems.items():
-            is_numbered = name in self._from_loops or counts[stem] > _MAX_OUTCOMES
-            joined[stem if is_numbered else name] += self._errors[name]
-        return {name: torch.cat(parts) for name, parts in joined.items()}
+        """By site, ``[elements, 4]``: the mean's error, the median's absolute one, CRPS, value."""
+        return {name: torch.cat(parts) for name, parts in self._errors.items()}
 
     def _count_uncovered(self, points: Points) -> None:
         """Those for which nothing is drawn, or only a label that never varies, as "censored"."""
@@ -106,7 +96,7 @@ class Calibration:
     def _add_numbers(self, observed: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the median and the CRPS."""
         count, observed = draws.shape[1], observed[:, None]
-        draws = draws.contiguous().sort().values
+        draws = torch.from_numpy(np.sort(draws.contiguous().numpy()))  # several times as fast
         # The value's rank among the draws is a span: wide for counts, which tie. An interval gets
         # credit for its share of the span, so that a calibrated model meets its level exactly.
         low = (draws < observed).sum(1, keepdim=True) / (count + 1)
@@ -115,11 +105,12 @@ class Calibration:
         inside = (high.minimum(0.5 + half) - low.maximum(0.5 - half)).clamp(min=0) / (high - low)
         ranks = 2 * torch.arange(count, device=draws.device) - (count - 1)
         half_spread = (draws * ranks).sum(1) / max(1, count * (count - 1))
-        levels = draws.new_tensor([0.05, 0.25, 0.5, 0.75, 0.95])
-        q05, q25, median, q75, q95 = draws.quantile(levels, dim=1)
+        at = (count - 1) * draws.new_tensor([0.05, 0.25, 0.5, 0.75, 0.95])
+        below, above = draws[:, at.floor().long()], draws[:, at.ceil().long()]
+        q05, q25, median, q75, q95 = below.lerp(above, at.frac()).T
         crps = (draws - observed).abs().mean(1) - half_spread
         self._count(
-            numbers=torch.tensor(len(draws)),
+            numbers=torch.tensor(len(draws), device="cpu"),
             covered=inside.sum(0),
             width_50=(q75 - q25).sum(),
             width_90=(q95 - q05).sum(),

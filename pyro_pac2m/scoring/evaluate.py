@@ -136,7 +136,8 @@ def log_likelihood(
     :param data_plates: As for :class:`PAC2Bayes`, like ``data_sites``.
     :param seed: If given, the result is repeatable and the global random state is left alone.
     :param from_prior: Latents to draw from their prior, such as the effects of new groups, with
-        all whose priors read them. A name may be a pattern, as in ``"z_*"``.
+        all whose priors read them. A name may be a pattern, as in ``"z_*"``. With
+        ``{"effect": [20, 21]}``, only those groups are new, and the others keep the guide's values.
     :param past: The training data, if ``data`` holds them followed by their future. Latents then
         keep the guide's values for the past and go on from there, and only the future is scored.
     :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
@@ -192,8 +193,12 @@ def score(
 ) -> Evaluation:
     """:func:`evaluate`, without its warning."""
     with Restoring(), Seeded(seed):
-        stream = Stream(model, guide, data, num_samples, request)
-        stream.feed(scores := Scores(stream), calibration := Calibration())
+        return scored(Stream(model, guide, data, num_samples, request))
+
+
+def scored(stream: Stream) -> Evaluation:
+    """The evaluation of the stream's batches."""
+    stream.feed(scores := Scores(stream), calibration := Calibration())
     (pointwise, mcse, bias), sums = scores.summary(), calibration.sums
     return Evaluation(
         pointwise,

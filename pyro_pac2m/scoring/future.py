@@ -1,62 +1,25 @@
-"""Continues the latents of the training data into their future, and leaves only that to score."""
-
-from typing import Any
+"""Leaves only the future of a series to score, and checks that the data extend their past."""
 
 import torch
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyro_pac2m._internals.pyro_runtime import BeforeReparam
-from pyro_pac2m.structure.distributions import factorise, widen
+from pyro_pac2m.structure.distributions import widen
 from pyro_pac2m.structure.roles import Layout, Role
-from pyro_pac2m.structure.sites import Site
-
-
-class Continuation(BeforeReparam):
-    """Puts each latent's past values at the start of its new draw.
-
-    :param past: By name, the sites of the model's run on the training data.
-    :param guided: The latents among them that the guide drew.
-    """
-
-    def __init__(self, past: dict[str, Any], guided: set[str]) -> None:
-        super().__init__()
-        self._past, self._guided = past, guided
-        self._original: tuple[str, Any] | None = None
-
-    def before_reparam(self, message: Any) -> None:
-        if self._original is None and not message["is_observed"]:
-            self._original = message["name"], message["fn"]
-
-    def _pyro_post_sample(self, msg: Any) -> None:
-        name, fn = msg["name"], msg["fn"]
-        if self._original is not None:
-            if name != self._original[0]:
-                return  # a reparameteriser's own site need not be in the order of time
-            fn, self._original = self._original[1], None
-        elif msg["is_observed"] or site_is_subsample(msg) or name not in self._guided:
-            return
-        if name not in self._past or self._past[name]["value"] is msg["value"]:
-            return
-        past, new = self._past[name]["value"], msg["value"]
-        joint_dims = len(factorise(fn)[0].event_shape)
-        if joint_dims and past.shape[-joint_dims:] != new.shape[-joint_dims:]:
-            raise ValueError(
-                f"The future of '{name}' cannot be drawn given its past, because its prior is one "
-                "joint distribution over time. Write it as independent steps, and sum them in the "
-                "model, as in steps.cumsum(-1)."
-            )
-        is_past = _padded(torch.ones(past.shape, dtype=torch.bool, device=new.device), new, name)
-        msg["value"] = torch.where(is_past, _padded(past, new, name), new)
+from pyro_pac2m.structure.sites import Kind, Site
 
 
 def leave_future(site: Site, past: Site) -> None:
     """Mask the cells that ``past`` had. A cell that has grown is scored given its start."""
     assert site.log_prob is not None and past.log_prob is not None
     if has_grown(site, past):
-        site.log_prob = site.log_prob - _padded(past.log_prob, site.log_prob, site.name, rows=True)
+        site.log_prob = site.log_prob - padded(past.log_prob, site.log_prob, site.name, rows=True)
         return
-    was_seen = _padded(_presence(past), site.log_prob, site.name, rows=True)
+    if site.kind is Kind.FACTOR and not site.plates and site.log_prob[0].numel() == 1:
+        # One number may be the sum over the whole series, or the term of one step in the past.
+        site.log_prob = site.log_prob - past.log_prob
+        site.present = (site.log_prob != 0).any(0, keepdim=True)
+        return
+    was_seen = padded(_presence(past), site.log_prob, site.name, rows=True)
     site.present = _presence(site) & ~was_seen
     site.log_prob = site.log_prob.where(site.present, 0.0)
 
@@ -65,9 +28,9 @@ def check_extends(site: Site, past: Site) -> None:
     """Raise unless the site's observed values begin with those of ``past``."""
     if site.value is None or past.value is None or past.value_shape is None:
         return
-    _padded(past.value, site.value, site.name)
+    padded(past.value, site.value, site.name)
     start = site.value[tuple(slice(size) for size in past.value.shape)]
-    agrees = torch.isclose(start.double(), past.value.double(), 1e-4, 1e-5, equal_nan=True)
+    agrees = torch.isclose(start.float(), past.value.float(), 1e-4, 1e-5, equal_nan=True)
     event_dims = past.value.dim() - 1 - len(past.value_shape)
     if not (agrees | ~widen(_presence(past), event_dims)).all():
         raise _not_an_extension(site.name)
@@ -101,7 +64,7 @@ def _presence(site: Site) -> Tensor:
     return torch.ones_like(site.log_prob[:1], dtype=torch.bool)
 
 
-def _padded(past: Tensor, new: Tensor, name: str, rows: bool = False) -> Tensor:
+def padded(past: Tensor, new: Tensor, name: str, rows: bool = False) -> Tensor:
     """``past``, with zeros after it up to the shape of ``new``, but for the particles' ``rows``."""
     if rows:
         past = past[(slice(None),) + (None,) * (new.dim() - past.dim())]

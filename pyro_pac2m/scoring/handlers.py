@@ -1,48 +1,70 @@
 """Handlers that make a model that was written for training show each test point once, as it is."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import pyro.distributions as dist
 import torch
-from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_pac2m._internals.pyro_runtime import ENUMERATED_BY_DIM, BeforeReparam, widen_plate
-from pyro_pac2m.isolation.random_state import PrivateStream
+from pyro_pac2m.isolation.random_state import PrivateStream, TorchState
 from pyro_pac2m.structure.distributions import core
 from pyro_pac2m.structure.program import current_particles
+from pyro_pac2m.structure.recorder import Recorder
+
+
+class PlateDoesNotFit(ValueError):
+    """A plate has the size of the training data."""
+
+    @classmethod
+    def named(cls, name: str, size: int, found: str) -> "PlateDoesNotFit":
+        """The error for this plate, where ``found`` says what the data are like."""
+        return cls(
+            f"Plate '{name}' has size {size}, which does not fit the data being scored ({found}). "
+            f"Take its size from the data, as in pyro.plate('{name}', len(x))."
+        )
 
 
 class WholePlates(Messenger):
     """Lifts ``subsample_size`` from the plates in ``names``, or from all if that is None.
 
-    :param sizes: Plates that get another size as well.
+    It refuses observed values that do not fill their plate, which one row would by broadcasting.
     """
 
-    def __init__(self, names: Collection[str] | None, sizes: dict[str, int]) -> None:
+    def __init__(self, names: Collection[str] | None, recorder: Recorder | None = None) -> None:
         super().__init__()
-        self._names, self._sizes = names, sizes
-        #: By name, the size and the indices of each plate that was not given its indices.
-        self.plates: dict[str, tuple[int, Tensor]] = {}
+        self._names, self._recorder = names, recorder
 
     def _pyro_sample(self, msg: Any) -> None:
-        if not site_is_subsample(msg) or msg["value"] is not None:
-            return
-        name, fn = msg["name"], msg["fn"]
-        is_lifted = fn.subsample_size is not None and (self._names is None or name in self._names)
-        msg["own_indices"] = None
-        if is_lifted or name in self._sizes:
-            msg["own_indices"] = torch.arange(self._sizes.get(name, fn.size), device=fn.device)
-            widen_plate(msg, msg["own_indices"])
+        if not site_is_subsample(msg):
+            if self._recorder is not None and msg["is_observed"]:
+                _check_fit(msg)
+        elif msg["value"] is None:
+            name, fn, msg["own_indices"] = msg["name"], msg["fn"], None
+            if fn.subsample_size is not None and (self._names is None or name in self._names):
+                msg["own_indices"] = torch.arange(fn.size, device=fn.device)
+                widen_plate(msg, msg["own_indices"])
 
     def _pyro_post_sample(self, msg: Any) -> None:
-        if "own_indices" in msg:
+        if "own_indices" in msg and self._recorder is not None:
             indices = msg["value"] if msg["own_indices"] is None else msg["own_indices"]
-            self.plates[msg["name"]] = int(msg["fn"].size), indices
+            self._recorder.note_plate(msg["name"], int(msg["fn"].size), indices)
+
+
+def _check_fit(message: Any) -> None:
+    fn, value = message["fn"], message["value"]
+    if not isinstance(value, Tensor) or isinstance(core(fn), dist.Delta | dist.Unit):
+        return
+    cells = value.shape[: value.dim() - len(getattr(fn, "event_shape", ()))]
+    for frame in message["cond_indep_stack"]:
+        is_sized = frame.dim is not None and frame.size > 0 and -frame.dim <= len(cells)
+        if is_sized and cells[frame.dim] != frame.size and frame.size > 1:
+            found = f"'{message['name']}' has {cells[frame.dim]} values along it"
+            raise PlateDoesNotFit.named(frame.name, frame.size, found)
 
 
 class OriginalObservations(BeforeReparam):
@@ -94,18 +116,26 @@ class GuideRecorder(Messenger):
 
 
 class ReplayWhatFits(Messenger):
-    """Replays a guide's values, but not those for another number of points than the model has."""
+    """Replays a guide's values, but not those for another number of points than the model has.
 
-    def __init__(self, guide_trace: Trace) -> None:
+    :param is_strict: Whether the plan has made sure that all fit, as this batch must then too.
+    """
+
+    def __init__(self, drawn: Mapping[str, Any], is_strict: bool = False) -> None:
         super().__init__()
-        self._nodes: Any = guide_trace.nodes
+        self._drawn, self._is_strict = drawn, is_strict
 
     def _pyro_sample(self, msg: Any) -> None:
-        node = self._nodes.get(msg["name"])
+        node = self._drawn.get(msg["name"])
         if node is None or msg["is_observed"] or site_is_subsample(msg):
             return
         if _fits(node["value"], msg):
             msg.update(value=node["value"], infer=node["infer"], done=True)
+        elif self._is_strict and node["value"].numel() != msg["fn"].shape().numel():
+            raise ValueError(
+                f"The guide's values of '{msg['name']}' do not fit one of these batches. Give the "
+                f"model the same number of them in all, or pass from_prior=['{msg['name']}']."
+            )
 
 
 def _fits(value: Any, message: Any) -> bool:
@@ -126,21 +156,50 @@ def _fits(value: Any, message: Any) -> bool:
     return True
 
 
-class SiteSeeds(Messenger):
-    """Gives the ``shared`` latents the same draws in every batch, and all else different ones."""
+class SharedDraws(Messenger):
+    """Gives the shared latents the first batch's draws in every batch, and all else fresh ones.
 
-    def __init__(self, shared: Collection[str], seed: int, batch: int) -> None:
+    It keeps the state of the generator before each such draw, since the draws may be far larger.
+    """
+
+    def __init__(self, predicts: bool) -> None:
         super().__init__()
-        self._shared, self._seed, self._batch = shared, seed, batch
+        self._states: dict[tuple[Any, ...], Any] = {}
+        self._stream: PrivateStream | None = None
+        self._predicts = predicts
+
+    def begin(self, seed: int, batch: int) -> None:
+        """Call this inside the sandbox of a chunk."""
+        self._stream, self._seed, self._batch = PrivateStream.innermost(), seed, batch
+
+    def around(self, shared: Collection[str], in_guide: bool) -> "SharedDraws":
+        """The handler for a run of the guide or of the model, which is about to start."""
+        self._shared, self._in_guide = shared, in_guide
+        self._switch("", is_shared=True)  # for what is drawn outside any site, as by a network
+        return self
 
     def _pyro_sample(self, msg: Any) -> None:
-        self._reseed(msg["name"], msg["name"] in self._shared)
+        if self._in_guide and type(msg["fn"]) is dist.Delta:
+            return
+        self._switch(msg["name"], msg["name"] in self._shared)
 
     def _pyro_post_sample(self, msg: Any) -> None:
-        self._reseed(f"after {msg['name']}", False)
+        is_shared = bool(msg["infer"].get("shared_noise"))  # a layer's weights are drawn next
+        if not self._in_guide and (self._predicts or is_shared):
+            self._switch(f"after {msg['name']}", is_shared)
 
-    def _reseed(self, name: str, is_shared: bool) -> None:
-        key = f"{self._seed} {name} {'' if is_shared else self._batch}"
-        if isinstance(particle := current_particles(), int):
-            key += f" {particle}"
-        PrivateStream.innermost().reseed(int(hashlib.sha256(key.encode()).hexdigest()[:15], 16))
+    def _switch(self, name: str, is_shared: bool) -> None:
+        if self._stream is None or PrivateStream.innermost() is not self._stream:
+            return  # an engine is being checked
+        particles = current_particles()
+        particle = f" {particles}" if isinstance(particles, int) and particles else ""
+        key = self._seed, particle, self._in_guide, name
+        if self._batch and is_shared and key in self._states:
+            self._stream.reseed(self._states[key])
+            return
+        if self._batch or (self._predicts and name and not self._in_guide):
+            text = f"{self._seed} {name} {'' if is_shared else self._batch}{particle}"
+            text += " in the guide" * self._in_guide
+            self._stream.reseed(int(hashlib.sha256(text.encode()).hexdigest()[:15], 16))
+        if is_shared:
+            self._states[key] = TorchState().states

@@ -34,6 +34,7 @@ def predict(
     data_plates: Iterable[str] | None = None,
     data_sites: Iterable[str] | None = None,
     convert: bool = True,
+    per_row: bool = False,
 ) -> dict[str, Tensor]:
     """Draws of each site, by name, in the shapes of :class:`pyro.infer.Predictive`.
 
@@ -41,8 +42,14 @@ def predict(
     ``past=data``, every latent comes from the guide. Batches are joined along their rows, and all
     get the same draws of the parameters. A site that only some draws have is left out.
 
+    Under our losses the guide's spread says how rows differ. All rows share each draw, so **sums
+    of these draws over rows are far too wide**, and with ``per_row=True`` they are too narrow.
+    For a total, call :func:`predict_totals`.
+
     :param return_sites: By default all. ``"_RETURN"`` is the tensor that the model returns.
     :param observed: For a site that is given its values, ``"draw"`` new ones, or ``"keep"`` them.
+    :param per_row: Give each row a draw of the parameters of its own, as replicated data sets need
+        under our losses. The sites without rows then no longer belong to the rows' draws.
 
     The other arguments are those of :func:`log_likelihood`.
     """
@@ -57,17 +64,18 @@ def predict(
     def pick(site: Site) -> dict[str, Tensor]:
         kind = "draw" if observed == "draw" and site.kind is Kind.OBSERVED else "value"
         is_wanted = kind in site.extras and (site.name in wanted or not wanted)
-        return {"": site.extras[kind]} if is_wanted else {}
+        return {kind: site.extras[kind]} if is_wanted else {}
 
-    request = Request.of(local, data_plates, data_sites, from_prior, replicates=observed == "draw")
+    wishes = dict.fromkeys(["replicates", "redraws_future"], observed == "draw")
+    request = Request.of(local, data_plates, data_sites, from_prior, **wishes)
     with Restoring(), Seeded(seed):
         function = returning if _RETURNED in wanted else model
         stream = prediction_stream(function, guide, data, num_samples, request, past, convert)
         stream.feed(values := Values(stream, pick))
-        found = values.result()
+        found = values.result(per_row)
     draws = {}
-    for (_, name), tensor in found.items():
-        padding = stream.survey.program.nesting - values.sites[name].batch_dims
+    for (name, _), tensor in found.items():
+        padding = stream.program.nesting - values.sites[name].batch_dims
         shape = (num_samples, *[1] * (padding * (name != _RETURNED)), *tensor.shape[1:])
         draws[_RETURN if name == _RETURNED else name] = tensor[:num_samples].reshape(shape)
     if missing := [name for name in names if name not in draws]:

@@ -12,7 +12,7 @@ from pyro_pac2m.structure.distributions import core, factorise
 from pyro_pac2m.structure.sites import Lift
 
 
-def is_possible(message: Any, as_given: bool) -> bool:
+def can_draw(message: Any, as_given: bool) -> bool:
     """Whether the site can draw values, and if ``as_given``, values like those observed."""
     inner, value = core(message["fn"]), message["value"]
     try:
@@ -64,9 +64,17 @@ def values(message: Any, lift: Lift, redraws: bool) -> dict[str, Tensor]:
         return {}
     found = {"value": lift(value, 0)}
     if redraws:
-        cells = value.shape[: value.dim() - len(fn.event_shape)]
-        found["draw"] = lift(fn.expand(torch.broadcast_shapes(fn.batch_shape, cells)).sample(), 0)
+        drawn = fresh_draw(fn, value)
+        if "stand_ins" in message:  # which have been drawn, and read by later sites
+            drawn = torch.where(message["stand_ins"], value, drawn)
+        found["draw"] = lift(drawn, 0)
     return found
+
+
+def fresh_draw(fn: Any, like: Tensor) -> Tensor:
+    """A draw for each of the value's cells."""
+    cells = like.shape[: like.dim() - len(fn.event_shape)]
+    return fn.expand(torch.broadcast_shapes(fn.batch_shape, cells)).sample()
 
 
 def _mean(fn: Any) -> Tensor | None:

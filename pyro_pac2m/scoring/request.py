@@ -1,58 +1,92 @@
 """What the user wants scored or predicted."""
 
-from dataclasses import dataclass, replace
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from pyro_pac2m.arguments import checked_names
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.origin import batches_for, is_other_data, recall
+from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.structure.roles import Selection
+from pyro_pac2m.structure.sites import Lift, Site
+
+#: From a site's message, the site and the run's lift, to more tensors for ``Site.extras``.
+Keep = Callable[[Any, Site, Lift], dict[str, Tensor]]
+
+
+class Rows(enum.Enum):
+    """What the rows of the data are to the fit. With a ``past``, they extend the training rows."""
+
+    #: Every latent keeps the guide's value.
+    TRAINING = enum.auto()
+    #: They are known to be other rows, as those of a fold are.
+    NEW = enum.auto()
+    #: They may be new units, or new values of the same ones.
+    UNKNOWN = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """The public arguments that shape a run on held-out data, and what the caller knows."""
+    """The public arguments that shape a run on held-out data, and what the caller wants of it."""
 
     #: Where local latents come from. "either" takes the guide if that is amortised.
     local: str = "prior"
     selection: Selection = Selection()
     from_prior: tuple[str, ...] = ()
+    #: For those names in ``from_prior`` of which only some groups are new: their positions.
+    new_groups: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    rows: Rows = Rows.UNKNOWN
     #: The training data, if the data extend them.
     past: Batch | None = None
     #: Whether to draw from the observed sites, beside scoring them.
     replicates: bool = True
     #: Whether to keep every site's value. The model then need not observe anything.
     predicts: bool = False
-    #: Whether the data are the training data, so that every latent keeps the guide's value.
-    is_training_data: bool = False
-    #: Whether the data's rows are known to be others than those of the training data.
-    has_new_rows: bool = False
-    #: Whether what was given as the past is known not to be what the guide was trained on.
-    has_other_past: bool = False
-    #: Whether ``from_prior`` also serves other runs, so that this one may lack some of its names.
+    #: Whether all values after the past are stand-ins, and not only NaN.
+    redraws_future: bool = False
+    keep: Keep | None = None
+    #: Whether the sites' tensors must have gradients.
+    differentiates: bool = False
+    #: Whether the plan must know each point's row, and if the caller knows it, their number.
+    locates: bool = False
+    num_rows: int | None = None
+    #: Whether ``from_prior`` also serves other models, so that this one may lack some of its names.
     may_lack_names: bool = False
 
     @classmethod
     def of(
-        cls,
-        local: str,
-        data_plates: Any,
-        data_sites: Any,
-        from_prior: Any,
-        **knowledge: bool,
+        cls, local: str, data_plates: Any, data_sites: Any, from_prior: Any, **others: Any
     ) -> "Request":
         """From the public arguments, checked."""
         if local not in ("prior", "guide", "either"):
             raise ValueError(f"local must be 'prior', 'guide' or 'either', not {local!r}.")
         names = checked_names("from_prior", from_prior, least=0) or ()
-        return cls(local, Selection.of(data_plates, data_sites), names, None, **knowledge)
+        given = from_prior.items() if isinstance(from_prior, Mapping) else ()
+        groups = {name: _positions(name, new) for name, new in given if new is not None}
+        return cls(local, Selection.of(data_plates, data_sites), names, groups, **others)
 
     def with_past(self, past: Any, guide: Any, convert: bool) -> "Request":
         """The request for data that extend ``past``, if that is given."""
         if past is None:
             return self
-        batches = batches_for(guide, past, convert, "past")
-        if batches.single is None:
+        single = batches_for(guide, past, convert, "past").single
+        if single is None:
             raise TypeError("past must be one call's arguments, a tuple or a dict, not batches.")
-        differs = is_other_data(batches, recall(guide))
-        return replace(self, past=batches.single, has_other_past=differs)
+        return replace(self, past=single)
+
+
+def _positions(name: str, groups: Any) -> tuple[int, ...]:
+    groups = groups.cpu() if isinstance(groups, Tensor) else groups
+    array = np.atleast_1d(list(groups) if isinstance(groups, set) else groups)
+    if array.dtype == bool and array.ndim == 1:
+        array = np.flatnonzero(array)
+    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
+        raise ValueError(
+            f"from_prior['{name}'] must hold the positions of the new groups, as the model "
+            f"indexes them, such as [20, 21]. Got {groups!r:.80}."
+        )
+    return tuple(array.tolist())

@@ -2,28 +2,33 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
 from pyro_pac2m.arguments import checked_count
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
+from pyro_pac2m.data.origin import recall, was_trained_on
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner
-from pyro_pac2m.isolation.random_state import PrivateStream
 from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.scoring.handlers import SiteSeeds
-from pyro_pac2m.scoring.layout import layout_of
-from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.scoring.survey import survey
+from pyro_pac2m.messages import warn
+from pyro_pac2m.scoring.autoguides import set_up
+from pyro_pac2m.scoring.handlers import SharedDraws
+from pyro_pac2m.scoring.plan import Plan
+from pyro_pac2m.scoring.planning import make_plan
+from pyro_pac2m.scoring.points import scored_layout
+from pyro_pac2m.scoring.recording import record
+from pyro_pac2m.scoring.replay import Given, Replay
+from pyro_pac2m.scoring.request import Request, Rows
+from pyro_pac2m.scoring.row_latents import TrainingLatents
 from pyro_pac2m.structure.points import assemble
-from pyro_pac2m.structure.program import Call
+from pyro_pac2m.structure.program import Call, Program
 from pyro_pac2m.structure.sites import Site
 
 Function = Callable[..., Any]
@@ -32,7 +37,7 @@ Function = Callable[..., Any]
 class Chunk(NamedTuple):
     """One batch under some of the draws."""
 
-    call: Call
+    plan: Plan
     draws: range
     sites: list[Site]
     #: None in a prediction.
@@ -53,8 +58,40 @@ class Reducer(Protocol):
         """The batch has had all its draws."""
 
 
+def planned(call: Call, request: Request, given: Given | None = None) -> tuple[Plan, Program]:
+    """The plan of a call, and the program that follows it. Raises if no score would be fair."""
+    if request.past is not None and given is None:
+        check_past(Call(call.model, call.guide, *request.past), request)
+    seen = record(call, request, given)
+    plan = make_plan(seen, request)
+    return plan, replace(seen.program, tracer=Replay(plan, request, given), lists_operations=True)
+
+
+def check_past(past: Call, request: Request) -> None:
+    """Refuse data that are said to be the training data, if they would borrow other latents."""
+    request = replace(request, past=None, new_groups={}, may_lack_names=True, locates=False)
+    set_up(past, request)
+    seen = record(past, request)
+    try:
+        make_plan(seen, replace(request, rows=Rows.TRAINING))
+        if was_trained_on(Batch(*past[2:]), recall(past.guide)) is False:
+            # What the guide computes from the data is right for any data.
+            computed = (*request.from_prior, *seen.description.amortised)
+            make_plan(seen, replace(request, rows=Rows.NEW, from_prior=computed, local="prior"))
+    except TrainingLatents as error:
+        raise ValueError(
+            f"The data given as past=... are not those that the guide was trained on, and its "
+            f"values of '{error.site}' belong to those alone. Pass the very training data. To "
+            "take in new observations, fit a new guide on them all."
+        ) from None
+
+
 class Stream:
-    """The chunks of all batches. Each batch gets the same draws of the parameters."""
+    """The chunks of all batches. Each batch gets the same draws of the parameters.
+
+    :param like: A stream that has been fed, and whose draws of the parameters this one repeats.
+    :param given: Values that take the place of the guide's draws.
+    """
 
     def __init__(
         self,
@@ -64,60 +101,75 @@ class Stream:
         num_samples: int,
         request: Request,
         seed: int | None = None,
+        *,
+        like: "Stream | None" = None,
+        given: Given | None = None,
     ) -> None:
         num_samples = checked_count("num_samples", num_samples)
-        batches = batches.in_order()
-        self._pair, self._batches, self._request = (model, guide), batches, request
-        unread = iter(batches)
+        self.pair, self.batches, self.request = (model, guide), batches.in_order(), request
+        self._given = given
+        unread = iter(self.batches)
         batch = next(unread)
         self._unread: Iterator[Batch] | None = chain([batch], unread)
-        first = Call(model, guide, *batch)
-        if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
-            with suppress(Exception), PrivateStream():  # the survey reports errors
-                args, kwargs = request.past or batch
-                guide(*args, **kwargs)
-        with advising(model, batches):
-            self.survey, self._shapes = survey(first, request), first.shapes()
+        self._planned: dict[Any, tuple[Plan, Program]] = {}
+        self._runners: dict[Plan, Runner] = {}
+        self._warned: set[str] = set()
+        with advising(model, self.batches):
+            set_up(Call(model, guide, *(request.past or batch)), request)
+            #: The first batch's.
+            self.plan, self.program = self.plan_of(Call(model, guide, *batch))
 
         #: An ensemble's members take turns, so each round of this many draws is exact.
-        self.round = self.survey.program.ensemble_size or 1
+        self.round = self.program.ensemble_size or 1
         self.num_samples = math.ceil(num_samples / self.round) * self.round
-        largest = self.survey.largest_chunk
-        self._size = math.ceil(self.num_samples / math.ceil(self.num_samples / largest))
+        size = math.ceil(self.num_samples / math.ceil(self.num_samples / self.plan.largest_chunk))
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         seeds = torch.randint(2**62, (self.num_samples,), generator=generator, device="cpu")
-        self._seeds = seeds[:: self._size].tolist()
-        self._runner: Runner | None = None
+        self._size: int = like._size if like else size  # noqa: SLF001
+        self._seeds: list[int] = like._seeds if like else seeds[::size].tolist()  # noqa: SLF001
+        self.draws: SharedDraws = like.draws if like else SharedDraws(request.predicts)
+        self._first_number: int = like._first_number + 2**32 if like else 0  # noqa: SLF001
 
     def feed(self, *reducers: Reducer) -> None:
         """Give every chunk to every reducer."""
-        batches, self._unread = self._unread or self._batches, None
-        for number, batch in enumerate(batches):
-            call = Call(*self._pair, *batch)
-            if call.shapes() != self._shapes:  # another size may add sites
-                self.survey, self._shapes = survey(call, self._request), call.shapes()
-                self._runner = None
-            for chunk in self._chunks(call, number):
+        batches, self._unread = self._unread or self.batches, None
+        for number, batch in enumerate(batches, self._first_number):
+            for chunk in self._chunks(Call(*self.pair, *batch), number):
                 for reducer in reducers:
                     reducer.add(chunk)
             for reducer in reducers:
                 reducer.end_batch()
 
+    def calls(self) -> Iterator[Call]:
+        """One for each batch."""
+        return (Call(*self.pair, *batch) for batch in self.batches)
+
+    def plan_of(self, call: Call) -> tuple[Plan, Program]:
+        """Batches of one shape share a plan, so its ``located`` is that of the first of them."""
+        key = call.shapes()
+        if key not in self._planned:
+            self._planned[key] = planned(call, self.request, self._given)
+        plan, program = self._planned[key]
+        for message in (message for message in plan.warnings if message not in self._warned):
+            self._warned.add(message)
+            warn(message)
+        return plan, program
+
     def _chunks(self, call: Call, number: int) -> Iterator[Chunk]:
-        found, size, predicts = self.survey, self._size, self._request.predicts
-        settings = Settings(size, is_training=False, reports_loop=False, allows_plate=not predicts)
-        runner = self._runner = self._runner or Runner(found.program, settings)
+        (plan, program), size, request = self.plan_of(call), self._size, self.request
+        if plan not in self._runners:
+            allows_plate = not request.predicts and self._given is None
+            settings = Settings(
+                size, is_training=False, reports_loop=False, allows_plate=allows_plate
+            )
+            tracer = Replay(plan, request, self._given, draws=self.draws)
+            self._runners[plan] = Runner(replace(program, tracer=tracer), settings)
         for start, seed in zip(range(0, self.num_samples, size), self._seeds, strict=True):
-            seeded = call
-            if predicts:
-                seeded = call._replace(
-                    model=SiteSeeds(found.recipe.shared, seed, number)(call.model)
-                )
-            with sandbox(call, seed), torch.set_grad_enabled(found.needs_autograd):
-                sites = runner.run(seeded, range(start, start + size)).sites
+            with sandbox(call, seed), torch.set_grad_enabled(plan.needs_autograd):
+                self.draws.begin(seed, number)
+                sites = self._runners[plan].run(call, range(start, start + size)).sites
                 points = None
-                if not predicts:
-                    points = assemble(
-                        layout_of(sites, size, found.description, self._request), size
-                    )
-            yield Chunk(call, range(start, min(start + size, self.num_samples)), sites, points)
+                if not request.predicts:
+                    layout = scored_layout(sites, size, plan.description, request.selection)
+                    points = assemble(layout, size)
+            yield Chunk(plan, range(start, min(start + size, self.num_samples)), sites, points)

@@ -1,7 +1,9 @@
 """A guide's draws in the form that ArviZ reads."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +13,16 @@ from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m.data.origin import recall
 from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.messages import warn
-from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.scoring.stream import Function
+from pyro_pac2m.scoring.plan import Plan
+from pyro_pac2m.scoring.replay import row_of
+from pyro_pac2m.scoring.request import Request, Rows
+from pyro_pac2m.scoring.stream import Chunk, Function, Stream
 from pyro_pac2m.scoring.values import Values, prediction_stream
 from pyro_pac2m.structure.distributions import widen
 from pyro_pac2m.structure.sites import Kind, Site
+
+#: By the key under which a tensor of a data site is kept, its group.
+_GROUPS = {"log_prob": "log_likelihood", "draw": "posterior_predictive", "value": "observed_data"}
 
 
 def to_arviz(
@@ -30,13 +37,16 @@ def to_arviz(
     data_plates: Iterable[str] | None = None,
     data_sites: Iterable[str] | None = None,
     convert: bool = True,
+    per_row: bool = False,
 ) -> Any:
-    """An ``xarray.DataTree`` for ArviZ 1.x, with one chain and the plates as named dims.
+    """An ``xarray.DataTree`` with one chain and the plates as named dims.
 
-    Its groups are ``posterior``, ``posterior_predictive`` and ``log_likelihood``, all of the same
-    draws, and ``observed_data``. Masked cells are NaN. PSIS-LOO does not apply to these draws: it
-    assumes a Bayesian posterior, which a guide fitted to predict is not. Score held-out data
-    instead.
+    ArviZ 1.x reads it as it is, and ArviZ 0.23 after ``arviz.from_datatree``. Its groups are
+    ``posterior``, ``posterior_predictive`` and ``log_likelihood``, all of the same draws, and
+    ``observed_data``. A site that is given no values goes to ``predictions``. Masked cells are NaN.
+
+    PSIS-LOO does not apply to these draws: it assumes a Bayesian posterior, which a guide fitted
+    to predict is not. Score held-out data instead.
 
     The arguments are those of :func:`predict`.
     """
@@ -49,20 +59,27 @@ def to_arviz(
     request = Request.of("prior", data_plates, data_sites, from_prior)
     with Restoring(), Seeded(seed):
         stream = prediction_stream(model, guide, data, num_samples, request, past, convert)
-        stream.feed(values := Values(stream, _groups))
-        found = values.result()
-    recipe = stream.survey.recipe
-    if recall(guide) is None and from_prior is None and (local := recipe.from_prior):
+        plan = stream.plan
+        stream.feed(values := Values(stream, lambda site: _kept(site, plan)))
+        if plan.enumerated & plan.local and plan.data - plan.outcomes:
+            _sum_out(stream, values)
+        found = values.result(per_row)
+    is_unknown = not (recall(guide) or {}).get("hashes") and stream.request.rows is Rows.UNKNOWN
+    if is_unknown and from_prior is None and (local := plan.from_prior - plan.enumerated):
         warn(
             f"'{min(local)}' is a local latent, so it is drawn from its prior, as for new points. "
             "If these are the training data, pass past=data to get the guide's values."
         )
-    groups: dict[str, dict[str, Any]] = {}
-    for (group, name), tensor in found.items():
-        dims, array = _labelled(values.sites[name], tensor[:num_samples].cpu(), group)
-        is_data = group == "observed_data"
+    groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    for (name, key), tensor in found.items():
+        site, group = values.sites[name], "predictions" if name in plan.outcomes else "posterior"
+        group = _GROUPS[key] if site.is_data and name in plan.data else group
+        is_whole = key != "log_prob" and getattr(plan.supports[name], "is_discrete", False)
+        dims, array = _labelled(site, _plain(tensor[:num_samples], is_whole), key)
+        dims = [f"{dim}_dim" if dim in values.sites else dim for dim in dims]
+        dims, is_data = list(map(_spelled, dims)), group == "observed_data"
         variable = (dims, array[0]) if is_data else (["chain", "draw", *dims], array[None])
-        groups.setdefault(group, {})[name] = variable
+        groups[group][_spelled(name)] = variable
     datasets = {group: xarray.Dataset(variables) for group, variables in groups.items()}
     numbered = {
         g: d.assign_coords({k: range(n) for k, n in d.sizes.items()}) for g, d in datasets.items()
@@ -70,27 +87,93 @@ def to_arviz(
     return xarray.DataTree.from_dict(numbered)
 
 
-def _groups(site: Site) -> dict[str, Tensor]:
-    is_data = site.kind is Kind.OBSERVED or (site.kind is Kind.FACTOR and bool(site.plates))
-    if not is_data or site.log_prob is None:
+def _kept(site: Site, plan: Plan) -> dict[str, Tensor]:
+    if not (site.is_data and site.name in plan.data) or site.log_prob is None:
         is_shown = "value" in site.extras and site.kind is not Kind.FACTOR
-        return {"posterior": site.extras["value"]} if is_shown else {}
-    groups = {"log_likelihood": site.log_prob}
+        return {"value": site.extras["value"]} if is_shown else {}
+    kept = {"log_prob": site.log_prob}
     if "draw" in site.extras:
-        draw = groups["posterior_predictive"] = site.extras["draw"]
+        kept["draw"] = site.extras["draw"]
         if not site.varies:  # as a residual does
-            groups["observed_data"] = site.extras["value"][0].expand(draw.shape[1:])[None]
-    if site.present is not None:
-        for group in groups.keys() - {"posterior_predictive"}:
-            present = widen(site.present[:1], groups[group].dim() - site.present.dim())
-            groups[group] = torch.where(present, groups[group], math.nan)
-    return groups
+            kept["value"] = site.extras["value"][0].expand(kept["draw"].shape[1:])[None]
+    if site.present is None:
+        return kept
+    # What is masked because it is past has no score, but its replicates are of interest.
+    shown = {"draw": site.extras.get("unmasked", site.present)}
+    for key, tensor in kept.items():
+        present = widen(shown.get(key, site.present)[:1], tensor.dim() - site.present.dim())
+        kept[key] = torch.where(present, tensor, math.nan)
+    return kept
 
 
-def _labelled(site: Site, tensor: Tensor, group: str) -> tuple[list[str], Any]:
+def _sum_out(stream: Stream, values: Values) -> None:
+    """Score the same draws with the enumerated latents summed out, and drop their prior draws."""
+    plan, summed = stream.plan, stream.plan.enumerated & stream.plan.local
+    for number, (batch, kept) in enumerate(zip(stream.batches, values.batches, strict=True)):
+        tables = {name: kept[name, "value"] for name, key in kept if key == "value"}
+        latents = {s.name for s in values.sites.values() if s.kind is Kind.LATENT}
+        tables = {name: tables[name] for name in tables.keys() & latents - summed - plan.outcomes}
+
+        def given(index: Any, tables: dict[str, Tensor] = tables) -> dict[str, Tensor]:
+            return {name: row_of(table, index) for name, table in tables.items()}
+
+        request = replace(stream.request, predicts=False, replicates=False, rows=Rows.TRAINING)
+        batches = stream.batches.like(batch)
+        again = Stream(*stream.pair, batches, stream.num_samples, request, number, given=given)
+        again.feed(scores := _Summed(again))
+        for name, key in list(kept):
+            is_read = name in summed or summed & plan.reads.get(name, frozenset())
+            if is_read and (key == "log_prob" or name not in plan.data):
+                del kept[name, key]
+        kept.update(scores.batches[0])
+        values.sites |= {
+            name: replace(values.sites[name], plates=scores.sites[name].plates)
+            for name, _ in scores.batches[0]
+        }
+        values.row_dims |= {key: -1 for key, t in scores.batches[0].items() if t.dim() == 2}
+
+
+class _Summed(Values):
+    """Keeps the log-probs of the sites into which enumerated latents were summed."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream, self._of)
+
+    def add(self, chunk: Chunk) -> None:
+        sites = [p.site for p in chunk.points.layout.placements if p.site.members]
+        super().add(chunk._replace(sites=[site for site in sites if site.is_data]))
+
+    @staticmethod
+    def _of(site: Site) -> dict[str, Tensor]:
+        assert site.log_prob is not None
+        present = True if site.present is None else site.present
+        return {"log_prob": site.log_prob.where(torch.as_tensor(present), math.nan)}
+
+
+def _plain(tensor: Tensor, is_whole: bool) -> Tensor:
+    """In a type that NumPy has. ArviZ tells counts from real numbers by their type."""
+    tensor = tensor.cpu()
+    if tensor.is_floating_point() and tensor.element_size() < 4:
+        tensor = tensor.float()
+    return tensor.long() if is_whole and bool((tensor.double().frac() == 0).all()) else tensor
+
+
+def _spelled(name: str) -> str:
+    """In a DataTree, a slash parts the groups."""
+    return name.replace("/", ".")
+
+
+def _labelled(site: Site, tensor: Tensor, key: str) -> tuple[list[str], Any]:
     """The names of the dims after the first, and the array without those that only pad."""
-    event_dims = 0 if group == "log_likelihood" else site.event_dims
-    plates = {frame.dim - event_dims: frame.name for frame in site.frames if frame.dim}
+    event_dims = 0 if key == "log_prob" else site.event_dims
+    frames: Any = [f for f in (site.plates if key == "log_prob" else site.frames) if f.dim]
+    if site.kind is Kind.DENSITY and frames and tensor.dim() - 1 == event_dims:
+        # pyro.deterministic takes all dims for event dims, those of its plates too.
+        for spare in range(event_dims + min(frame.dim for frame in frames), -1, -1):
+            if all(tensor.shape[frame.dim - spare] == frame.size for frame in frames):
+                event_dims = spare
+                break
+    plates = {frame.dim - event_dims: frame.name for frame in frames}
     is_kept = [
         dim in plates or dim >= -event_dims or tensor.shape[dim] > 1
         for dim in range(1 - tensor.dim(), 0)

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_pac2m.data.origin import batches_for, digests_of, is_training_data, recall
-from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.scoring.rows import num_rows, with_more_rows
-from pyro_pac2m.scoring.stream import Chunk, Function, Stream
+from pyro_pac2m.data.origin import are_the_same, as_training_call, batches_for, recall
+from pyro_pac2m.messages import listed, warn
+from pyro_pac2m.scoring.plan import Plan
+from pyro_pac2m.scoring.request import Request, Rows
+from pyro_pac2m.scoring.row_latents import TrainingLatents
+from pyro_pac2m.scoring.stream import Chunk, Function, Stream, check_past
+from pyro_pac2m.structure.program import Call
 from pyro_pac2m.structure.sites import Site
 
-#: What is kept of a site, by kind. Each tensor has the particles first.
+#: What is kept of a site, by "log_prob" or the key of its extras. Each has the particles first.
 Pick = Callable[[Site], dict[str, Tensor]]
 
 
@@ -27,34 +30,47 @@ def prediction_stream(
     convert: bool,
 ) -> Stream:
     """The stream for predictions. On the training data, every latent keeps the guide's value."""
-    batches = batches_for(guide, data, convert)
-    is_trained = is_training_data(batches, recall(guide))
-    if past is not None:
-        request = request.with_past(past, guide, convert)
-        is_trained = bool(batches.single) and digests_of(batches.single) == digests_of(request.past)
-    request = replace(request, predicts=True, is_training_data=is_trained)
-    request = replace(request, past=None) if is_trained else request
-    return Stream(model, guide, batches, num_samples, request)
+    batches, origin = batches_for(guide, data, convert), recall(guide)
+    request = replace(request, predicts=True).with_past(past, guide, convert)
+    training = replace(request, rows=Rows.TRAINING, past=None)
+    if request.past is not None:
+        if batches.single and are_the_same(batches.single, request.past):
+            check_past(Call(model, guide, *request.past), request)
+            request = training
+        return Stream(model, guide, batches, num_samples, request)
+    if whole := as_training_call(batches, origin):
+        return Stream(model, guide, batches.like(whole), num_samples, training)
+    try:
+        return Stream(model, guide, batches, num_samples, request)
+    except TrainingLatents as error:
+        if origin is None or "hashes" in origin or origin.get("digests") is not None:
+            raise
+        # A fit of the first release kept nothing of its data, and always gave the guide's values.
+        stream = Stream(model, guide, batches, num_samples, training)
+        warn(f"These data get the guide's values of '{error.site}', as only the training data may.")
+        return stream
 
 
 class Values:
     """Collects what ``pick`` takes of each of the model's sites."""
 
     def __init__(self, stream: Stream, pick: Pick) -> None:
-        self._stream, self._pick = stream, pick
-        self._batches: list[dict[tuple[str, str], Tensor]] = []
+        self._count, self._pick = stream.num_samples, pick
+        self.batches: list[dict[tuple[str, str], Tensor]] = []
+        self.row_dims = dict(stream.plan.row_dims)
+        self._plans: list[Plan] = []
         #: The sites of the first chunk, by name.
         self.sites: dict[str, Site] = {}
 
     def add(self, chunk: Chunk) -> None:
-        picked = self._picked(chunk.sites)
-        if not self._batches:
-            self.sites, self._call = {site.name: site for site in chunk.sites}, chunk.call
-            self._survey = self._stream.survey
+        picked = {(s.name, key): t for s in chunk.sites for key, t in self._pick(s).items()}
+        if not self.batches:
+            self.sites = {site.name: site for site in chunk.sites}
         if chunk.draws.start == 0:
-            count = self._stream.num_samples
-            self._batches.append({k: t.new_empty(count, *t.shape[1:]) for k, t in picked.items()})
-        kept = self._batches[-1]
+            self._plans.append(chunk.plan)
+            empty = {key: t.new_empty(self._count, *t.shape[1:]) for key, t in picked.items()}
+            self.batches.append(empty)
+        kept = self.batches[-1]
         for key, tensor in list(kept.items()):
             if key in picked and picked[key].shape[1:] == tensor.shape[1:]:
                 tensor[chunk.draws.start : chunk.draws.stop] = chunk.rows(picked[key])
@@ -64,32 +80,54 @@ class Values:
     def end_batch(self) -> None:
         """Nothing is left to do."""
 
-    def result(self) -> dict[tuple[str, str], Tensor]:
-        """By kind and site. What follows the rows is joined along them; the rest is the same."""
-        first, *others = self._batches
-        if not others:
-            return first
-        rows = num_rows(self._call, list(self.sites.values()))
-        sites = with_more_rows(self._call, self._survey.program, rows, len(self.sites))
-        longer = None if sites is None else self._picked(sites)
-        if any(batch.keys() != first.keys() for batch in (*others, longer or first)):
+    def result(self, per_row: bool = False) -> dict[tuple[str, str], Tensor]:
+        """By site and key. With ``per_row``, each row has the draws in an order of its own."""
+        found = self.batches[0] if len(self.batches) == 1 else self._joined()
+        return self._shuffled(found) if per_row else found
+
+    def _joined(self) -> dict[tuple[str, str], Tensor]:
+        plan, first = self._plans[0], self.batches[0]
+        if plan.has_site_for_each_row or any(b.keys() != first.keys() for b in self.batches):
             raise ValueError(
                 "The model makes a site for each row, so the draws of several batches cannot be "
                 "joined. Pass all the rows at once, as a tuple."
             )
-        joined = {}
+        joined, left_out = {}, dict[str, None]()
         for key, tensor in first.items():
-            if longer is not None:
-                dims = [
-                    d for d in range(1, tensor.dim()) if longer[key].shape[d] != tensor.shape[d]
-                ]
+            parts = [batch[key] for batch in self.batches]
+            is_of_all_rows = any(key[0] in each.of_all_rows for each in self._plans)
+            if key in self.row_dims and not is_of_all_rows:
+                joined[key] = torch.cat(parts, self.row_dims[key])
+            elif not is_of_all_rows and all(_same(part, tensor) for part in parts[1:]):
+                joined[key] = tensor
             else:
-                is_shared = key[1] in self._survey.recipe.shared
-                dims = [
-                    d for d in range(1, tensor.dim()) if tensor.shape[d] == rows and not is_shared
-                ]
-            joined[key] = torch.cat([b[key] for b in self._batches], dims[0]) if dims else tensor
+                left_out[f"'{key[0]}'"] = None
+        if left_out:
+            warn(
+                f"Each batch has its own {listed(left_out)}, which cannot be joined along the "
+                "rows and is left out. Pass all the rows at once, as a tuple, or choose other "
+                "sites with return_sites=[...]."
+            )
         return joined
 
-    def _picked(self, sites: list[Site]) -> dict[tuple[str, str], Tensor]:
-        return {(kind, s.name): t for s in sites for kind, t in self._pick(s).items()}
+    def _shuffled(self, found: dict[tuple[str, str], Tensor]) -> dict[tuple[str, str], Tensor]:
+        plan = self._plans[0]
+        dims = {key: dim for key, dim in self.row_dims.items() if key in found}
+        sizes = {found[key].shape[dim] for key, dim in dims.items()}
+        if plan.dependence or plan.has_site_for_each_row or len(sizes) != 1:
+            why = f"'{plan.dependence}' ties them together"
+            why = why if plan.dependence else "no one dim of its sites follows the rows"
+            raise ValueError(
+                f"per_row=True needs a model whose rows are independent given the parameters, but "
+                f"{why}. Use per_row=False, which keeps each draw whole."
+            )
+        order = torch.rand(self._count, sizes.pop(), device="cpu").argsort(0)
+        for key, dim in dims.items():
+            rows = found[key].movedim(dim, 1)
+            every = torch.arange(rows.shape[1], device=rows.device)
+            found[key] = rows[order.to(rows.device), every].movedim(1, dim)
+        return found
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, 1e-4, 1e-6, True)

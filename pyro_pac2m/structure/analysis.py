@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
 
 import torch
 
@@ -13,7 +12,7 @@ from pyro_pac2m.structure.description import Description, indices_in
 from pyro_pac2m.structure.minibatch import DifferentData, Minibatch
 from pyro_pac2m.structure.plates import vectorised
 from pyro_pac2m.structure.program import Call, Program, Run
-from pyro_pac2m.structure.provenance import RANDOM_INDEX, Provenance
+from pyro_pac2m.structure.recorder import RANDOM_INDEX, Recorder
 from pyro_pac2m.structure.reruns import check_same_data
 from pyro_pac2m.structure.sites import Kind, Site
 from pyro_pac2m.structure.tape import NONE, Tape
@@ -50,7 +49,7 @@ class Analyses:
             with sandbox(call, start), Minibatch(minibatch):
                 # Sites that only some particles have show on those particles' paths.
                 for _ in range(_MAX_PATHS):
-                    known = _merged(known, record(run.program, call).description)
+                    known = _merged(known, _recorded(run.program, call))
                     if wanted <= known.parents.keys():
                         break
         self._known[key] = known
@@ -59,36 +58,30 @@ class Analyses:
         return known
 
 
-class Recording(NamedTuple):
-    """One plain run, with all that was seen of it."""
-
-    run: Run
-    description: Description
-    #: It follows each latent, under its name.
-    tape: Tape
-
-
 def analyse(program: Program, call: Call) -> Description:
     """The description of one plain run, which leaves no trace."""
     with sandbox(call), Minibatch():
-        return record(program, call).description
+        return _recorded(program, call)
 
 
-def record(program: Program, call: Call, tape: Tape | None = None) -> Recording:
-    """Run the program once, and describe it. The caller provides a sandbox."""
-    tape = tape or Tape()
-    provenance = Provenance(tape)
-    with provenance.messenger, tape, provenance:
-        run = program.run_until_known(call)
-    description = provenance.describe(run.sites, call)
-    for site in run.sites:
-        is_factor = site.kind is Kind.FACTOR and site.plates and not site.in_guide
-        if is_factor and RANDOM_INDEX in provenance.tags(site.log_prob):
+def _recorded(program: Program, call: Call) -> Description:
+    recorder = Recorder(call)
+    with recorder.watching():
+        sites = program.run_until_known(call).sites
+    return described(sites, recorder, call)
+
+
+def described(sites: list[Site], recorder: Recorder, call: Call) -> Description:
+    """The description of the run that gave these sites."""
+    description, tape = recorder.describe(sites), recorder.tape
+    for site in sites:
+        is_factor = site.is_data and site.kind is Kind.FACTOR
+        if is_factor and RANDOM_INDEX in recorder.tags(site.log_prob):
             raise DifferentData(f"site '{site.name}'")
-    mixed = dict(_mixed(run.sites, description, tape, provenance.read_as_numbers))
-    local = [s.name for s in _candidates(run.sites)]
+    mixed = dict(_mixed(sites, description, tape, recorder.read_as_numbers))
+    local = [s.name for s in _candidates(sites)]
     indices = indices_in(call) if any(map(tape.picks_by_label, local)) else None
-    return Recording(run, replace(description, mixed=mixed, indices=indices), tape)
+    return replace(description, mixed=mixed, indices=indices)
 
 
 def may_have_locals(sites: list[Site]) -> bool:
@@ -99,7 +92,7 @@ def may_have_locals(sites: list[Site]) -> bool:
 def _needs_analysis(site: Site) -> bool:
     if site.kind is Kind.LATENT:
         return bool(site.plates) or site.score_function is not None
-    return site.varies or (site.kind is Kind.FACTOR and bool(site.plates))
+    return site.varies or (site.kind is Kind.FACTOR and site.is_data)
 
 
 def _candidates(sites: list[Site]) -> list[Site]:

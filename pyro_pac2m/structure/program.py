@@ -1,5 +1,6 @@
 """One run of a guide and its model."""
 
+import inspect
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -18,6 +19,7 @@ from pyro.util import check_if_enumerated, check_model_guide_match, check_site_s
 from torch import Tensor
 
 from pyro_pac2m._internals.pyro_runtime import HANDLERS
+from pyro_pac2m.containers import arrays_in
 from pyro_pac2m.structure.minibatch import Replay
 from pyro_pac2m.structure.operations import Operations
 from pyro_pac2m.structure.sites import PARTICLE_PLATE, Kind, Lift, Shortcut, Site, read_site
@@ -42,8 +44,8 @@ class Call(NamedTuple):
         return list(tensors_in([self.args, self.kwargs]))
 
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Their shapes."""
-        return tuple(tuple(tensor.shape) for tensor in self.tensors())
+        """The shapes of the arrays among the arguments, in any container."""
+        return tuple(tuple(getattr(a, "shape", None) or [len(a)]) for a in arrays_in(self[2:]))
 
 
 class Run(NamedTuple):
@@ -222,7 +224,7 @@ def current_particles() -> Tensor | int:
 
 
 class _Members(Messenger):
-    """Makes an ensemble's members the particles, and marks the values that a site draws itself."""
+    """Makes an ensemble's members the particles, and notes how each site came about."""
 
     def __init__(self, index: Tensor | int) -> None:
         super().__init__()
@@ -231,6 +233,7 @@ class _Members(Messenger):
 
     def _pyro_sample(self, msg: Any) -> None:
         msg["drawn_from_fn"] = msg["value"] is None
+        msg["is_part"] = _is_part()
         size = msg["infer"].get(ENSEMBLE_SIZE)
         if size is None:
             return
@@ -244,6 +247,20 @@ class _Members(Messenger):
         # In older versions of torch, vmap cannot index by a tensor that has no dims.
         index = torch.as_tensor(self.index % size, device=members.device)
         msg["value"], msg["done"] = members[index[None]][0], True
+
+
+def _is_part() -> bool:
+    """Whether the site that is being sent lies inside the ``pyro.sample`` call of another."""
+    frame: Any = inspect.currentframe()
+    calls = []
+    while frame is not None and frame.f_code is not _RUN:
+        if frame.f_code is _SAMPLE:
+            calls.append(frame)
+        frame = frame.f_back
+    return len(calls) > 1 and calls[0].f_locals["name"] != calls[-1].f_locals["name"]
+
+
+_RUN, _SAMPLE = Program.run.__code__, pyro.sample.__code__
 
 
 def _samples(trace: Any) -> list[Any]:

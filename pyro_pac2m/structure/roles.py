@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pyro_pac2m.arguments import checked_names
 from pyro_pac2m.structure.description import Description
 from pyro_pac2m.structure.plates import Plate, Plates, compact, vectorised
-from pyro_pac2m.structure.sites import Kind, Site
+from pyro_pac2m.structure.sites import Kind, Site, parts_of
 
 
 class Role(enum.Enum):
@@ -108,11 +108,8 @@ def _select_data(sites: Sequence[Site], selection: Selection) -> set[str]:
 def _resolve(name: str, sites: Sequence[Site], observed: list[Site]) -> set[str]:
     if any(site.name == name for site in observed):
         return {name}
-    # Reparameterisers and obs_mask leave a Delta under the name, and move the data.
-    if any(site.name == name and site.kind is Kind.DENSITY for site in sites):
-        moved = {site.name for site in observed if site.name.startswith(name + "_")}
-        if moved:
-            return moved
+    if moved := {part.name for part in parts_of(name, sites)} & {site.name for site in observed}:
+        return moved
     raise ValueError(
         f"data_sites names '{name}', but the model has no such observed site or factor. "
         f"Choose from {sorted({site.name for site in observed})}."

@@ -1,6 +1,7 @@
 """A sample site of a trace, reduced to what the loss needs."""
 
 import enum
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,9 +57,11 @@ class Site:
     #: The numbers of batch and event dims of the site's distribution.
     batch_dims: int = 0
     event_dims: int = 0
-    #: The number of elements of one run's value.
-    size: int = 0
+    #: The shape of one run's value.
+    shape: tuple[int, ...] = ()
     is_point_mass: bool = False
+    #: Whether a reparameteriser or ``obs_mask`` made it, for the next site that is no part.
+    is_part: bool = False
     #: Pyro's score parts, for a guide site that is not fully reparameterised.
     score_function: Tensor | None = None
     entropy_term: Tensor | None = None
@@ -70,6 +73,11 @@ class Site:
     shape_fault: str | None = None
     #: What scoring keeps beside the density, such as draws from the site's distribution.
     extras: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """The number of elements of one run's value."""
+        return math.prod(self.shape)
 
     @property
     def is_data(self) -> bool:
@@ -89,10 +97,10 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
     fn, value = message["fn"], message["value"]
     frames = [f for f in message["cond_indep_stack"] if f.name != PARTICLE_PLATE]
     site = Site(message["name"], in_guide, _kind(message, in_guide), ())
-    site.frames = frames
+    site.frames, site.is_part = frames, message.get("is_part", False)
     site.batch_dims = len(getattr(fn, "batch_shape", ()))
     site.event_dims = len(getattr(fn, "event_shape", ()))
-    site.size = value.numel() if isinstance(value, Tensor) else 1
+    site.shape = value.shape if isinstance(value, Tensor) else ()
     site.is_point_mass = isinstance(core(fn), dist.Delta)
     if site.kind is Kind.DENSITY and own_mask(fn, value) is False:
         return site
@@ -145,6 +153,16 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
             site.value_shape = site.value.shape[1 : max(1, site.value.dim() - event_dims)]
         site.shape_fault = _shape_fault(site)
     return site
+
+
+def parts_of(name: str, sites: Sequence[Site]) -> list[Site]:
+    """The model's sites to which a reparameteriser or ``obs_mask`` has moved this one."""
+    parts: list[Site] = []
+    for site in (site for site in sites if not site.in_guide):
+        if site.name == name:
+            return parts if site.kind is Kind.DENSITY and not site.is_part else []
+        parts = [*parts, site] if site.is_part else []
+    return []
 
 
 def _kind(message: Any, in_guide: bool) -> Kind:

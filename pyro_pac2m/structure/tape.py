@@ -41,6 +41,8 @@ class Tape(DispatchMode):
         self._tags: dict[Any, frozenset[Any]] = {}
         self._entries: dict[Hashable, list[_Entry]] = defaultdict(list)
         self.sources: dict[Hashable, Tensor] = {}
+        #: How many random operations have run.
+        self.num_draws = 0
 
     def follow(self, key: Hashable, tensor: Tensor) -> None:
         """From here on, record what reads ``tensor``."""
@@ -99,6 +101,8 @@ class Tape(DispatchMode):
 
     def perform(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, traits = op(*args, **kwargs), traits_of(op)
+        if traits.is_random and "attention" not in traits.name:  # tagged even without dropout
+            self.num_draws += 1
         if not (traits.allocates or traits.writes):
             return result
         lends_only_shape = traits.name.endswith("_like") or traits.name.startswith("new_")

@@ -13,7 +13,7 @@ from pyro.infer.reparam import LocScaleReparam, TransformReparam
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_pac2m import PAC2Bayes, PAC2Warning, evaluate, log_likelihood
-from pyro_pac2m.scoring import survey
+from pyro_pac2m.scoring import planning
 from zoo import ZOO, N, data, groups, location, location_guide, standard
 
 PREDICTIVE_SD = math.sqrt(1 + 0.7**2)
@@ -125,7 +125,7 @@ def test_masked_points_are_dropped():
 
 
 def test_batches_and_chunks_make_one_matrix(monkeypatch):
-    monkeypatch.setattr(survey, "_MAX_CHUNK", 7)
+    monkeypatch.setattr(planning, "_MAX_CHUNK", 7)
     y = data(10)
     whole = log_likelihood(location, location_guide, (y,), num_samples=30, seed=0)
     loader = DataLoader(TensorDataset(y), batch_size=4, generator=torch.Generator())

@@ -46,7 +46,7 @@ def far_off(model, *args):
 @pytest.mark.filterwarnings("ignore:More draws")
 @pytest.mark.parametrize(("rows", "is_baked"), [(N, False), (N, True), (N - 2, False)])
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_a_latent_for_each_row_is_refused_with_a_cure_that_works(name, rows, is_baked):
+def test_a_latent_for_each_row_is_named_with_a_cure_that_works(name, rows, is_baked):
     if is_baked and name == "walk by a matrix":
         pytest.skip("with its size fixed, nothing tells it from a regression on as many weights")
 
@@ -57,9 +57,11 @@ def test_a_latent_for_each_row_is_refused_with_a_cure_that_works(name, rows, is_
             pyro.sample("y", likelihood if rows == N else likelihood.to_event(1), obs=y)
 
     guide, y = far_off(model, data()), data(rows)
-    with pytest.raises(ValueError, match="'z0?'") as refusal:
+    # A fixed size gets only a warning, since the months of a single year look the same.
+    is_fixed = is_baked or name == "a spare supply"
+    with pytest.raises(PAC2Warning if is_fixed else ValueError, match="'z0?'") as message:
         evaluate(model, guide, (y,))
-    names = ast.literal_eval(re.search(r"from_prior=(\[.*?'\])", str(refusal.value))[1])
+    names = ast.literal_eval(re.search(r"from_prior=(\[.*?'\])", str(message.value))[1])
     got = evaluate(model, guide, (y,), from_prior=names, num_samples=4000).pointwise
     variance = 1 + (torch.arange(1, rows + 1) if "walk" in name else 1)
     exact = dist.Normal(0.0, torch.as_tensor(variance).double().sqrt()).log_prob(y)
@@ -67,12 +69,13 @@ def test_a_latent_for_each_row_is_refused_with_a_cure_that_works(name, rows, is_
 
 
 @pytest.mark.parametrize("is_baked", [False, True])
-def test_a_loop_of_sites_with_their_own_latents_is_refused(is_baked):
+def test_a_loop_of_sites_with_their_own_latents_is_named(is_baked):
     def model(y):
         for i in range(N if is_baked else len(y)):
             pyro.sample(f"y{i}", dist.Normal(standard(f"z{i}"), 1.0), obs=y[i])
 
-    with pytest.raises(ValueError, match=r"'z0' and 5 more.*from_prior=\['z\[0-9\]\*'\]"):
+    kind = PAC2Warning if is_baked else ValueError
+    with pytest.raises(kind, match=r"'z0' and 5 more.*from_prior=\['z\*'\]"):
         evaluate(model, far_off(model, data()), (data(),))
 
 

@@ -1,0 +1,46 @@
+"""Sets up an autoguide that has never been called, as after its parameters were loaded."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import pyro
+from pyro.infer.autoguide import AutoGuide
+
+from pyro_pac2m._internals.pyro_runtime import copy_of_autoguide, without_sites
+from pyro_pac2m.isolation.random_state import PrivateStream
+from pyro_pac2m.scoring.recording import record
+from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.structure.program import Call
+
+
+def set_up(call: Call, request: Request) -> None:
+    """It would take the site that is to be predicted for a latent, and give it new parameters."""
+    guide = call.guide
+    if not isinstance(guide, AutoGuide) or guide.prototype_trace is not None:
+        return
+    hidden: frozenset[str] = frozenset()
+    if request.predicts and _untrained(call, hidden):
+        alone = call._replace(guide=lambda *args, **kwargs: None)
+        hidden = record(alone, replace(request, past=None)).outcomes
+        if names := _untrained(call, hidden):
+            raise ValueError(
+                f"This guide has never been called, and on these data it would need the parameter "
+                f"'{names[0]}', which the store lacks or has in another shape. Call it once on the "
+                "training data, as in guide(*train), before you predict."
+            )
+    with suppress(Exception), PrivateStream(), without_sites(guide, hidden):
+        guide(*call.args, **call.kwargs)  # the recording reports errors
+
+
+def _untrained(call: Call, hidden: frozenset[str]) -> list[str]:
+    """The parameters that the guide would not find, where the store has others of its own."""
+    stored = {name: param.shape for name, param in pyro.get_param_store().named_parameters()}
+    with suppress(Exception), PrivateStream(), pyro.get_param_store().scope():
+        guide = copy_of_autoguide(call.guide)
+        with without_sites(guide, hidden):
+            guide(*call.args, **call.kwargs)
+        held, made = set(guide.parameters()), pyro.get_param_store().named_parameters()
+        wanted = {name: param.shape for name, param in made if param in held}
+        if stored.keys() & wanted.keys():
+            return [name for name, shape in wanted.items() if stored.get(name) != shape]
+    return []

@@ -1,0 +1,103 @@
+"""All that is known of one batch before it is scored, as plain, frozen data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pyro_pac2m.structure.description import Description, Names
+
+
+class Located(NamedTuple):
+    """Where the points lie in the data. The tensors are on the CPU."""
+
+    #: For each point, whether it is not masked.
+    is_counted: Tensor
+    #: For each point, the first and the last row whose values it observes, or -1 for none.
+    first_row: Tensor
+    last_row: Tensor
+    #: For each point, the largest value that it observes; and all observed values, sorted. None
+    #: for a factor or a residual, which show no data.
+    values: tuple[Tensor, Tensor] | None
+
+    @property
+    def num_points(self) -> int:
+        """The number of those that are not masked."""
+        return int(self.is_counted.sum())
+
+    @property
+    def rows(self) -> tuple[Tensor, Tensor] | None:
+        """Their first and last rows, if each of them has a row."""
+        first, last = self.first_row[self.is_counted], self.last_row[self.is_counted]
+        return (first, last) if bool((last >= 0).all()) else None
+
+
+class NewGroups(NamedTuple):
+    """The slices of a latent that come from its prior, while the others keep the guide's values."""
+
+    #: Counted from the right.
+    dim: int
+    positions: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The defaults are those of the run that is recorded to make the plan."""
+
+    # How to run the guide and the model.
+
+    #: The plates that lose their ``subsample_size``. None means all.
+    whole_plates: Names | None = None
+    may_enumerate: bool = True
+    #: Latents whose values in the guide are not used, or for ``new_groups`` only in part.
+    from_prior: Names = frozenset()
+    new_groups: Mapping[str, NewGroups] = field(default_factory=dict)
+    #: Whether the guide's densities count, as they do in an importance weight.
+    weighs_guide: bool = True
+    #: If set, the guide is stopped once it has drawn these.
+    stop_after: Names | None = None
+    #: The observed sites for which to draw replicates. None means all that can be drawn.
+    replicated: Names | None = None
+    #: The latents, of guide and model, that all batches share.
+    shared: Names = frozenset()
+    needs_autograd: bool = True
+    #: How many draws may run at once.
+    largest_chunk: int = 1
+
+    # What the sites are.
+
+    description: Description = Description()
+    #: The data sites, and those among them that were given no values.
+    data: Names = frozenset()
+    outcomes: Names = frozenset()
+    guided: Names = frozenset()
+    #: The latents that belong to one point, and those that the model marks for enumeration.
+    local: Names = frozenset()
+    enumerated: Names = frozenset()
+    #: The data sites that have a scale for each cell.
+    weighted: Names = frozenset()
+    #: The name under which each data site's errors are reported. A loop over rows gives one name.
+    pooled: Mapping[str, str] = field(default_factory=dict)
+    #: For each site of the model, its distribution's family, such as "Poisson", and its support.
+    families: Mapping[str, str] = field(default_factory=dict)
+    supports: Mapping[str, object] = field(default_factory=dict)
+    #: For each site of the model, the latents that its value or its density reads.
+    reads: Mapping[str, Names] = field(default_factory=dict)
+    #: What the user asked to take from the prior, and this model lacks.
+    unknown_names: Names = frozenset()
+
+    # What follows the rows.
+
+    num_rows: int = 0
+    #: By site and by "log_prob" or a key of its extras: the dim of the rows, from the right.
+    row_dims: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    #: The deterministic sites that sum over the rows, or pair them with each other.
+    of_all_rows: Names = frozenset()
+    has_site_for_each_row: bool = False
+    #: A latent that ties the rows together although it is no parameter, such as a random walk.
+    dependence: str | None = None
+    #: Only if the request ``locates``.
+    located: Located | None = None
+    #: What the user must be warned of.
+    warnings: tuple[str, ...] = ()

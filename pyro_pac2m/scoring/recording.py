@@ -1,0 +1,123 @@
+"""Tries a model on a batch. These are the only runs from which a plan is made."""
+
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+
+from pyro_pac2m.containers import arrays_in
+from pyro_pac2m.data.conversion import Batch
+from pyro_pac2m.data.rows import doubled
+from pyro_pac2m.isolation.sandbox import sandbox
+from pyro_pac2m.scoring.handlers import PlateDoesNotFit
+from pyro_pac2m.scoring.plan import Plan
+from pyro_pac2m.scoring.replay import Given, Replay
+from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.structure.analysis import described
+from pyro_pac2m.structure.description import Description, Names
+from pyro_pac2m.structure.minibatch import Minibatch
+from pyro_pac2m.structure.program import Call, Program
+from pyro_pac2m.structure.recorder import Recorder, place
+from pyro_pac2m.structure.sites import Kind, Site
+
+
+class Recording(NamedTuple):
+    """One plain run, and another on the same latents with all rows twice."""
+
+    #: The guide's sites, and the model's. In a prediction, the ``outcomes`` count as observed.
+    guided: list[Site]
+    modelled: list[Site]
+    outcomes: Names
+    description: Description
+    recorder: Recorder
+    #: It holds the settings with which the model ran.
+    program: Program
+    provisional: Plan
+    num_rows: int
+    #: The model's sites with more rows. None if it cannot take them, or its data did not grow.
+    doubled: list[Site] | None = None
+    doubled_places: Mapping[str, Hashable] = {}
+
+
+def record(call: Call, request: Request, given: Given | None = None) -> Recording:
+    """Run the call as a score would, or raise why it cannot run so."""
+    plan = Plan(may_enumerate=not request.predicts)
+    try:
+        seen = _record(call, request, plan, given)
+    except Exception as error:
+        # A plate that only scales a DataLoader's batch must keep its subsample_size.
+        try:
+            seen = _record(call, request, replace(plan, whole_plates=frozenset()), given)
+        except Exception as other:
+            raise (other if isinstance(other, PlateDoesNotFit) else error) from error.__cause__
+        if indexing := frozenset(seen.recorder.indexing_plates):
+            seen = _record(call, request, replace(plan, whole_plates=indexing), given)
+    is_given_enumerated = any(s.kind is Kind.LATENT and s.enum_ids for s in seen.modelled)
+    if request.local != "guide" and is_given_enumerated:  # drawing it needs a value of that
+        seen = _record(call, request, replace(seen.provisional, may_enumerate=False), given)
+    return _with_doubled_rows(call, request, seen)
+
+
+def _record(call: Call, request: Request, plan: Plan, given: Given | None) -> Recording:
+    recorder = Recorder(call, follows_rows=request.locates)
+    program = Program(Replay(plan, request, given, recorder), lists_operations=False)
+    with sandbox(call), Minibatch(), torch.enable_grad():
+        try:
+            with recorder.watching():
+                sites, program, _ = program.run_until_known(call)
+        finally:
+            for name, (size, length) in recorder.misfits.items():
+                raise PlateDoesNotFit.named(name, size, f"its indices pick from {length} rows")
+        outcomes = _outcomes(sites, recorder) if request.predicts else frozenset()
+        sites = [replace(s, kind=Kind.OBSERVED) if s.name in outcomes else s for s in sites]
+        description = described(sites, recorder, call)
+    guided, modelled = ([s for s in sites if s.in_guide == side] for side in (True, False))
+    rows = request.num_rows or _num_rows(call, modelled)
+    return Recording(guided, modelled, outcomes, description, recorder, program, plan, rows)
+
+
+def _outcomes(sites: list[Site], recorder: Recorder) -> Names:
+    """The sites that nothing reads and the guide lacks are the data that are to be predicted."""
+    read = {name for s in sites for name in recorder.latents_in(s.log_prob) if name != s.name}
+    guided = {site.name for site in sites if site.in_guide}
+    return frozenset(site.name for site in sites if site.kind is Kind.LATENT) - read - guided
+
+
+def _num_rows(call: Call, sites: list[Site]) -> int:
+    """The length of the arguments that hold the data. The doubled run puts it to the test."""
+    data = [site for site in sites if site.is_data and site.log_prob is not None]
+    lengths = set(map(len, arrays_in(call[2:])))
+    sizes = {size for s in data if s.log_prob is not None for size in s.log_prob.shape[1:]}
+    return max(lengths & (sizes | {len(data)}) or lengths, default=0)
+
+
+def _with_doubled_rows(call: Call, request: Request, seen: Recording) -> Recording:
+    sources = seen.recorder.tape.sources
+    latents = {s.name: sources.get(s.name) for s in seen.modelled if s.kind is Kind.LATENT}
+    values = {name: value for name, value in latents.items() if value is not None}
+    program = replace(seen.program, tracer=Replay(seen.provisional, request, lambda _: values))
+    with suppress(Exception), sandbox(call), Minibatch(), _Places() as places:
+        more = Call(call.model, call.guide, *doubled(Batch(*call[2:]), seen.num_rows))
+        with torch.set_grad_enabled(seen.recorder.calls_autograd):
+            sites = program.run_until_known(more).sites
+        if _size(sites) != _size(seen.modelled):
+            return seen._replace(doubled=sites, doubled_places=places.of_site)
+    return seen
+
+
+class _Places(Messenger):
+    def __init__(self) -> None:
+        super().__init__()
+        self.of_site: dict[str, Hashable] = {}
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        if not site_is_subsample(msg):
+            self.of_site[msg["name"]] = place()
+
+
+def _size(sites: list[Site]) -> int:
+    return sum(site.size + site.log_prob.numel() for site in sites if site.log_prob is not None)

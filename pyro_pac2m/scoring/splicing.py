@@ -1,0 +1,129 @@
+"""Handlers that join what the guide knows to fresh draws: of the future, or of new groups."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import biject_to
+
+from pyro_pac2m._internals.pyro_runtime import BeforeReparam
+from pyro_pac2m.scoring.future import padded
+from pyro_pac2m.scoring.plan import NewGroups
+from pyro_pac2m.scoring.replicates import fresh_draw
+from pyro_pac2m.structure.distributions import core, factorise, widen
+
+
+class Splice(BeforeReparam):
+    """Puts a latent's known values into its draw from the prior.
+
+    :param past: By name, the sites of the model's run on the training data.
+    :param guided: By name, the guide's draws.
+    """
+
+    def __init__(
+        self, past: Mapping[str, Any], guided: Mapping[str, Any], groups: Mapping[str, NewGroups]
+    ) -> None:
+        super().__init__()
+        self._past, self._guided, self._groups = past, guided, groups
+        #: The site that is being reparameterised, as the model wrote it, and its parts so far.
+        self._original: tuple[str, Any] | None = None
+        self._parts: list[str] = []
+        self._lacks_prior = False
+        #: The parts whose values no longer give that of their site.
+        self.stale: set[str] = set()
+
+    def before_reparam(self, message: Any) -> None:
+        if self._original is None and not message["is_observed"]:
+            self._original = message["name"], message["fn"]
+
+    def _pyro_sample(self, msg: Any) -> None:
+        # The parts of SplitReparam have no prior of their own, so the whole is drawn below.
+        fn = msg["fn"]
+        if self._original and msg["value"] is None and isinstance(core(fn), dist.ImproperUniform):
+            transform, self._lacks_prior = biject_to(fn.support), True
+            msg["value"] = transform(torch.zeros(transform.inverse_shape(fn.shape())))
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        name, fn, value = msg["name"], msg["fn"], msg["value"]
+        if name in self._groups:
+            msg["value"] = _with_known_groups(value, self._guided[name], self._groups[name])
+        if self._original is not None and name != self._original[0]:
+            self._parts.append(name)  # a part need not be in the order of time
+        elif self._original is not None:
+            if self._lacks_prior:
+                value = fresh_draw(self._original[1], value)
+            value = self._continued(name, self._original[1], value)
+            if value is not msg["value"]:
+                self.stale.update(self._parts)
+                msg.update(value=value, fn=dist.Delta(value, event_dim=fn.event_dim).mask(False))
+            self._original, self._parts, self._lacks_prior = None, [], False
+        elif name in self._guided and not (msg["is_observed"] or site_is_subsample(msg)):
+            msg["value"] = self._continued(name, fn, msg["value"])
+
+    def _continued(self, name: str, fn: Any, new: Tensor) -> Tensor:
+        if name not in self._past or self._past[name]["value"] is new:
+            return new
+        past = self._past[name]["value"]
+        if past.shape == new.shape:
+            return new if self._parts and self._guided.keys() >= {*self._parts} else past
+        if _is_joint_over_time(fn, past, new):
+            raise ValueError(
+                f"The future of '{name}' cannot be drawn given its past, because its prior is one "
+                "joint distribution over time. Write it as independent steps, and sum them in the "
+                "model, as in steps.cumsum(-1)."
+            )
+        return torch.where(_is_past(past, new, name), padded(past, new, name), new)
+
+
+class StandIns(Messenger):
+    """Replaces an observed site's future values by draws, which later sites then read.
+
+    :param replaces_all: If False, only NaN is replaced.
+    """
+
+    def __init__(self, past: Mapping[str, Any], replaces_all: bool) -> None:
+        super().__init__()
+        self._past, self._replaces_all = past, replaces_all
+
+    def _pyro_sample(self, msg: Any) -> None:
+        name, fn, given = msg["name"], msg["fn"], msg["value"]
+        if not (msg["is_observed"] and isinstance(given, Tensor)):
+            return
+        if isinstance(core(fn), dist.Delta | dist.Unit):
+            return
+        past = self._past[name]["value"] if name in self._past else None
+        if past is not None and _is_joint_over_time(fn, past, given):
+            return
+        is_stand_in = torch.ones_like(given, dtype=torch.bool)
+        if not self._replaces_all:
+            is_stand_in = given.isnan()
+            if joint := len(factorise(fn)[0].event_shape):
+                is_stand_in = widen(is_stand_in.flatten(-joint).any(-1), joint)
+        if past is not None:
+            is_stand_in = is_stand_in & ~_is_past(past, given, name)
+        try:
+            drawn = fresh_draw(fn, given)
+        except NotImplementedError:
+            return
+        msg.update(value=torch.where(is_stand_in, drawn.to(given), given), stand_ins=is_stand_in)
+
+
+def _is_joint_over_time(fn: Any, past: Tensor, new: Tensor) -> bool:
+    joint_dims = len(factorise(fn)[0].event_shape)
+    return joint_dims > 0 and past.shape[-joint_dims:] != new.shape[-joint_dims:]
+
+
+def _is_past(past: Tensor, new: Tensor, name: str) -> Tensor:
+    return padded(torch.ones(past.shape, dtype=torch.bool, device=new.device), new, name)
+
+
+def _with_known_groups(new: Tensor, guided: Any, groups: NewGroups) -> Tensor:
+    known, size = guided["value"], new.shape[groups.dim]
+    is_new = torch.zeros(size, dtype=torch.bool, device=new.device)
+    is_new[list(groups.positions)] = True
+    picks = torch.arange(size, device=new.device).clamp(max=known.shape[groups.dim] - 1)
+    return torch.where(widen(is_new, -1 - groups.dim), new, known.index_select(groups.dim, picks))
