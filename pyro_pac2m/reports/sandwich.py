@@ -83,7 +83,7 @@ class Sandwich:
     def __init__(self, model: Any, guide: Any, batches: Batches, loss: PointwiseLoss) -> None:
         self._loss, self._is_batched = loss, batches.single is None
         if not self._is_batched:
-            model, guide = WholePlates(None, {})(model), WholePlates(None, {})(guide)
+            model, guide = WholePlates(None)(model), WholePlates(None, {})(guide)
         self._pair, self._batches = (model, guide), batches
         first = self._first = next(self.calls())
         with advising(model, batches), poutine.trace(param_only=True) as seen, sandbox(first, 0):
