@@ -4,6 +4,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import pyro
@@ -21,6 +22,12 @@ class PAC2Warning(UserWarning):
 
 class NotCompilable(Exception):
     """Why a step must run eagerly."""
+
+
+def is_library(frame: FrameType) -> bool:
+    """Whether the frame runs code of torch, Pyro, this package, or a context manager's wrapper."""
+    module = frame.f_globals.get("__name__", "").partition(".")[0]
+    return frame.f_code.co_filename.startswith(_LIBRARIES) or module == "contextlib"
 
 
 def warn(message: str, category: type[Warning] = PAC2Warning) -> None:

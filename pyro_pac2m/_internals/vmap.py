@@ -76,3 +76,13 @@ def unbatch(tensor: Tensor) -> Tensor:
 def batch(tensor: Tensor) -> Tensor:
     """The inverse of :func:`unbatch`."""
     return _C._add_batch_dim(tensor, 0, _C.current_level())
+
+
+def spread(tensor: Tensor, count: int) -> Tensor:
+    """Make a shared tensor a batch of its copies, for all who hold it. Return the old tensor.
+
+    ``torch.utils.swap_tensors`` would refuse a tensor that has a view, or is being traced.
+    """
+    other = batch(tensor.expand(count, *tensor.shape).clone())
+    torch._C._swap_tensor_impl(tensor, other)
+    return other

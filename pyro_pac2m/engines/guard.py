@@ -9,10 +9,11 @@ from pyro_pac2m._internals.autograd import leaves_of, quiet_gradients
 from pyro_pac2m.engines.draws import RecordedDraws
 from pyro_pac2m.engines.engine import Engine, ParticlePlate, joined
 from pyro_pac2m.engines.noise import ReplayedNoise
+from pyro_pac2m.engines.obstacles import obstacle
 from pyro_pac2m.engines.precision import Precision, is_coarse
 from pyro_pac2m.isolation.random_state import OtherState
 from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.messages import first_line, is_out_of_memory
+from pyro_pac2m.messages import is_out_of_memory
 from pyro_pac2m.structure.analysis import analyse
 from pyro_pac2m.structure.minibatch import Minibatch
 from pyro_pac2m.structure.program import Call, Program
@@ -56,7 +57,7 @@ def check_engine(engine: Engine, program: Program, call: Call, count: int, gradi
         except Exception as error:  # the engine's trouble or our own, and never the user's
             if is_out_of_memory(error):
                 raise
-            raise Objection(first_line(error)) from None
+            raise Objection(obstacle(error, isinstance(engine, ParticlePlate))) from None
 
 
 def draws_outside_torch(program: Program, call: Call) -> bool:

@@ -1,16 +1,21 @@
 """Takes over torch's random operations, to draw for many particles, or to replay such draws."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from pyro_pac2m._internals import vmap
+from pyro_pac2m._internals.attention import attention_weights, opened
 from pyro_pac2m._internals.dispatch import GAMMA_SAMPLERS, without_function_modes
 from pyro_pac2m.engines.draws import Draws, Sampler
-from pyro_pac2m.engines.substitutes import FUNCTIONS
+from pyro_pac2m.engines.substitutes import FUNCTIONS, RECURRENT
+from pyro_pac2m.engines.writes import Writes
+from pyro_pac2m.tensors import map_tensors
 
 _FILLS = "normal uniform exponential cauchy log_normal geometric random bernoulli"
 _FACTORIES: dict[Any, Any] = {torch.rand: torch.rand_like, torch.randn: torch.randn_like}
@@ -23,13 +28,15 @@ class Noise(TorchFunctionMode):
         """Call ``sampler``, which unless ``reads_inputs`` takes only its inputs' shape and type."""
         raise NotImplementedError
 
+    def call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function that draws nothing."""
+        return func(*args, **kwargs)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _RANDOM:
             given = {key: value for key, value in (kwargs or {}).items() if value is not None}
             return _RANDOM[func](self, func, *args, **given)
-        if func in FUNCTIONS and vmap.is_active():
-            return FUNCTIONS[func](func, *args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
+        return self.call(func, *args, **(kwargs or {}))
 
 
 class FreshNoise(Noise):
@@ -38,6 +45,12 @@ class FreshNoise(Noise):
     def __init__(self, draws: Draws, is_vmapped: bool) -> None:
         super().__init__()
         self._draws, self._is_vmapped = draws, is_vmapped
+        self._writes = Writes(len(draws.particles))
+
+    def call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not vmap.is_active():
+            return func(*args, **kwargs)
+        return self._writes.call(func, FUNCTIONS.get(func), args, kwargs)
 
     def draw(self, sampler: Sampler, *inputs: Tensor, reads_inputs: bool = False) -> Tensor:
         with without_function_modes():
@@ -124,7 +137,66 @@ def _dropout(
     if not training or p == 0:
         return x
     keep = noise.draw(lambda like: func(like.new_ones(like.shape), p), x)
-    return x.mul_(keep) if inplace else x * keep
+    return noise.call(Tensor.mul_, x, keep) if inplace else x * keep
+
+
+def _plain_dropout(noise: Noise, func: Any, x: Tensor, p: float, train: bool) -> Tensor:
+    return _dropout(noise, functional.dropout, x, p, train)
+
+
+def _channel_dropout(
+    kept_dims: int, noise: Noise, func: Any, x: Tensor, p: float, training: bool, inplace: bool
+) -> Tensor:
+    """One draw for each cell of ``x.shape[:kept_dims]``."""
+    if not training or p == 0:
+        return x
+    shape = x.shape[:kept_dims]
+    ones = x.new_ones(*shape, *[1] * (x.dim() - len(shape)))
+    keep = _dropout(noise, functional.dropout, ones, p)
+    return noise.call(Tensor.mul_, x, keep) if inplace else x * keep
+
+
+def _from_inside(noise: Noise, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a function that is written in Python, and draws with the others here."""
+    with noise:
+        return opened(func)(*args, **kwargs)
+
+
+def _attention(
+    noise: Noise,
+    func: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    if dropout_p == 0:
+        return func(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    weights = attention_weights(query, key, attn_mask, is_causal=is_causal, **options)
+    if options.get("enable_gqa"):
+        value = value.repeat_interleave(query.size(-3) // value.size(-3), -3)
+    return _dropout(noise, functional.dropout, weights, dropout_p) @ value
+
+
+def _recurrent(noise: Noise, func: Any, x: Tensor, *args: Any) -> Any:
+    """One layer at a time, with dropout between them."""
+    lengths = () if isinstance(args[2], bool) else args[:1]  # of packed sequences
+    state, params, has_biases, layers, p, train, both_ways, *rest = args[len(lengths) :]
+    if not (train and p):
+        return noise.call(func, x, *args)
+    size, ends = len(params) // layers, []
+    for layer in range(layers):
+        x = _dropout(noise, functional.dropout, x, p, training=layer > 0)
+        start = map_tensors(lambda part, at=layer: part.chunk(layers)[at], state)  # type: ignore[misc]
+        own = params[layer * size : (layer + 1) * size]
+        x, *end = noise.call(
+            func, x, *lengths, start, own, has_biases, 1, 0.0, train, both_ways, *rest
+        )
+        ends.append(end)
+    return x, *map(torch.cat, zip(*ends, strict=True))
 
 
 _RANDOM: dict[Any, Callable[..., Tensor]] = {
@@ -134,5 +206,13 @@ _RANDOM: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys([torch.bernoulli, Tensor.bernoulli, torch.normal], _elementwise),
     **dict.fromkeys([*GAMMA_SAMPLERS, torch.poisson, torch.binomial], _elementwise),
     **dict.fromkeys([torch.multinomial, Tensor.multinomial], _multinomial),
-    torch.nn.functional.dropout: _dropout,
+    functional.dropout: _dropout,
+    torch.dropout: _plain_dropout,
+    functional.dropout1d: partial(_channel_dropout, -1),
+    functional.dropout2d: partial(_channel_dropout, 2),
+    functional.dropout3d: partial(_channel_dropout, -3),
+    functional.gumbel_softmax: _from_inside,
+    functional.multi_head_attention_forward: _from_inside,
+    functional.scaled_dot_product_attention: _attention,
+    **{getattr(torch, kind): _recurrent for kind in RECURRENT},
 }

@@ -13,7 +13,8 @@ from pyro_pac2m._internals.recurrent import decomposed
 from pyro_pac2m.messages import calling_module
 from pyro_pac2m.tensors import map_tensors, tensors_in
 
-_RECURRENT = ("gru", "lstm", "rnn_tanh", "rnn_relu")
+_VALIDATORS = {f"torch.distributions.{n}" for n in ("distribution", "constraints", "geometric")}
+RECURRENT = ("gru", "lstm", "rnn_tanh", "rnn_relu")
 
 
 def _new(func: Any, template: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -27,8 +28,8 @@ def _data(func: Any, tensor: Tensor) -> Tensor:
 
 
 def _is_valid(func: Any, tensor: Tensor) -> bool:
-    """In torch 2.6, distributions validate their arguments with a plain ``if``."""
-    is_validation = calling_module() == "torch.distributions.distribution"
+    """Some distributions, and all in torch 2.6, validate with a plain ``if not valid.all()``."""
+    is_validation = calling_module() in _VALIDATORS
     return func(vmap.unbatch(tensor).all() if is_validation else tensor)
 
 
@@ -85,8 +86,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.__bool__: _is_valid,
     Tensor.__setitem__: _set_item,
     torch.nn.functional.batch_norm: _batch_norm,
-    **{getattr(torch, kind): partial(_recurrent_layer, kind) for kind in _RECURRENT},
-    **{getattr(torch, f"{kind}_cell"): partial(_recurrent_cell, kind) for kind in _RECURRENT},
+    **{getattr(torch, kind): partial(_recurrent_layer, kind) for kind in RECURRENT},
+    **{getattr(torch, f"{kind}_cell"): partial(_recurrent_cell, kind) for kind in RECURRENT},
 }
 #: Old-style autograd functions. Each substitute also gets the engine's noise first.
 AUTOGRAD_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {DIRICHLET: _dirichlet, SAFE_LOG: _safe_log}

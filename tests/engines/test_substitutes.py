@@ -1,18 +1,23 @@
 """Operations that vmap lacks run on it all the same, with Trace_ELBO's value and gradient."""
 
-import logging
-
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer import SVI
 from pyro.nn import PyroModule, PyroSample
-from torch import nn
-from torch.nn.utils.rnn import pack_sequence
+from pyro.optim import Adam
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention as attend
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness import Draws, K
-from pyro_pac2m import PAC2Bayes
-from zoo import N, data, normal_guide, standard
+from harness import Draws, K, compiled_steps
+from pyro_pac2m import PAC2Bayes, predict
+from pyro_pac2m._internals.vmap import is_batched
+from pyro_pac2m.compilation import kernel
+from pyro_pac2m.engines.noise import Noise
+from zoo import N, data, location_guide, normal_guide, standard
 
 
 def with_mean(mean):
@@ -121,10 +126,172 @@ def test_a_bias_whose_true_gradient_is_zero(seed, float32):
     assert PAC2Bayes().explain(model, normal_guide(model), data()).engine == "vmap"
 
 
-def test_the_loop_is_logged_once_with_the_operation_to_blame(caplog):
-    model, loss = with_mean(lambda: standard("z", 9).unique()[:N]), PAC2Bayes(K)
-    with caplog.at_level(logging.WARNING, "pyro_pac2m"), torch.no_grad():
-        guide = normal_guide(model)
-        for _ in range(3):
-            loss.loss(model, guide, data())
-    assert len(caplog.records) == 1 and "unique" in caplog.text
+def add_in_place(mu):
+    mean = torch.zeros(N)
+    mean += mu
+    mean *= mu
+    return mean
+
+
+def add_through_another_name(mu):
+    mean = same = (pyro.param("w", torch.ones(N, 1)) * 2).squeeze(-1)
+    same.add_(mu)
+    return mean
+
+
+def fill_a_buffer(mu):
+    state = torch.ones(N)
+    for step in range(1, N):
+        state[step] = mu * state[step - 1].clone()
+    state[:2] += mu
+    return state
+
+
+@pytest.mark.parametrize("write", [add_in_place, add_through_another_name, fill_a_buffer])
+def test_a_latent_is_written_into_a_tensor_that_the_run_has_made(write):
+    assert_fast_and_right(with_mean(lambda: write(standard("mu"))))
+
+
+@pytest.mark.parametrize("alias", [lambda t: t, lambda t: t[:], Tensor.detach, torch.as_tensor])
+def test_a_write_into_a_tensor_that_outlives_the_run_is_left_to_the_loop(alias):
+    total = torch.zeros(N)
+
+    def mean():
+        mu = standard("mu")
+        alias(total).add_(mu.detach())
+        return mu
+
+    explanation = PAC2Bayes().explain(model := with_mean(mean), normal_guide(model), data())
+    assert explanation.engine != "vmap" and "outlives the run" in explanation.reason
+    assert not is_batched(total)
+
+
+@pytest.mark.parametrize("writes_view", [True, False])
+def test_a_write_that_another_view_should_see_is_not_lost(writes_view):
+    def model():
+        whole = torch.zeros(3)
+        written, read = (whole[1:], whole) if writes_view else (whole, whole[1:])
+        written += standard("mu")
+        pyro.deterministic("total", read.sum())  # no density shows it to the guard
+
+    draws = predict(model, normal_guide(model), (), num_samples=4)
+    torch.testing.assert_close(draws["total"].flatten(), 2 * draws["mu"].flatten())
+
+
+def test_a_write_in_place_compiles(monkeypatch):
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
+    model, ends = with_mean(lambda: add_through_another_name(standard("mu"))), []
+    for loss in (PAC2Bayes(K), PAC2Bayes(K, compile=True)):
+        pyro.clear_param_store()
+        pyro.set_rng_seed(0)
+        svi = SVI(model, location_guide, Adam({"lr": 0.1}), loss)
+        ends.append([svi.step(data()) for _ in range(4)])
+    assert ends[0] == pytest.approx(ends[1]) and compiled_steps(loss)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        lambda z: dist.OrderedLogistic(z[0] * torch.linspace(-1, 1, N), z.exp().cumsum(0)),
+        lambda z: dist.Geometric(z[0].sigmoid()),
+        lambda z: dist.MultivariateNormal(z, torch.eye(3) + torch.outer(z, z)),
+    ],
+)
+def test_a_likelihood_that_torch_cannot_vmap(family):
+    def model(y):
+        likelihood = family(standard("z", 3))
+        with pyro.plate("data", N):
+            pyro.sample("y", likelihood, obs=y)
+
+    assert_fast_and_right(model, family(torch.zeros(3)).expand([N]).sample())
+
+
+def test_an_invalid_argument_of_one_particle_is_still_refused():
+    def model(y):
+        pyro.sample("y", dist.Geometric(standard("mu").sign().clamp(min=0) * 0.5), obs=y)
+
+    def guide(y, loc):
+        pyro.sample("mu", dist.Normal(loc, 1.0))
+
+    loss, y, wrapped = PAC2Bayes(100, variance_weight=0), torch.ones(3), lambda y, loc: model(y)
+    assert loss.explain(wrapped, guide, y, 9.0).engine == "vmap"
+    with pytest.raises(ValueError, match="probs"):
+        loss.loss(wrapped, guide, y, 1.5)
+
+
+PADDING = torch.tensor([False, False, True]).expand(N, 3)
+#: Layers with dropout inside, and how each is called on a batch of three steps of four features.
+NOISY = {
+    "transformer": (lambda: nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), None),
+    "padded": (
+        lambda: nn.TransformerEncoderLayer(4, 2, 4, 0.4, batch_first=True),
+        lambda layer, x: layer(x, src_key_padding_mask=PADDING),
+    ),
+    "attention": (lambda: nn.MultiheadAttention(4, 2, 0.4), lambda layer, x: layer(x, x, x)[0]),
+    "causal": (nn.Identity, lambda _, x: attend(x, x, x, dropout_p=0.4, is_causal=True, scale=2)),
+    "masked": (nn.Identity, lambda _, x: attend(x, x, x, ~PADDING[:, None], 0.4)),
+    "grouped": (
+        nn.Identity,
+        lambda _, x: attend(x.repeat(2, 1, 1), x, x, dropout_p=0.4, enable_gqa=True)[::2],
+    ),
+    "lstm": (
+        lambda: nn.LSTM(4, 2, 3, dropout=0.4, bidirectional=True),
+        lambda layer, x: layer(x)[0],
+    ),
+    "batch first": (
+        lambda: nn.RNN(4, 2, 2, dropout=1.0, batch_first=True),
+        lambda layer, x: layer(x)[0],
+    ),
+    "in place": (lambda: nn.Dropout(inplace=True), lambda layer, x: layer(2 * x)),
+    "packed gru": (
+        lambda: nn.GRU(4, 2, 2, dropout=0.4),
+        lambda layer, x: layer(PackedSequence(x.flatten(0, 1), torch.tensor([N] * 3)))[1].transpose(
+            0, 1
+        ),
+    ),
+    "channels 1d": (nn.Dropout1d, None),
+    "channels 2d": (nn.Dropout2d, lambda layer, x: layer(x.reshape(N, 3, 2, 2))),
+    "channels 3d": (nn.Dropout3d, lambda layer, x: layer(x.reshape(N, 3, 2, 2))),
+    "gumbel": (nn.Identity, lambda _, x: nn.functional.gumbel_softmax(x)),
+}
+
+
+@pytest.mark.parametrize("reads_latent", [True, False])
+@pytest.mark.parametrize("name", NOISY)
+def test_noise_inside_a_layer(name, reads_latent):
+    make, call = NOISY[name]
+    layer, x, call = make(), data(N, 3, 4), call or (lambda layer, x: layer(x))
+
+    def mean():
+        mu = standard("mu")
+        output = call(pyro.module("layer", layer), x * mu if reads_latent else x)
+        return mu + output.flatten(1)[:, :3].sum(1)
+
+    assert_fast_and_right(with_mean(mean))
+
+
+class InLogicalOrder(TorchDispatchMode):
+    """Torch would fill a transposed mask in the order of its memory."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.bernoulli_.float:
+            return args[0].copy_(func(args[0].contiguous(), *args[1:]))
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", NOISY)
+def test_a_layer_whose_noise_is_taken_over_computes_what_torch_does(name):
+    """The guard cannot show this, since its replay takes the noise over in the same way."""
+
+    class Passed(Noise):
+        def draw(self, sampler, *inputs, reads_inputs=False):
+            return sampler(*inputs)
+
+    make, call = NOISY[name]
+    layer, x, call = make(), data(N, 3, 4), call or (lambda layer, x: layer(x))
+    torch.manual_seed(1)
+    with InLogicalOrder():
+        expected = call(layer, x)
+    torch.manual_seed(1)
+    with Passed():
+        torch.testing.assert_close(call(layer, x), expected)

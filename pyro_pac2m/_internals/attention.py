@@ -1,0 +1,28 @@
+"""Torch's attention, in steps that a function mode can see.
+
+A mode sees an attention layer as one call, and so misses the dropout inside it. Without these
+names, a model with such dropout runs in the loop.
+"""
+
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def opened(function: Any) -> Any:
+    """A function of ``torch.nn.functional`` that runs its body under a mode, as if there were none.
+
+    ``torch.overrides.redispatch_function`` does the same, but torch 2.6 lacks it.
+    """
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = function.__globals__ | dict.fromkeys(checks, lambda *tensors: False)
+    return FunctionType(function.__code__, names, None, function.__defaults__)
+
+
+def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """What ``scaled_dot_product_attention`` multiplies the values by, before dropout."""
+    if mask is not None and mask.dtype is torch.bool:
+        mask = torch.where(mask, query.new_zeros(()), -torch.inf)
+    return torch._scaled_dot_product_attention_math(query, key, key[..., :1], mask, **options)[1]

@@ -1,0 +1,67 @@
+"""Says which line of a model a fast engine could not run, and what to write instead."""
+
+import linecache
+import os
+import traceback
+from types import FrameType
+
+from torch.distributions import Distribution
+
+from pyro_pac2m.engines.writes import OLDER_TENSOR, STALE_VIEW
+from pyro_pac2m.messages import first_line, is_library
+
+#: Torch raises a plain RuntimeError for all of these, so only its words tell them apart.
+_CAUSES = {
+    "data-dependent control flow": "branches on a random value. Use torch.where for the branch",
+    ".item()": (
+        "reads a random value with .item() or the like. Keep it a tensor: index with it, or use "
+        "torch.stack or torch.where"
+    ),
+    "doesn't have storage": "takes a random value out of torch. Use torch's functions on it",
+    "dynamic shape": (
+        "makes a tensor whose size depends on a random value. Keep the size fixed, and select with "
+        "torch.where or poutine.mask"
+    ),
+    OLDER_TENSOR: (
+        "writes a random value into a tensor that outlives the run. Write into a clone of it, or "
+        "use `a = a + b`"
+    ),
+    STALE_VIEW: "reads a tensor that was changed through another view. Use `a = a + b` there",
+    "randomness error": (
+        "draws random numbers in a way that is not covered. Draw them with torch.rand, torch.randn "
+        "or pyro.sample"
+    ),
+    "autograd.Function": (
+        "calls an autograd.Function that has no rule for vmap. Give it a setup_context method and "
+        "generate_vmap_rule = True"
+    ),
+    "require grad": "takes a derivative. Write the derivative out as a formula",
+    "requires_grad": "takes a derivative. Write the derivative out as a formula",
+}
+_OTHER_CAUSE = "uses an operation that cannot run for all particles at once. Try another spelling"
+
+
+def obstacle(error: BaseException, under_plate: bool = False) -> str:
+    """The place and the cause of an error that the plain model does not raise."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = [number for number, (frame, _) in enumerate(frames) if not is_library(frame)]
+    line = _quoted(*frames[own[-1]]) if own else None
+    inner = (frame.f_locals.get("self") for frame, _ in frames[own[-1] + 1 if own else 0 :])
+    names = [type(fn).__name__ for fn in inner if isinstance(fn, Distribution)]
+    if under_plate and (line or names):
+        return f"{line or names[-1]} does not broadcast over the particles"
+    if names:
+        return (
+            f"the distribution {names[-1]}{f' in {line}' if line else ''} cannot run for all "
+            "particles at once. Use another one, or write its log-density in a pyro.factor"
+        )
+    if line is None:
+        return first_line(error)
+    cause = next((cause for words, cause in _CAUSES.items() if words in str(error)), _OTHER_CAUSE)
+    return f"{line} {cause}"
+
+
+def _quoted(frame: FrameType, line: int) -> str:
+    path = frame.f_code.co_filename
+    code = linecache.getline(path, line).strip()
+    return f"line {line} of {os.path.basename(path)}" + (f", `{code}`," if code else "")

@@ -1,0 +1,347 @@
+"""to_bayesian gives the network that PyroSample and a normal guide give."""
+
+import copy
+import pickle
+from functools import partial
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer import SVI, Predictive, Trace_ELBO
+from pyro.infer.autoguide import AutoNormal
+from pyro.nn import PyroModule, PyroSample
+from pyro.nn.module import to_pyro_module_
+from pyro.optim import Adam
+from torch import nn
+from torch.distributions import kl_divergence
+
+from harness import compiled_steps, gradients, load_store
+from pyro_pac2m import PAC2Bayes, PACmBayes, compare, fit, log_likelihood, predict
+from pyro_pac2m.compilation import kernel
+from pyro_pac2m.networks import BayesianLinear, to_bayesian
+
+ROWS, WIDTH = 4, 8
+
+
+def no_guide(*args):
+    pass
+
+
+def mlp(*between):
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), *between, nn.Tanh(), nn.Linear(WIDTH, 1))
+
+
+def regression(net, x, y=None):
+    mean = net(x).squeeze(-1)
+    with pyro.plate("data", len(x)):
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+
+def rows(count=ROWS):
+    x = torch.randn(count, WIDTH)
+    return x, x[:, 0]
+
+
+@pytest.fixture
+def output_draws(monkeypatch):
+    """The names of the layers that have drawn their outputs."""
+    names, original = set(), BayesianLinear._draw_outputs
+    spy = lambda layer, *args: names.add(layer.name) or original(layer, *args)  # noqa: E731
+    monkeypatch.setattr(BayesianLinear, "_draw_outputs", spy)
+    return names
+
+
+class Net(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH, bias=False)
+        self.use = use
+
+    def forward(self, x):
+        return self.use(self, x).reshape(len(x), -1).mean(1, keepdim=True) * 4
+
+
+def tokens(x):
+    return torch.stack([x, x + 0.1], 1)
+
+
+#: How a network uses its layers, and those that may then draw their outputs.
+USES = {
+    "plain": (lambda net, x: net.second(net.first(x).tanh()), {"first", "second"}),
+    "tokens": (lambda net, x: net.first(tokens(x)), set()),
+    "flat tokens": (lambda net, x: net.first(tokens(x).flatten(0, 1)), set()),
+    "pooled tokens": (lambda net, x: net.second(net.first(tokens(x)).mean(1)), {"second"}),
+    "twice": (lambda net, x: net.second(net.first(x) - net.first(0.9 * x)), {"second"}),
+    "weight read": (lambda net, x: net.first(x) - x @ net.first.weight.T, set()),
+    "centred": (lambda net, x: (h := net.first(x + 3)) - h.mean(0), set()),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_loss_and_gradient_are_those_of_pyro_sample_in_expectation(use, output_draws):
+    twin, args = Net(USES[use][0]), rows()
+    net = to_bayesian(copy.deepcopy(twin), prior_scale=0.7, init_scale=0.5)
+    to_pyro_module_(twin)
+    for layer in (twin.first, twin.second):
+        for name, param in list(layer.named_parameters()):
+            prior = dist.Normal(0.0, 0.7).expand(param.shape).to_event(param.dim())
+            setattr(layer, name, PyroSample(prior))
+    used = [n for n, s in poutine.trace(twin).get_trace(args[0]).iter_stochastic_nodes()]
+
+    def guide(x, y):
+        for name in used:
+            loc, log_scale = (net.get_parameter(name + end) for end in ("_loc", "_log_scale"))
+            pyro.sample(name, dist.Normal(loc, log_scale.exp()).to_event(loc.dim()))
+
+    def estimates(model, guide):
+        loss = PACmBayes(500, kl_weight=0.01)
+        values = [loss.differentiable_loss(model, guide, *args) for _ in range(20)]
+        params = list(net.parameters())
+        return torch.stack([torch.cat([v.detach()[None], gradients(v, params)]) for v in values])
+
+    ours = estimates(partial(regression, net), no_guide)
+    theirs = estimates(partial(regression, twin), guide)
+    error = ((ours.var(0) + theirs.var(0)) / len(ours)).sqrt()
+    assert ((ours.mean(0) - theirs.mean(0)).abs() <= 4.5 * error).all()
+    assert error[0] < 0.06 and output_draws == USES[use][1]
+
+
+def test_points_that_are_groups_of_rows_get_weights(output_draws):
+    net = to_bayesian(mlp())
+
+    def model(x, y):
+        with pyro.plate("groups", 2, dim=-2), pyro.plate("items", 2, dim=-1):
+            pyro.sample("y", dist.Normal(net(x).reshape(2, 2), 1.0), obs=y.reshape(2, 2))
+
+    PAC2Bayes(data_plates=["groups"]).loss(model, no_guide, *rows())
+    assert not output_draws
+    PAC2Bayes().loss(model, no_guide, *rows())
+    assert output_draws == {"0"}
+
+
+@pytest.mark.parametrize("change", ["batch norm", "second use"])
+def test_a_later_change_that_ties_rows_together_is_noticed(change, output_draws):
+    net, loss, calls = to_bayesian(mlp(nn.BatchNorm1d(WIDTH))).eval(), PAC2Bayes(), [1]
+    model = partial(regression, lambda x: sum(net(x) for _ in calls))
+    loss.loss(model, no_guide, *rows())
+    assert output_draws == {"0"}
+    net.train() if change == "batch norm" else calls.append(2)
+    loss.loss(model, no_guide, *rows())
+    output_draws.clear()
+    assert loss.explain(model, no_guide, *rows()).engine == "vmap" and not output_draws
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda: pyro.plate("rows", 100, subsample_size=ROWS),
+        lambda: poutine.mask(mask=torch.arange(ROWS) > 0),
+        lambda: poutine.scale(scale=torch.arange(1.0, ROWS + 1)),
+    ],
+)
+def test_the_kl_is_exact_and_counts_once(around):
+    net = to_bayesian(nn.Linear(WIDTH, 1), prior_scale=2.0, init_scale=0.3)
+    locs = torch.cat([net.weight_loc[0], net.bias_loc])
+    kl = kl_divergence(dist.Normal(locs, 0.3), dist.Normal(0.0, 2.0)).sum().item()
+
+    def model(x):
+        with around():
+            net(x), net(x)
+
+    x = rows()[0]
+    assert Trace_ELBO().loss(model, no_guide, x) == pytest.approx(kl)
+    assert Trace_ELBO(3, 1, vectorize_particles=True).loss(model, no_guide, x) == pytest.approx(kl)
+    assert Trace_ELBO().loss(poutine.scale(model, 0.5), no_guide, x) == pytest.approx(kl / 2)
+
+
+def test_the_kl_takes_kl_weight_and_shows_in_the_terms():
+    net, args, values = to_bayesian(mlp()), rows(), []
+    kl = Trace_ELBO().loss(net, no_guide, args[0])
+    for weight in (1.0, 0.25):
+        pyro.set_rng_seed(0)
+        values.append(PAC2Bayes(kl_weight=weight).loss(partial(regression, net), no_guide, *args))
+    assert values[0] - values[1] == pytest.approx(0.75 * kl)
+    loss = PAC2Bayes()
+    loss.loss(partial(regression, net), no_guide, *args)
+    assert loss.terms.kl.item() == pytest.approx(kl)
+
+
+@pytest.mark.parametrize("loss", [Trace_ELBO(), PAC2Bayes(8, variance_weight=0)])
+def test_svi_finds_the_exact_posterior_beside_a_guide_for_another_latent(loss, output_draws):
+    x = 2 * torch.eye(2)  # orthogonal, so that the posterior has independent weights
+    y, net = torch.tensor([[3.0, -1.0], [0.0, 2.0]]), nn.Linear(2, 2, bias=False)
+    to_bayesian(net, init_scale=0.3)
+
+    def model():
+        pyro.sample("other", dist.Normal(2.0, 0.1))
+        with pyro.plate("data", 2):
+            pyro.sample("y", dist.Normal(net(x), 1.0).to_event(1), obs=y)
+
+    guide, is_elbo = AutoNormal(model), isinstance(loss, Trace_ELBO)
+    steps = 600 if is_elbo else 150
+    optim = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.03 ** (1 / steps), "clip_norm": 1e9})
+    svi = SVI(model, guide, optim, loss)
+    for _ in range(steps):
+        svi.step()
+    assert (net.weight_loc - 0.4 * y.T).abs().max() < 0.12
+    assert (net.weight_log_scale.exp() - 0.2**0.5).abs().max() < 0.1
+    assert abs(guide.locs.other - 2) < 0.1 and bool(output_draws) != is_elbo
+
+
+@pytest.mark.parametrize("size", [1e-3, 1.0])
+def test_it_starts_at_the_present_weights_and_stays_noisy_under_eval(size):
+    net, x = nn.Linear(WIDTH, 3, bias=False), rows(200)[0]
+    net.weight.data *= size
+    before = net(x)
+    assert to_bayesian(net).eval() is net
+    assert 0.02 < (net(x) - before).std() / before.std() < 0.1
+
+
+@torch.no_grad()
+def test_a_transformer_in_eval_mode_draws_all_its_linear_layers(float32):
+    x = torch.randn(3, 5, WIDTH)
+    for name in ("linear1", "linear2", "self_attn"):
+        net = nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True).eval()
+        assert not torch.equal(to_bayesian(net, name)(x), net(x))
+
+
+def test_other_layers_train_unless_frozen_and_two_networks_stay_apart():
+    first, second = (mlp(nn.LayerNorm(WIDTH)) for _ in range(2))
+    second[0].requires_grad_(False)
+    nets = nn.ModuleList([to_bayesian(first, ["3"]), to_bayesian(second, ["3"])])
+    before = copy.deepcopy(nets)
+    model = partial(regression, lambda x: first(x) + second(x))
+    SVI(model, no_guide, Adam({}), PAC2Bayes()).step(*rows())
+    for old, new in zip(before.parameters(), nets.parameters(), strict=True):
+        assert torch.equal(old, new) != new.requires_grad
+    assert type(first[0]) is nn.Linear
+
+
+def test_a_new_network_keeps_its_weights_beside_an_old_one_in_the_store():
+    to_bayesian(mlp())(rows()[0])
+    net = to_bayesian(mlp())
+    before = copy.deepcopy(net.state_dict())
+    net(rows()[0])
+    torch.testing.assert_close(net.state_dict(), before)
+
+
+def test_a_loaded_store_restores_the_network(tmp_path):
+    old, x = to_bayesian(mlp(), "0"), rows()[0]
+    old(x)
+    pyro.get_param_store().save(tmp_path / "store")
+    pyro.clear_param_store()
+    load_store(tmp_path / "store")
+    with pytest.raises(ValueError, match="has the shape.*clear_param_store"):
+        to_bayesian(nn.Sequential(nn.Linear(WIDTH, 2)))(x)
+    pyro.clear_param_store()
+    load_store(tmp_path / "store")
+    new = to_bayesian(mlp(), "0")
+    new(x)
+    torch.testing.assert_close(new.state_dict(), old.state_dict())
+
+
+class Model(PyroModule):
+    def __init__(self):
+        super().__init__()
+        self.net = to_bayesian(mlp(), init_scale=0.1)
+        self.noise = PyroSample(dist.LogNormal(0.0, 1.0))
+
+    def forward(self, x, y=None):
+        likelihood = dist.Normal(self.net(x).squeeze(-1), self.noise)
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", likelihood, obs=y)
+
+
+@pytest.mark.filterwarnings("ignore:More draws")
+def test_a_fit_and_a_network_survive_pickling():
+    model, args = Model(), rows()
+    result = fit(model, AutoNormal(model), args, num_steps=3, progress=False)
+    score = result.evaluate(args, num_samples=8, seed=0).pointwise
+    stored = pickle.dumps(model.net), pickle.dumps(result)
+    pyro.clear_param_store()
+    net, loaded = map(pickle.loads, stored)
+    assert b"pyro_pac2m.networks" not in b"".join(stored)
+    torch.testing.assert_close(net.state_dict(), model.net.state_dict())
+    torch.testing.assert_close(loaded.evaluate(args, num_samples=8, seed=0).pointwise, score)
+
+
+def test_compare_trains_a_fresh_network_for_each_loss():
+    def make():
+        return partial(regression, to_bayesian(mlp(), init_scale=0.1)), no_guide
+
+    losses = {"Trace_ELBO": Trace_ELBO(), "ours": PAC2Bayes()}
+    options = {"num_steps": 40, "lr": 0.03, "seeds": 1, "num_samples": 16, "progress": False}
+    table = compare(make, rows(200), rows(200), losses=losses, **options).table
+    assert (table["mlpd"] > -1.15).all()  # the start has -1.4, and the truth -0.92
+
+
+def test_scoring_draws_whole_functions():
+    model, (x, y) = partial(regression, to_bayesian(mlp(), init_scale=0.5)), rows(1)
+    twins = x.expand(ROWS, -1), y.expand(ROWS)
+    draws = log_likelihood(model, no_guide, [twins, twins], num_samples=10)
+    assert draws.std(0).min() > 0.01 and draws.std(1).max() < 1e-9
+
+
+def test_predictions_have_the_spread_of_the_weights():
+    net, x = to_bayesian(nn.Linear(WIDTH, 1), init_scale=0.5), torch.ones(ROWS, WIDTH)
+    draws = predict(partial(regression, net), no_guide, (x,), num_samples=2000)["y"]
+    torch.testing.assert_close(
+        draws.T.cov(), 0.25 * (WIDTH + 1) + torch.eye(ROWS), atol=0.3, rtol=0
+    )
+    with pytest.raises(ValueError, match="parallel=False"):
+        Predictive(partial(regression, net), num_samples=3, parallel=True)(x)
+
+
+@pytest.mark.parametrize("options", [{"compile": True}, {"particle_chunk": 2}])
+def test_compiled_and_chunked_steps_are_the_plain_ones(options, monkeypatch, output_draws):
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
+    start, args, ends = to_bayesian(mlp(), init_scale=0.1), rows(), []
+    for loss in (PAC2Bayes(4), PAC2Bayes(4, **options)):
+        net = copy.deepcopy(start)
+        svi = SVI(partial(regression, net), no_guide, Adam({"lr": 0.1}), loss)
+        pyro.set_rng_seed(0)
+        ends.append(([svi.step(*args) for _ in range(4)], net.state_dict()))
+    torch.testing.assert_close(*ends)
+    assert output_draws == {"0"} and bool(compiled_steps(loss)) == ("compile" in options)
+
+
+def test_a_row_of_zeros_without_a_bias_has_a_finite_gradient(output_draws):
+    net = to_bayesian(Net(lambda net, x: net.second(x)))
+    x, y = rows()
+    x[0] = 0
+    PAC2Bayes().loss_and_grads(partial(regression, net), no_guide, x, y)
+    assert output_draws and net.second.weight_log_scale.grad.isfinite().all()
+
+
+def tied():
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    net[1].weight = net[0].weight
+    return net
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (mlp, {"layers": ["1"]}, r"names '1'.*\['0', '2'\]"),
+        (mlp, {"layers": "head"}, "names 'head'"),
+        (mlp, {"prior_scale": 0}, "prior_scale must be above zero"),
+        (mlp, {"init_scale": float("nan")}, "init_scale must be a finite"),
+        (nn.Tanh, {}, "holds no torch.nn.Linear"),
+        (tied, {}, "'0' shares a parameter"),
+        (lambda: mlp(nn.LazyLinear(2)), {}, "'1' has no weights until"),
+        (
+            lambda: mlp(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))),
+            {},
+            "'1' has its own",
+        ),
+        (lambda: nn.Sequential(to_bayesian(mlp())), {}, "converted already"),
+    ],
+)
+def test_bad_input_is_named_and_changes_nothing(make, options, message):
+    net = make()
+    names = list(net.state_dict())
+    with pytest.raises(ValueError, match=message):
+        to_bayesian(net, **options)
+    assert list(net.state_dict()) == names
