@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 import pyro
+import pyro.distributions as dist
 import torch
 from pyro.poutine.mask_messenger import MaskMessenger
 from pyro.poutine.messenger import Messenger, block_messengers
@@ -277,8 +278,11 @@ class BayesianLinear(Stored, nn.Linear):
             squares = (loc * loc).sum() + variance.sum()
             constant = loc.numel() * (math.log(self.prior_scale) - 0.5)
             kl = kl + squares / (2 * self.prior_scale**2) - log_scale.sum() + constant
+        name, factor = ".".join(filter(None, [run.prefix, self.name, "kl"])), dist.Unit(-kl)
+        # As pyro.factor, with a note that the draws which follow are the same for all batches.
+        infer: Any = {"is_auxiliary": True, "shared_noise": True}
         with block_messengers(_is_for_rows):
-            pyro.factor(".".join(filter(None, [run.prefix, self.name, "kl"])), -kl)
+            pyro.sample(name, factor, obs=factor.sample(), infer=infer)
 
 
 def _is_for_rows(handler: Messenger) -> bool:

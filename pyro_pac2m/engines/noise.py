@@ -28,7 +28,7 @@ class Noise(TorchFunctionMode):
         """Call ``sampler``, which unless ``reads_inputs`` takes only its inputs' shape and type."""
         raise NotImplementedError
 
-    def call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Call a function that draws nothing."""
         return func(*args, **kwargs)
 
@@ -36,21 +36,20 @@ class Noise(TorchFunctionMode):
         if func in _RANDOM:
             given = {key: value for key, value in (kwargs or {}).items() if value is not None}
             return _RANDOM[func](self, func, *args, **given)
-        return self.call(func, *args, **(kwargs or {}))
+        return self.call(func, args, kwargs or {})
 
 
 class FreshNoise(Noise):
     """Takes its numbers from ``draws``, under vmap or a particle plate."""
 
-    def __init__(self, draws: Draws, is_vmapped: bool) -> None:
+    def __init__(self, draws: Draws, is_vmapped: bool, writes: Writes | None = None) -> None:
         super().__init__()
         self._draws, self._is_vmapped = draws, is_vmapped
-        self._writes = Writes(len(draws.particles))
+        self._writes = writes
 
-    def call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not vmap.is_active():
-            return func(*args, **kwargs)
-        return self._writes.call(func, FUNCTIONS.get(func), args, kwargs)
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        run = partial(FUNCTIONS[func], func) if func in FUNCTIONS and vmap.is_active() else func
+        return self._writes.call(func, run, args, kwargs) if self._writes else run(*args, **kwargs)
 
     def draw(self, sampler: Sampler, *inputs: Tensor, reads_inputs: bool = False) -> Tensor:
         with without_function_modes():
@@ -137,7 +136,7 @@ def _dropout(
     if not training or p == 0:
         return x
     keep = noise.draw(lambda like: func(like.new_ones(like.shape), p), x)
-    return noise.call(Tensor.mul_, x, keep) if inplace else x * keep
+    return noise.call(Tensor.mul_, (x, keep), {}) if inplace else x * keep
 
 
 def _plain_dropout(noise: Noise, func: Any, x: Tensor, p: float, train: bool) -> Tensor:
@@ -153,7 +152,7 @@ def _channel_dropout(
     shape = x.shape[:kept_dims]
     ones = x.new_ones(*shape, *[1] * (x.dim() - len(shape)))
     keep = _dropout(noise, functional.dropout, ones, p)
-    return noise.call(Tensor.mul_, x, keep) if inplace else x * keep
+    return noise.call(Tensor.mul_, (x, keep), {}) if inplace else x * keep
 
 
 def _from_inside(noise: Noise, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -186,15 +185,14 @@ def _recurrent(noise: Noise, func: Any, x: Tensor, *args: Any) -> Any:
     lengths = () if isinstance(args[2], bool) else args[:1]  # of packed sequences
     state, params, has_biases, layers, p, train, both_ways, *rest = args[len(lengths) :]
     if not (train and p):
-        return noise.call(func, x, *args)
+        return noise.call(func, (x, *args), {})
     size, ends = len(params) // layers, []
     for layer in range(layers):
         x = _dropout(noise, functional.dropout, x, p, training=layer > 0)
         start = map_tensors(lambda part, at=layer: part.chunk(layers)[at], state)  # type: ignore[misc]
         own = params[layer * size : (layer + 1) * size]
-        x, *end = noise.call(
-            func, x, *lengths, start, own, has_biases, 1, 0.0, train, both_ways, *rest
-        )
+        one_layer = x, *lengths, start, own, has_biases, 1, 0.0, train, both_ways, *rest
+        x, *end = noise.call(func, one_layer, {})
         ends.append(end)
     return x, *map(torch.cat, zip(*ends, strict=True))
 

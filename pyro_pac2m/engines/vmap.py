@@ -19,6 +19,7 @@ from pyro_pac2m.engines.escapes import Escapes
 from pyro_pac2m.engines.noise import FreshNoise
 from pyro_pac2m.engines.output_draws import OutputDraws
 from pyro_pac2m.engines.substitutes import AUTOGRAD_FUNCTIONS
+from pyro_pac2m.engines.writes import Writes
 from pyro_pac2m.isolation.sandbox import Quiet
 from pyro_pac2m.structure.program import Call, Program, Run
 
@@ -34,9 +35,12 @@ class Vmap(Engine):
     has_shortcuts: bool = True
     escapes: Escapes = field(default_factory=Escapes, compare=False)
     output_draws: OutputDraws = field(default_factory=OutputDraws, compare=False)
+    #: Whether runs so far wrote in place. Watching for that costs time, so it stops if none did.
+    has_written: set[bool] = field(default_factory=set, compare=False)
 
     def run(self, program: Program, call: Call, draws: Draws) -> Run:
-        noise = FreshNoise(draws, is_vmapped=True)
+        writes = None if self.has_written == {False} else Writes(len(draws.particles))
+        noise = FreshNoise(draws, True, writes)
         shortcut = normal.log_prob if self.has_shortcuts else None
 
         def run_batch(index: Tensor) -> Run:
@@ -56,6 +60,7 @@ class Vmap(Engine):
                     run_batch, torch.arange(draws.particles.start, draws.particles.stop)
                 )
         finally:
+            self.has_written.add(writes is not None and writes.were_needed)
             self.escapes.repair(call)
 
 

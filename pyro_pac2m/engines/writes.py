@@ -25,8 +25,13 @@ class Writes:
         #: By the memory that has missed a write: the tensor as it was, and as it is now.
         self._left: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def call(self, func: Any, substitute: Any, args: Any, kwargs: Any) -> Any:
-        """The result of one torch function under vmap, or of its substitute if it has one."""
+    @property
+    def were_needed(self) -> bool:
+        """Whether any tensor has been copied."""
+        return bool(self._left)
+
+    def call(self, func: Any, run: Any, args: Any, kwargs: Any) -> Any:
+        """Call ``run``, which is the torch function ``func`` or its substitute."""
         first = _memory(args[0]) if args else None
         inputs = partial(tensors_in, [args, kwargs])
         is_stale = self._left and any(_memory(tensor) in self._left for tensor in inputs())
@@ -36,7 +41,7 @@ class Writes:
             if first not in self._made:
                 raise RuntimeError(OLDER_TENSOR)
             self._left[first] = vmap.spread(args[0], self._count), args[0]
-        result = substitute(func, *args, **kwargs) if substitute else func(*args, **kwargs)
+        result = run(*args, **kwargs)
         if (memory := _memory(result)) not in (None, first) and _allocates(func):
             self._made.add(memory)
         return result

@@ -178,6 +178,14 @@ def test_a_write_that_another_view_should_see_is_not_lost(writes_view):
     torch.testing.assert_close(draws["total"].flatten(), 2 * draws["mu"].flatten())
 
 
+def test_a_write_that_starts_later_stays_on_vmap():
+    steps, loss = [torch.sin], PAC2Bayes(K)
+    model = with_mean(lambda: steps[-1](standard("mu")))
+    loss.loss(model, location_guide, data())
+    steps.append(add_in_place)
+    assert loss.explain(model, location_guide, data()).engine == "vmap"
+
+
 def test_a_write_in_place_compiles(monkeypatch):
     monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
     model, ends = with_mean(lambda: add_through_another_name(standard("mu"))), []
