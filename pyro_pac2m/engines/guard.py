@@ -10,7 +10,7 @@ from pyro_pac2m.engines.draws import RecordedDraws
 from pyro_pac2m.engines.engine import Engine, ParticlePlate, joined
 from pyro_pac2m.engines.noise import ReplayedNoise
 from pyro_pac2m.engines.obstacles import obstacle
-from pyro_pac2m.engines.precision import Precision, is_coarse
+from pyro_pac2m.engines.precision import Precision, WithoutAutocast, is_coarse
 from pyro_pac2m.isolation.random_state import OtherState
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import is_out_of_memory
@@ -34,6 +34,23 @@ class Disagreement(Objection):
 
 def check_engine(engine: Engine, program: Program, call: Call, count: int, gradients: bool) -> None:
     """Raise :class:`Objection` unless ``engine`` gives what ``count`` plain runs give."""
+    precision = Precision()
+    try:
+        _check(engine, program, call, count, gradients, precision)
+    except Disagreement as disagreement:
+        if not precision.is_coarse:
+            raise
+        # Large logits in bfloat16 round by more than any safe tolerance. Full precision can tell.
+        try:
+            with WithoutAutocast():
+                _check(engine, program, call, count, gradients, Precision())
+        except Objection:
+            raise disagreement from None
+
+
+def _check(
+    engine: Engine, program: Program, call: Call, count: int, gradients: bool, precision: Precision
+) -> None:
     draws, minibatch, other = RecordedDraws(range(count)), Minibatch(), OtherState()
     is_inferring = torch.is_inference_mode_enabled()
     with torch.inference_mode(False) if is_inferring else nullcontext():
@@ -44,7 +61,7 @@ def check_engine(engine: Engine, program: Program, call: Call, count: int, gradi
             if other.has_moved() and draws_outside_torch(program, call):
                 raise Disagreement("the model draws from Python's or NumPy's generator")
             with sandbox(call), torch.set_grad_enabled(gradients), minibatch:
-                with Precision() as precision:
+                with precision:
                     plain = _replay(program, call, draws.record, count)
                 plain_gradients = _gradients(plain, count)
             _compare_values(fast, plain, precision.is_coarse)

@@ -1,9 +1,11 @@
 """Whether torch keeps only about three digits, as in half precision or TF32."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pyro_pac2m._internals.dispatch import DispatchMode, traits_of
 from pyro_pac2m.tensors import tensors_in
@@ -56,3 +58,14 @@ class Precision(DispatchMode):
             elif kind and tensor.dtype is torch.float32:
                 self.is_coarse |= rounds_float32(tensor.device.type, kind)
         return result
+
+
+class WithoutAutocast(TorchFunctionMode):
+    """Undoes autocast for each operation, also where the model turns it on by itself."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with ExitStack() as contexts:
+            for device in {tensor.device.type for tensor in tensors_in(args)}:
+                if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+                    contexts.enter_context(torch.autocast(device, enabled=False))
+            return func(*args, **(kwargs or {}))

@@ -82,3 +82,14 @@ def test_coarse_arithmetic_passes_and_a_wrong_gradient_does_not(settings, arithm
 
 def test_fine_arithmetic_shows_a_gradient_that_is_one_percent_off():
     assert engine_with_gradient_times(1.01, "float32") != "vmap"
+
+
+def test_large_logits_under_autocast_stay_on_the_fast_engine():
+    def model(x, y):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = F.linear(x, 20 + standard("weight", 3, 2), standard("bias", 3))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Categorical(logits=logits.float()), obs=y)
+
+    args = data(50, 2), torch.zeros(50, dtype=torch.long)
+    assert PAC2Bayes().explain(model, normal_guide(model), *args).engine == "vmap"
