@@ -203,7 +203,7 @@ def nan_masked_multivariate():
 
     y = data(N, 2)
     y[0], y[1, 0] = torch.nan, torch.nan
-    return auto_case(model, y, points=N - 1, engine="plate")
+    return auto_case(model, y, points=N - 1)
 
 
 @case
