@@ -345,3 +345,14 @@ def test_bad_input_is_named_and_changes_nothing(make, options, message):
     with pytest.raises(ValueError, match=message):
         to_bayesian(net, **options)
     assert list(net.state_dict()) == names
+
+
+def test_every_batch_of_a_prediction_gets_the_same_weights():
+    net, x = to_bayesian(mlp(), init_scale=0.5), torch.ones(1, WIDTH)
+
+    def model(x):
+        with pyro.plate("data", len(x)):
+            pyro.deterministic("mean", net(x).squeeze(-1), event_dim=0)
+
+    draws = predict(model, no_guide, [(x,), (x,)], num_samples=10)["mean"]
+    assert draws.std(0).min() > 0.01 and draws.std(1).max() < 1e-9
