@@ -8,7 +8,7 @@ the linear response (Giordano, Broderick and Jordan 2018) on a right model, and 
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ from pyro_pac2m.objective.step import Estimate, Objective
 from pyro_pac2m.reports.derivatives import HeldTerms, gradient, jacobian
 from pyro_pac2m.reports.mirrored import mirrored
 from pyro_pac2m.scoring.handlers import WholePlates
+from pyro_pac2m.scoring.request import Request, Rows
+from pyro_pac2m.scoring.stream import planned
 from pyro_pac2m.structure.points import Points
 from pyro_pac2m.structure.program import Call, params_in
 from pyro_pac2m.structure.roles import Role, Selection
@@ -54,11 +56,6 @@ class Influence(NamedTuple):
     #: ``[targets]``: the variance that the KL term adds, such as that of group effects.
     of_prior: Tensor
 
-    @property
-    def error(self) -> Tensor:
-        """Their standard errors, if the points are independent."""
-        return (self.of_points.square().sum(0) + self.of_prior).sqrt()
-
 
 def pointwise(loss: Any, selection: Selection) -> PointwiseLoss:
     """A loss of our own with the same expected gradient, which the caller may change."""
@@ -82,11 +79,14 @@ class Sandwich:
 
     def __init__(self, model: Any, guide: Any, batches: Batches, loss: PointwiseLoss) -> None:
         self._loss, self._is_batched = loss, batches.single is None
-        if not self._is_batched:
-            model, guide = WholePlates(None)(model), WholePlates(None, {})(guide)
-        self._pair, self._batches = (model, guide), batches
+        selection, self._batches = loss.stepper.objective.selection, batches
+        self._request = Request(selection=selection, rows=Rows.TRAINING, predicts=True)
+        with advising(model, batches):
+            #: The first batch's.
+            self.plan, _ = planned(Call(model, guide, *next(iter(batches))), self._request)
+        self._pair = [WholePlates(self.plan.whole_plates)(part) for part in (model, guide)]
         first = self._first = next(self.calls())
-        with advising(model, batches), poutine.trace(param_only=True) as seen, sandbox(first, 0):
+        with poutine.trace(param_only=True) as seen, sandbox(first, 0):
             #: The first batch's points, which show the role of each site.
             self.points = loss.stepper.step_for(first)(first).points
         found = {p: name for name, p in params_in(seen.trace).items() if p.requires_grad}
@@ -107,13 +107,34 @@ class Sandwich:
 
     def calls(self) -> Iterator[Call]:
         """One for each batch, with no subsampling inside it."""
-        return (Call(*self._pair, *batch) for batch in self._batches)
+        model, guide = self._pair
+        return (Call(model, guide, *batch) for batch in self._batches)
 
-    def influence(self, slopes: Tensor, labels: Sequence[Any]) -> Influence:
-        """For targets whose Jacobian in the parameters is ``slopes``, by the delta method."""
+    def locate(self) -> tuple[Tensor, Tensor, int]:
+        """Each point's first and last row, which are -1 if it has none, and the number of rows."""
+        request, spans, count = replace(self._request, predicts=False, locates=True), [], 0
+        for call in self.calls():
+            plan, _ = planned(call, request)
+            assert plan.located is not None
+            span = torch.stack([plan.located.first_row, plan.located.last_row])
+            spans.append((span + count).where(span >= 0, -1))
+            count += plan.num_rows
+        first, last = torch.cat(spans, 1)
+        return first, last, count
+
+    def influence(self, slopes: Tensor, labels: Iterable[Any], beside: Any = 0.0) -> Influence:
+        """For targets whose Jacobian in the parameters is ``slopes``, by the delta method.
+
+        :param beside: Their variance from other sources, against which a flaw may be harmless.
+        """
         slopes = slopes.double().cpu().T
+
+        def error(solved: Tensor) -> Tensor:
+            of_points, of_prior = self._through(solved)
+            return (of_points.square().sum(0) + of_prior + beside).sqrt()
+
         while True:
-            first, second = (self._through(self._solve(2 * h, slopes)).error for h in self._halves)
+            first, second = (error(self._solve(2 * half, slopes)) for half in self._halves)
             ratio = (first / second).log().abs()
             is_spent = self._pairs >= min(_MOST_PAIRS, _MOST_PASSES / (2 * len(slopes)))
             if is_spent or not (ratio > 0.15).any():
@@ -130,9 +151,9 @@ class Sandwich:
                 "that are collinear, or far from zero like a year, do this under a wide prior. "
                 "Drop or centre such columns, or narrow the prior."
             )
-        influence, steps = self._through(solved), self._gradients @ solved  # Newton's, by pair
+        steps = self._gradients @ solved  # Newton's, from each pair of runs
         distance = steps.mean(0).abs() - 4 * steps.std(0) / math.sqrt(len(steps))
-        if moving := _where(distance > influence.error, labels):
+        if moving := _where(distance > error(solved), labels):
             warn(
                 f"The fit is unfinished: more training would move {moving} by more than a standard "
                 "error, so the intervals do not hold. Train for longer with a falling rate, or "
@@ -143,7 +164,7 @@ class Sandwich:
                 f"The errors of {rough} are rough: they change by a factor of two with the draws. "
                 "An unfinished fit, a few extreme points or a guide with several modes can do that."
             )
-        return influence
+        return self._through(solved)
 
     def _solve(self, total: Tensor, slopes: Tensor, ridge: int = 1) -> Tensor:
         """``H⁻ᵀ slopes``, from a sum over the runs. The ridge is of the size of rounding errors."""
@@ -174,12 +195,9 @@ class Sandwich:
                 held.is_open, points = True, estimate.points
                 rows = jacobian(of_data, [*self.params, points.weight], points.log_lik.numel())
                 prior = jacobian(of_kl, self.params, size * len(points.log_lik)).cpu()
-                hessian = rows[:, :size].cpu().double() + prior
-                self._halves[pair % 2] += hessian
+                self._halves[pair % 2] += rows[:, :size].cpu().double() + prior
                 self._prior += prior
                 total = total + (rows[:, size:] * points.weight.detach()).T.cpu()
-                if batch == run == 0:
-                    self._first_hessian = hessian
             scores.append(total)
             weights.append(points.weight.detach().cpu() * self._share(points))
         #: Each point's weight in the loss, over all batches. A masked point's is zero.
@@ -215,9 +233,13 @@ class Sandwich:
         return 1 / min(scales) if self._is_batched else 1.0
 
     def _check_smooth(self) -> None:
-        """Autograd misses the curvature in a kink, as that of ``abs``. A finite step does not."""
+        """Autograd misses the curvature in a kink, as that of ``abs``. A finite step does not.
+
+        This tries the ELBO, since in a single run a tighter bound can bend sharply by itself.
+        """
         start = torch.cat([param.detach().flatten() for param in self.params])
-        sizes = [param.numel() for param in self.params]
+        sizes, unit = [param.numel() for param in self.params], self._unit.to(start)
+        elbo = Objective(Bound(), selection=self._request.selection)
 
         def move_to(position: Tensor) -> None:
             for param, part in zip(self.params, position.split(sizes), strict=True):
@@ -225,14 +247,15 @@ class Sandwich:
 
         def gradient_at(position: Tensor) -> Tensor:
             move_to(position)
-            data, kl, _ = self._terms(self._first, 0, HeldTerms())
-            return gradient(data + kl, self.params).cpu()
+            with sandbox(self._first, 0):
+                particles = self._loss.stepper.step_for(self._first).run(self._first)
+            return gradient(elbo(particles).loss, self.params, create_graph=position is start)
 
         try:
             for length in (0.01, 0.1):  # rounding may spoil the one, and curvature the other
-                high, low = (start + sign * length * self._unit.to(start) for sign in (1, -1))
-                seen = (gradient_at(high) - gradient_at(low)) * self._unit
-                expected = self._first_hessian @ (high - low).cpu().double() * self._unit
+                high, low = start + length * unit, start - length * unit
+                seen = (gradient_at(high) - gradient_at(low)) * unit
+                expected = gradient(gradient_at(start) @ (high - low), self.params) * unit
                 parts = (part.split(sizes) for part in (seen - expected, seen.abs() + length))
                 misses = torch.stack([a.norm() / b.norm() for a, b in zip(*parts, strict=True)])
                 if misses.max() <= 0.2:
@@ -274,6 +297,6 @@ def _check_supported(points: Points, size: int, is_batched: bool) -> None:
             )
 
 
-def _where(flags: Tensor, labels: Sequence[Any]) -> str:
+def _where(flags: Tensor, labels: Iterable[Any]) -> str:
     found = [f"'{label}'" for label, flag in zip(labels, flags.tolist(), strict=True) if flag]
     return listed(found[:3] + [f"{len(found) - 3} more"] * (len(found) > 3)) if found else ""

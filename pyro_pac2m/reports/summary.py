@@ -16,9 +16,11 @@ from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.reports.derivatives import jacobian
-from pyro_pac2m.reports.intervals import clusters, limits, tail_of, variance_of_sum
+from pyro_pac2m.reports.intervals import limits, tail_of, variance_of_sum
+from pyro_pac2m.reports.labelled import FrameIndex
 from pyro_pac2m.reports.mirrored import mirrored
 from pyro_pac2m.reports.sandwich import MAX_PARAMETERS, Sandwich, pointwise
+from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.structure.labels import check_labelled_sites, element_labels
 from pyro_pac2m.structure.points import Points
@@ -68,13 +70,11 @@ def summary(
     """
     tail, wanted = tail_of(prob), checked_names("sites", sites)
     loss = pointwise(loss, Selection.of(data_plates, data_sites))
-    batches = batches_for(guide, data, convert)
-    if groups is not None and batches.is_shuffled:
-        raise ValueError("groups cannot follow a loader that shuffles. Pass shuffle=False.")
+    frames = FrameIndex(batches := batches_for(guide, data, convert))
     with Restoring():
         sandwich = Sandwich(model, guide, batches.fixed(), loss)
-        codes = clusters(groups, len(sandwich.weights))
-        offered = _reportable(sandwich.points)
+        codes = _clusters(sandwich, frames, groups)
+        offered = _reportable(sandwich.points, sandwich.plan)
         check_labelled_sites(labels, offered)
         if not (offered and set(offered).issuperset(wanted or ())):
             raise ValueError(
@@ -93,20 +93,31 @@ def summary(
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()}, index)
 
 
-def _reportable(points: Points) -> list[str]:
-    placements = points.layout.placements
-    guided = {p.site.name for p in placements if p.site.in_guide}
+def _clusters(sandwich: Sandwich, frames: FrameIndex, groups: Any) -> Tensor:
+    """A code for each point."""
+    if groups is not None:
+        first, last, count = sandwich.locate()
+    if groups is None or (last < 0).any():  # the model keeps its data to itself
+        return frames.clusters(groups, len(sandwich.weights))
+    codes = frames.clusters(groups, count)
+    if (codes[first] != codes[last]).any():
+        raise ValueError("groups must give all the rows of one data point the same label.")
+    return codes[last]
+
+
+def _reportable(points: Points, plan: Plan) -> list[str]:
+    """The guide's shared latents, and what the model derives from them for all rows at once."""
+    placements = [p for p in points.layout.placements if not p.site.in_guide]
+    shared = {p.site.name for p in placements if p.role is Role.PARAMETER} & plan.guided
     data_plates = {plate.name for key in points.layout.groups for plate in key}
-    return [
-        site.name
-        for site, role in ((p.site, p.role) for p in placements if not p.site.in_guide)
-        if (role is Role.PARAMETER and site.name in guided)
-        or (
-            site.kind is Kind.DENSITY
-            and site.is_point_mass
-            and data_plates.isdisjoint(frame.name for frame in site.frames)
-        )
-    ]
+
+    def is_derived(site: Site) -> bool:
+        is_of_rows = (site.name, "value") in plan.row_dims
+        is_outside = data_plates.isdisjoint(frame.name for frame in site.frames) and not is_of_rows
+        is_known = plan.enumerated.isdisjoint(plan.reads.get(site.name, ()))
+        return site.kind is Kind.DENSITY and site.is_point_mass and is_outside and is_known
+
+    return [p.site.name for p in placements if p.site.name in shared or is_derived(p.site)]
 
 
 @dataclass(frozen=True)

@@ -67,9 +67,10 @@ def held_without_grad(log_lik):
     [
         PAC2Bayes(kl_weight=0),
         PACmBayes(kl_weight=0, elbo_weight=0.1, robustness=0.1),
-        PointwiseLoss(kl_weight=0, bound=held_without_grad),
+        PACmBayes(kl_weight=0, mean_weight=0.4),
+        pytest.param(PointwiseLoss(kl_weight=0, bound=held_without_grad), marks=pytest.mark.slow),
     ],
-    ids=["PAC2Bayes", "robustness", "no_grad"],
+    ids=["PAC2Bayes", "robustness", "mean_weight", "no_grad"],
 )
 def test_errors_match_refits_with_other_weights_where_terms_are_held(loss):
     y = torch.tensor([0.0, 1.0, 1.0, 2.0, 3.0, 7.0, 9.0, 12.0])
@@ -116,7 +117,7 @@ def test_deterministic_sites_give_contrasts_and_labels_name_elements():
     assert np.isnan(table.loc["rises", "se"])
 
 
-def test_the_table_ignores_batches_containers_units_and_the_random_state():
+def test_the_table_ignores_batches_containers_and_the_random_state():
     x, y = counts()
     loss, guide = PACmBayes(elbo_weight=0.1), AutoNormal(regression)
     fit(regression, guide, (x, y, True), loss=loss, num_steps=200, lr=0.1, final_lr=0.002, seed=0)
@@ -131,7 +132,7 @@ def test_the_table_ignores_batches_containers_units_and_the_random_state():
             pd.testing.assert_frame_equal(summary(regression, guide, data, loss=loss), table)
 
 
-@pytest.mark.parametrize("vectorize", [False, True])
+@pytest.mark.parametrize("vectorize", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_engine_changes_nothing(vectorize):
     x, y = line(50)
     loss = PAC2Bayes(variance_weight=0, vectorize_particles=vectorize, particle_chunk=2)

@@ -1,0 +1,126 @@
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO
+from pyro.infer.autoguide import AutoNormal
+
+from pyro_pac2m import PAC2Warning, PACmBayes, fit
+from pyro_pac2m.reports.totals import predict_totals
+from regressions import counts, least_squares, line, regression, solved_guide
+
+ELBO, Z = Trace_ELBO(), 1.6449
+
+
+def errors_of(table):
+    return (table["upper"] - table["lower"]) / (2 * Z)
+
+
+@pytest.mark.parametrize("is_clustered", [False, True])
+def test_a_line_matches_the_closed_form_by_segment(is_clustered):
+    (x, y), (new_x, new_y) = line(), line(90)
+    groups = torch.arange(200) % (20 if is_clustered else 200)
+    y = y + 2 * torch.randn(200)[groups] * is_clustered
+    by, weights = np.where(new_x[:, 1] > 1, "high", "low"), torch.rand(90)
+    options = {"by": by, "weights": weights, "groups": groups if is_clustered else None}
+    guide = solved_guide(x, y)
+    table = predict_totals(regression, guide, (new_x, new_y), train=(x, y), loss=ELBO, **options)
+    weight, covariance = least_squares(x, y, groups)
+    noise = torch.zeros(200).index_add(0, groups, y - x @ weight).square().sum() / 200
+    assert list(table.index) == ["high", "low"]
+    for label, row in table.iterrows():
+        own = weights * torch.tensor(by == label)
+        error = (own @ new_x @ covariance @ new_x.T @ own + noise * own.square().sum()).sqrt()
+        assert row["predicted"] == pytest.approx(float(own @ new_x @ weight), abs=1e-3)
+        assert row["observed"] == pytest.approx(float(own @ new_y))
+        assert errors_of(row) == pytest.approx(float(error), rel=0.03)
+
+
+def test_under_the_blend_a_total_has_the_level_and_the_error_of_a_sample_mean():
+    x, y = counts()
+    train, loss = (x[:, :1], y, True), PACmBayes(elbo_weight=0.1)
+    options = {"num_steps": 150, "lr": 0.1, "final_lr": 0.002, "seed": 0}
+    result = fit(regression, AutoNormal(regression), train, loss=loss, **options)
+    new = (torch.ones(600, 1), None, True)
+    table = predict_totals(regression, result.guide, new, train=train, loss=loss)
+    assert list(table.columns) == ["predicted", "lower", "upper"]
+    assert table.loc["total", "predicted"] == pytest.approx(3 * float(y.sum()), rel=1e-6)
+    expected = float(y.std()) * (600 + 600**2 / 200) ** 0.5
+    assert errors_of(table)["total"] == pytest.approx(expected, rel=0.01)
+
+
+def test_batches_containers_and_units_change_nothing():
+    (x, y), (new_x, _) = line(), line(50)
+    guide, by = solved_guide(x, y), pd.DataFrame({"a": np.arange(50) % 2, "b": np.arange(50) < 9})
+    table = predict_totals(regression, guide, (new_x,), train=(x, y), loss=ELBO, by=by)
+    assert table.index.names == ["a", "b"] and len(table) == 4
+    frame = pd.DataFrame(new_x.numpy())
+    new = iter([{"x": frame[:20]}, {"x": frame[20:]}])
+    train = [(x[:150].numpy(), y[:150].numpy()), (x[150:].numpy(), y[150:].numpy())]
+    cents = predict_totals(
+        regression, guide, new, train=train, loss=ELBO, by=by, weights=[100] * 50
+    )
+    pd.testing.assert_frame_equal(cents, 100 * table)
+
+
+def test_masked_training_rows_do_not_count():
+    def model(x, y=None, seen=True):
+        weight = pyro.sample("weight", dist.Normal(0.0, 100.0).expand([2]).to_event(1))
+        with pyro.plate("other name", len(x)), poutine.mask(mask=seen):
+            pyro.sample("z", dist.Normal(x @ weight, 1.0), obs=y)
+
+    x, y = line()
+    seen = torch.arange(200) >= 50
+    guide, new = solved_guide(x[50:], y[50:]), (x[:20],)
+    table = predict_totals(model, guide, new, train=(x, y.where(seen, 99.0), seen), loss=ELBO)
+    expected = predict_totals(regression, guide, new, train=(x[50:], y[50:]), loss=ELBO)
+    pd.testing.assert_frame_equal(table, expected, rtol=0.01)
+
+
+def walk(y):
+    with pyro.plate("steps", len(y)):
+        level = pyro.sample("step", dist.Normal(0.0, 1.0)).cumsum(-1)
+        pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+
+def lagged(y):
+    a = pyro.sample("a", dist.Normal(0.0, 1.0))
+    with pyro.plate("steps", len(y) - 1):
+        pyro.sample("y", dist.Normal(a * y[:-1], 1.0), obs=y[1:])
+
+
+def looped(y):
+    a = pyro.sample("a", dist.Normal(0.0, 1.0))
+    for t in range(1, len(y)):
+        pyro.sample(f"y_{t}", dist.Normal(a * y[t - 1], 1.0), obs=y[t])
+
+
+def correlated(y):
+    a = pyro.sample("a", dist.Normal(0.0, 1.0))
+    pyro.sample("y", dist.MultivariateNormal(a.expand(len(y)), torch.eye(len(y)) + 1), obs=y)
+
+
+@pytest.mark.parametrize("model", [walk, lagged, looped, correlated])
+def test_dependent_rows_are_refused(model):
+    y, guide = torch.randn(6), AutoNormal(model)
+    guide(y)
+    with pytest.raises(ValueError, match="Use predict"):
+        predict_totals(model, guide, (y,), train=(y,), loss=ELBO)
+
+
+def test_labels_in_another_order_are_noticed_and_bad_ones_named():
+    x, y = line(20)
+    guide, frame = solved_guide(x, y), pd.DataFrame(x.numpy())
+
+    def totals(**options):
+        return predict_totals(regression, guide, (frame,), train=(x, y), loss=ELBO, **options)
+
+    with pytest.warns(PAC2Warning, match="by has another index"):
+        totals(by=(frame[1] > 1)[::-1])
+    with pytest.raises(ValueError, match="by needs one value, not missing, for each of the 20"):
+        totals(by="region")
+    with pytest.raises(ValueError, match="weights must hold"):
+        totals(weights=["a"] * 20)
