@@ -146,3 +146,19 @@ def test_the_number_of_components_is_checked():
     AutoMixture(model, 3)(data())
     with pytest.raises(ValueError, match="has 3 components, not 4"):
         AutoMixture(model, 4)(data())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:More draws")
+def test_an_automatic_fit_parts_the_components_in_any_unit():
+    def in_thousands(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1e4))
+        sigma = pyro.sample("sigma", dist.LogNormal(5.0, 3.0))
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(mu, sigma), obs=y)
+
+    y = 1000 * (5 + 4.0 * (torch.arange(200) % 2) + 0.3 * data(200))
+    options = {"loss": PACmBayes(mean_weight=0.4), "num_steps": "auto", "progress": False}
+    result = fit(in_thousands, AutoMixture(in_thousands), (y,), **options)
+    one_normal = dist.Normal(y.mean(), y.std()).log_prob(y).mean()
+    assert result.evaluate((y,), seed=0).mlpd > one_normal + 0.7

@@ -12,9 +12,10 @@ import torch
 from pyro_pac2m._internals import vmap
 from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate
 from pyro_pac2m.engines.guard import Disagreement, Objection, check_engine, draws_outside_torch
+from pyro_pac2m.engines.obstacles import obstacle
 from pyro_pac2m.engines.vmap import Vmap
 from pyro_pac2m.isolation.random_state import OtherState
-from pyro_pac2m.messages import first_line, warn
+from pyro_pac2m.messages import warn
 from pyro_pac2m.structure.program import Call, Program, Run
 from pyro_pac2m.structure.roles import Selection
 
@@ -92,7 +93,7 @@ class Chooser:
 
     def fall_back(self, error: Exception) -> Choice:
         """The loop, for a step on which the fast engine failed. After a few, it stays."""
-        choice = Choice(Loop(), f"the fast engine failed during training ({first_line(error)})")
+        choice = Choice(Loop(), f"the fast engine failed during training ({obstacle(error)})")
         self._failures += 1
         self.choice = choice if self._failures >= _MAX_FAILURES else None
         return choice
