@@ -15,7 +15,7 @@ WINDOW = 50
 # A window that gains less than this, in nats per point, is a plateau.
 _GAIN = 1e-4
 _RATE_WHEN_NEAR, _RATE, _CUT, _MAX_SETBACKS = 0.05, 0.02, 4.0, 5
-_WARM_UP = 10
+_WARM_UP, _STRIDE, _LOG_RATE = 10, 25, 0.1
 
 
 class _Track:
@@ -89,7 +89,7 @@ class AutoUpdate(Update):
             track.sum += param - track.origin
             track.gradients += gradient
             track.steps += 1
-        if self._steps % 25 == 0:
+        if self._steps % _STRIDE == 0:
             self._adjust_units()
         if self._in_window == self._window:
             self._end_window()
@@ -113,10 +113,14 @@ class AutoUpdate(Update):
 
     def _adjust_units(self) -> None:
         for param, track in self._tracks.items():
+            # Without a start from L-BFGS, an element that runs one way at full speed has far to go.
+            is_far = (track.travel.abs() > 0.7 * _STRIDE * self._rate) & (not self._is_near)
             if param in self._logs:
-                track.unit = per_log(param, self._logs[param])
-            else:  # an element that runs one way at full speed has far to go
-                track.unit = track.unit * (1 + 2 * (track.travel.abs() > 0.7 * 25 * self._rate))
+                boost = 1 + is_far * max(0.0, _LOG_RATE / self._rate - 1)
+                track.unit = boost * per_log(param, self._logs[param])
+            else:
+                track.unit = track.unit * (1 + 2 * is_far)
+            self._is_primed &= not is_far.any()
             track.travel.zero_()
 
     def _end_window(self) -> None:

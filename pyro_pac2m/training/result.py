@@ -12,6 +12,7 @@ from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.origin import Origin, remember
 from pyro_pac2m.diagnosis.diagnose import diagnose
 from pyro_pac2m.diagnosis.result import Diagnosis
+from pyro_pac2m.reports.summary import summary
 from pyro_pac2m.scoring.evaluate import Evaluation, evaluate
 from pyro_pac2m.scoring.predict import predict
 from pyro_pac2m.scoring.stream import Function
@@ -79,6 +80,10 @@ class Fit(Stored):
         """:func:`evaluate` for this fit."""
         return self._call(evaluate, data, options)
 
+    def summary(self, data: Any, **options: Any) -> pd.DataFrame:
+        """:func:`summary` for this fit and its loss. ``data`` are its training data."""
+        return self._call(summary, data, {"loss": self.loss} | options)
+
     def in_store(self, store: Any, outside: Any = ()) -> "Fit":
         """This fit, with a model and a guide that carry ``store``. For the package's own use."""
         model, guide = (InStore(unwrapped(f), store, outside) for f in (self.model, self.guide))
@@ -101,8 +106,9 @@ class Fit(Stored):
         plates, sites = self._selection
         options = {"data_plates": plates, "data_sites": sites, "convert": self.convert} | options
         columns = dict(self._origin["columns"])
-        if options.get("past") is not None:
-            options["past"] = Batches(options["past"], "past", options["convert"], columns)
+        for name in ("past", "train"):
+            if options.get(name) is not None:
+                options[name] = Batches(options[name], name, options["convert"], columns)
         batches = Batches(data, "data", options["convert"], columns)
         model, guide = unwrapped(self.model), unwrapped(self.guide)
         with self._parameters.in_use() if self._parameters else nullcontext():

@@ -16,7 +16,6 @@ from pyro_pac2m._internals.autograd import quiet_gradients
 from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m.isolation.random_state import OtherState, Seeded, TorchState
 from pyro_pac2m.isolation.sandbox import Quiet
-from pyro_pac2m.objective.step import Step
 from pyro_pac2m.structure.minibatch import SeededBatches
 from pyro_pac2m.structure.program import Call
 from pyro_pac2m.training.convergence import elbo_step
@@ -66,53 +65,32 @@ def find_start(call: Call, params: dict[str, Tensor], is_whole: bool, tick: Any)
 
 def _search(call: Call, params: dict[str, Tensor], is_whole: bool, tick: Any) -> Start:
     parts = GuideParts(call.guide)
-    is_correlated = bool(parts.correlations) and _count(parts.locations) <= _MAX_CORRELATED
-    fixed = parts.shapes - parts.correlations if is_correlated else parts.shapes
-    free = {name: param for name, param in params.items() if param not in fixed}
+    free = {name: param for name, param in params.items() if param not in parts.shapes}
     if not free:
         return Start({}, {}, math.nan, False)
-    space = Coordinates(free)
-    others = {*space.params} - {*parts.locations, *parts.scales, *parts.correlations}
-    is_small = _count(space.params) <= MAX_NUMBERS and _count(others) <= MAX_OTHER_NUMBERS
-    is_small &= is_whole
-    step = elbo_step(call, _DRAWS_FOR_CORRELATIONS if is_correlated and is_small else _DRAWS)
-    elbo = _FrozenElbo(step, call, space, tick)
-    first = _first_point(elbo, space, parts)
+    elbo = _FrozenElbo(call, free, parts, _DRAWS, tick)
+    space, first = elbo.space, _first_point(elbo)
     if elbo(first) is None:
         return Start({}, {}, math.nan, False)  # the first step will say what is wrong
+    units = elbo.units_at(first)
+    others = {*space.params} - {*parts.locations, *parts.scales}
+    is_small = _count(space.params) <= MAX_NUMBERS and _count(others) <= MAX_OTHER_NUMBERS
+    found = _descend(elbo, first, units) if is_small and is_whole and elbo.is_smooth else None
+    if found is None or (others and not elbo.holds_afresh(found[0])):
+        widened = _widened(elbo, first, units.clamp(max=_DEFAULT_SCALES[0]))
+        return elbo.start_at(widened.where(first == math.log(_TINY), first), units, False)
 
-    # Along the log of a tiny scale the ELBO is straight, so curvature says nothing there.
-    is_scale, ones = space.mask(parts.scales), torch.ones_like(first)
-    is_log = space.mask(space.transforms)
-    limits = ones.where(is_log, math.inf)
-
-    def remeasured(point: Tensor, units: Tensor) -> Tensor:
-        return ones.where(
-            is_scale, measured_units(elbo.gradient, point, units.where(~is_scale, 0.1), limits)
-        )
-
-    point, units = first, remeasured(first, 0.01 * ones)
-    is_near = is_small and elbo.is_smooth
-    if is_near:
-        found, gain = (point, units), math.inf
-        while gain > _GAIN and elbo.evaluations < MAX_EVALUATIONS:
-            before, best = elbo.value(found[0]), _round(elbo, *found, is_log)
-            fresh = remeasured(best, found[1])
-            found = min(best, _widened(best, fresh, space, parts), key=elbo.value), fresh
-            gain = before - elbo.value(found[0])
-        # A flexible guide can learn its few draws by heart.
-        is_near = not (others or is_correlated) or elbo.holds_afresh(found[0])
-        point, units = found if is_near else (point, units)
-    if is_near and parts.members:  # they have all found the same optimum
-        point = point + space.mask(parts.members) * units * torch.randn_like(point)
-    space.write(point)
-    by_param = space.split(units)
-    return Start(
-        {name: param.detach().clone() for name, param in free.items()},
-        {name: by_param[param].to(param) for name, param in free.items()},
-        elbo.num_points,
-        is_near,
-    )
+    point, units = found
+    # The members of an ensemble have all found the same optimum.
+    point = point + space.mask(parts.members) * units * torch.randn_like(point)
+    start = elbo.start_at(point, units, True)
+    if parts.correlations and _count(parts.locations) <= _MAX_CORRELATED:
+        free |= {name: param for name, param in params.items() if param in parts.correlations}
+        elbo = _FrozenElbo(call, free, parts, _DRAWS_FOR_CORRELATIONS, tick)
+        point = elbo.space.read()
+        point, units = _descend(elbo, point, elbo.units_at(point))
+        return elbo.start_at(point, units, True) if elbo.holds_afresh(point) else start
+    return start
 
 
 def _count(params: Any) -> int:
@@ -122,8 +100,12 @@ def _count(params: Any) -> int:
 class _FrozenElbo:
     """The negative ELBO and its gradient, on the same draws and the same minibatch each time."""
 
-    def __init__(self, step: Step, call: Call, space: Coordinates, tick: Any) -> None:
-        self._step, self._call, self._space, self._tick = step, call, space, tick
+    def __init__(
+        self, call: Call, params: dict[str, Tensor], parts: GuideParts, draws: int, tick: Any
+    ) -> None:
+        self._step, self._call, self._tick = elbo_step(call, draws), call, tick
+        self._params, self.space, self.parts = params, Coordinates(params), parts
+        self.is_log = self.space.mask(self.space.transforms)
         self._noise = TorchState(), OtherState()
         self._last: tuple[Tensor, tuple[float, Tensor] | None] | None = None
         self.evaluations, self.num_points, self.is_smooth = 0, math.nan, False
@@ -144,8 +126,25 @@ class _FrozenElbo:
         found = self(point)
         return None if found is None else found[1]
 
+    def units_at(self, point: Tensor, guess: Tensor | None = None) -> Tensor:
+        # Along the log of a tiny scale the ELBO is straight, so curvature says nothing there.
+        is_scale, ones = self.space.mask(self.parts.scales), torch.ones_like(point)
+        guess = (0.01 * ones if guess is None else guess).where(~is_scale, 0.1)
+        limits = ones.where(self.is_log, math.inf)
+        return ones.where(is_scale, measured_units(self.gradient, point, guess, limits))
+
+    def start_at(self, point: Tensor, units: Tensor, is_near: bool) -> Start:
+        self.space.write(point)
+        named, unit_of = self._params.items(), self.space.split(units)
+        return Start(
+            {name: param.detach().clone() for name, param in named},
+            {name: unit_of[param].to(param) for name, param in named},
+            self.num_points,
+            is_near,
+        )
+
     def holds_afresh(self, point: Tensor) -> bool:
-        """Whether other draws give about the same value."""
+        """Whether other draws give about the same value. A flexible guide can learn its own."""
         self._last = None
         frozen, fresh = self(point), self._evaluate(point)
         return bool(frozen and fresh and fresh[0] - frozen[0] < 10 + len(point))
@@ -153,27 +152,28 @@ class _FrozenElbo:
     def _evaluate(self, point: Tensor) -> tuple[float, Tensor] | None:
         self.evaluations += 1
         self._tick()
-        self._space.write(point)
+        self.space.write(point)
         torch.clear_autocast_cache()
         with suppress(ArithmeticError, RuntimeError, ValueError):
             with SeededBatches(0, 0) as minibatch:
                 estimate = self._step(self._call)
-            gradient = self._space.gradient(quiet_gradients(estimate.loss, self._space.params))
+            gradient = self.space.gradient(quiet_gradients(estimate.loss, self.space.params))
             # Summed in float32, the value would be too coarse for a line search.
             _, *summands = estimate.summands[:5]
             weight, per_point, kl, outside_points = (s.cpu().double() for s in summands)
             value = float(kl - outside_points - (weight * per_point).sum())
             if math.isfinite(value) and gradient.isfinite().all():
-                is_discrete = any(s.score_function is not None for s in estimate.particles.sites)
+                scores = (site.score_function for site in estimate.particles.sites)
+                is_discrete = any(score is not None and score.requires_grad for score in scores)
                 self.is_smooth = not (is_discrete or minibatch.drawn)
                 self.num_points = float(weight.sum())
                 return value, gradient
         return None
 
 
-def _first_point(elbo: _FrozenElbo, space: Coordinates, parts: GuideParts) -> Tensor:
+def _first_point(elbo: _FrozenElbo) -> Tensor:
     """The present point, but for those of Pyro's defaults that a raw column makes explode."""
-    point = space.read()
+    space, parts, point = elbo.space, elbo.parts, elbo.space.read()
     for param, logs in space.split(point).items():
         is_default = any((logs - math.log(s)).abs().lt(1e-5).all() for s in _DEFAULT_SCALES)
         if is_default and param in parts.scales and param in space.transforms:
@@ -189,8 +189,20 @@ def _first_point(elbo: _FrozenElbo, space: Coordinates, parts: GuideParts) -> Te
     return point
 
 
-def _widened(point: Tensor, units: Tensor, space: Coordinates, parts: GuideParts) -> Tensor:
+def _descend(elbo: _FrozenElbo, point: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds of L-BFGS, each in the units that hold where it begins."""
+    gain = math.inf
+    while gain > _GAIN and elbo.evaluations < MAX_EVALUATIONS:
+        before, point = elbo.value(point), _round(elbo, point, units)
+        units = elbo.units_at(point, units)
+        point = min(point, _widened(elbo, point, units), key=elbo.value)
+        gain = before - elbo.value(point)
+    return point, units
+
+
+def _widened(elbo: _FrozenElbo, point: Tensor, units: Tensor) -> Tensor:
     """With scales that suit the curvature. Under tiny ones, a hierarchy's spread would collapse."""
+    space, parts = elbo.space, elbo.parts
     point, unit_of = point.clone(), space.split(units)
     for param, logs in space.split(point).items():
         if param in space.transforms and parts.scales.get(param) in unit_of:
@@ -199,9 +211,9 @@ def _widened(point: Tensor, units: Tensor, space: Coordinates, parts: GuideParts
     return point
 
 
-def _round(elbo: _FrozenElbo, origin: Tensor, units: Tensor, is_log: Tensor) -> Tensor:
+def _round(elbo: _FrozenElbo, origin: Tensor, units: Tensor) -> Tensor:
     """The best point that L-BFGS finds."""
-    first = elbo(origin)
+    first, is_log = elbo(origin), elbo.is_log
     if first is None:
         return origin
     best, best_point, move = first[0], origin, torch.zeros_like(origin, requires_grad=True)
