@@ -41,7 +41,9 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     names = [name for name, (*_, is_of_panel) in SETS.items() if is_of_panel]
-    jobs = [{"name": name, "columns": c} for c in ("standardised", "raw", "centred") for name in names]
+    jobs = [
+        {"name": name, "columns": c} for c in ("standardised", "raw", "centred") for name in names
+    ]
     print(resume("raw_panel", jobs, run).pivot(index="name", columns="columns"))
 
 

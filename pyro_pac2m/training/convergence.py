@@ -29,7 +29,7 @@ MAX_SHORTFALL = 0.003
 
 def elbo_step(call: Call, draws: int = _DRAWS, selection: Selection | None = None) -> Step:
     """The ELBO, on the fastest engine for calls like this one."""
-    runner = Runners().get(call, Settings(draws, reports_loop=False))
+    runner = Runners().get(call, Settings(draws, reports_loop=False, selection=selection))
     return Step(Objective(Bound(), selection=selection or Selection()), runner.run)
 
 

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from pyro_pac2m._internals.stored import Stored
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.data.origin import Origin, remember
+from pyro_pac2m.data.origin import Origin, recall, remember
 from pyro_pac2m.diagnosis.diagnose import diagnose
 from pyro_pac2m.diagnosis.result import Diagnosis
+from pyro_pac2m.reports.rows import predict_rows
 from pyro_pac2m.reports.summary import summary
+from pyro_pac2m.reports.totals import predict_totals
 from pyro_pac2m.scoring.evaluate import Evaluation, evaluate
 from pyro_pac2m.scoring.predict import predict
 from pyro_pac2m.scoring.stream import Function
@@ -84,6 +86,14 @@ class Fit(Stored):
         """:func:`summary` for this fit and its loss. ``data`` are its training data."""
         return self._call(summary, data, {"loss": self.loss} | options)
 
+    def predict_rows(self, data: Any, **options: Any) -> pd.DataFrame:
+        """:func:`predict_rows` for this fit."""
+        return self._call(predict_rows, data, options)
+
+    def predict_totals(self, data: Any, *, train: Any, **options: Any) -> pd.DataFrame:
+        """:func:`predict_totals` for this fit and its loss."""
+        return self._call(predict_totals, data, {"train": train, "loss": self.loss} | options)
+
     def in_store(self, store: Any, outside: Any = ()) -> "Fit":
         """This fit, with a model and a guide that carry ``store``. For the package's own use."""
         model, guide = (InStore(unwrapped(f), store, outside) for f in (self.model, self.guide))
@@ -111,9 +121,13 @@ class Fit(Stored):
                 options[name] = Batches(options[name], name, options["convert"], columns)
         batches = Batches(data, "data", options["convert"], columns)
         model, guide = unwrapped(self.model), unwrapped(self.guide)
-        with self._parameters.in_use() if self._parameters else nullcontext():
+        latest = recall(guide) or self._origin  # the guide may have been trained again
+        try:
             remember(guide, self._origin)
-            return function(model, guide, batches, **options)
+            with self._parameters.in_use() if self._parameters else nullcontext():
+                return function(model, guide, batches, **options)
+        finally:
+            remember(guide, latest)
 
     def _is_on_accelerator(self) -> bool:
         return bool(self._parameters and not all(t.is_cpu for t in self._parameters.values))

@@ -8,6 +8,7 @@ import math
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import pyro
 import torch
 from pyro.infer.autoguide import init_to_median
 from torch import Tensor
@@ -55,7 +56,8 @@ def find_start(call: Call, params: dict[str, Tensor], is_whole: bool, tick: Any)
     """
     saved = [(tensor, tensor.detach().clone()) for tensor in (*params.values(), *buffers_of(call))]
     try:
-        with Restoring(), Quiet(), Seeded(0), torch.enable_grad():
+        # Out of bounds, a NaN is cheap. An error would make the engines check themselves anew.
+        with Restoring(), Quiet(), Seeded(0), torch.enable_grad(), pyro.validation_enabled(False):
             return _search(call, params, is_whole, tick)
     finally:
         for tensor, value in saved:
