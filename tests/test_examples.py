@@ -44,6 +44,7 @@ CLAIMS = {
     "using-a-fit.md": lambda names: names["draws"].shape == (100, 5) and names["tree"].children,
     "diagnosing.md": lambda names: names["diagnosis"].suspects[0] == "weight[2]",
     "recipes.md": follows_the_recipes,
+    "networks.md": lambda names: "accuracy 0.9" in names["out"],
     "contributing.md": lambda names: names["loss"].terms.correction > 0,
 }
 

@@ -1,8 +1,8 @@
 """Decides which Bayesian layers may draw their outputs in place of their weights.
 
-Drawing outputs gives each row its own weights. A point's bound depends on that point's distribution
-alone, so the loss keeps its expected value if no point reads two rows of the layer. No shape shows
-that: the rows of a matrix may be tokens, or pass through a batch norm. So one run is followed.
+The rows then share no weights. A point's bound depends on that point's distribution alone, so the
+loss keeps its expected value if no point reads two rows of the layer. No shape shows that: the rows
+of a matrix may be tokens, or pass through a batch norm. So one run is followed.
 """
 
 from collections.abc import Hashable
