@@ -43,6 +43,15 @@ def predict_rows(
     ``mutual_information``, the part of the entropy that comes from the guide's spread. Where a row
     holds several values, a second level of the index counts them.
 
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x, guide = torch.linspace(0, 1, 50), AutoNormal(model)
+    >>> _ = guide(x, 2 * x)  # in place of training
     >>> list(predict_rows(model, guide, (x,)).columns)
     ['mean', 'sd', 'median', 'lower', 'upper']
 

@@ -54,8 +54,18 @@ def summary(
     ``spread`` the guide's own deviation. Under a log link and one of our losses, ``estimate`` need
     not be the ELBO's coefficient.
 
-    >>> table = summary(model, guide, (x, y), loss=PAC2Bayes())
-    >>> list(table.columns)
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> from pyro_pac2m import fit
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x, guide = torch.linspace(0, 1, 50), AutoNormal(model)
+    >>> y = 2 * x + torch.randn(50)
+    >>> result = fit(model, guide, (x, y), num_steps="auto", seed=0)
+    >>> list(summary(model, guide, (x, y), loss=result.loss).columns)
     ['estimate', 'se', 'lower', 'upper', 'spread']
 
     :param data: All the data that trained the guide.

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from pyro_pac2m._internals.autograd import without_hooks
 from pyro_pac2m._internals.dispatch import without_dispatch_modes
@@ -55,7 +56,18 @@ def predict_totals(
     ``lower`` and ``upper``, and ``observed`` if the data hold the outcome. The training rows
     correct the level and the rows' variances, so ``predicted`` is not quite the sum of the means.
 
-    >>> list(predict_totals(model, guide, (x,), train=(x, y), loss=PAC2Bayes()).columns)
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> from pyro_pac2m import fit
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x, guide = torch.linspace(0, 1, 50), AutoNormal(model)
+    >>> y = 2 * x + torch.randn(50)
+    >>> result = fit(model, guide, (x, y), num_steps="auto", seed=0)
+    >>> list(predict_totals(model, guide, (x[:10],), train=(x, y), loss=result.loss).columns)
     ['predicted', 'lower', 'upper']
 
     :param train: All the data that trained the guide, and ``loss`` the loss that did.
@@ -111,9 +123,13 @@ def predict_totals(
                 "Totals are calibrated on the training rows, but train does not give the outcome "
                 "of all that count, as when some are censored. Use predict, and sum its draws."
             )
+        if not seen.observed[counts > 0].diff().any():
+            raise ValueError(
+                f"'{seen.name}' has the same value in every training row, so those rows cannot "
+                "tell how far a total may vary. Use predict, and sum its draws."
+            )
         # The level is corrected in proportion to the means, or where values can be negative evenly.
-        support: Any = training.plan.supports[seen.name]
-        is_amount = support is not None and not support.check(torch.tensor(-1.0)).any()
+        is_amount = _is_never_negative(training.plan.supports[seen.name])
         old_base, new_base = (
             r.mean if is_amount else torch.ones_like(r.mean) for r in (seen, ahead)
         )
@@ -137,6 +153,14 @@ def predict_totals(
     if ahead.observed is not None:
         columns["observed"] = total(ahead.observed.where(factors != 0, 0.0))
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()}, labels)
+
+
+def _is_never_negative(support: Any) -> bool:
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support is constraints.boolean or bool(
+        torch.as_tensor(getattr(support, "lower_bound", -1) >= 0).all()
+    )
 
 
 def _checked_weights(weights: Any, index: FrameIndex, count: int) -> Tensor:

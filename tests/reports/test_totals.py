@@ -124,3 +124,33 @@ def test_labels_in_another_order_are_noticed_and_bad_ones_named():
         totals(by="region")
     with pytest.raises(ValueError, match="weights must hold"):
         totals(weights=["a"] * 20)
+
+
+def test_events_without_a_plate_get_a_binomial_interval():
+    def model(x, y=None):
+        logit = pyro.sample("logit", dist.Normal(0.0, 10.0))
+        pyro.sample("y", dist.Bernoulli(logits=logit * x).to_event(1), obs=y)
+
+    def guide(x, y=None):
+        pyro.sample("logit", dist.Normal(pyro.param("loc", torch.tensor(-1.1)), 0.1))
+
+    x, y = torch.ones(400), (torch.arange(400) % 4 == 0).double()
+    table = predict_totals(model, guide, (x[:100],), train=(x, y), loss=ELBO)
+    assert table.loc["total", "predicted"] == pytest.approx(25)
+    assert errors_of(table)["total"] == pytest.approx((3 / 16 * 125) ** 0.5, rel=0.01)
+    with pytest.raises(ValueError, match="same value in every training row"):
+        predict_totals(model, guide, (x,), train=(x, 0 * y), loss=ELBO)
+
+
+def test_censored_outcomes_are_refused():
+    def model(time, is_seen):
+        rate = pyro.sample("rate", dist.LogNormal(0.0, 1.0))
+        with pyro.plate("rows", len(time)):
+            pyro.sample("time", dist.Exponential(rate).mask(is_seen), obs=time)
+            pyro.factor("survived", -rate * time * ~is_seen)
+
+    time, guide = torch.rand(20), AutoNormal(model)
+    data = time, time < 0.7
+    guide(*data)
+    with pytest.raises(ValueError, match="censored"):
+        predict_totals(model, guide, data, train=data, loss=ELBO)
