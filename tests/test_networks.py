@@ -21,6 +21,7 @@ from harness import compiled_steps, gradients, load_store
 from pyro_pac2m import PAC2Bayes, PACmBayes, compare, fit, log_likelihood, predict
 from pyro_pac2m.compilation import kernel
 from pyro_pac2m.networks import BayesianLinear, to_bayesian
+from pyro_pac2m.reports.rows import predict_rows
 
 ROWS, WIDTH = 4, 8
 
@@ -356,3 +357,12 @@ def test_every_batch_of_a_prediction_gets_the_same_weights():
 
     draws = predict(model, no_guide, [(x,), (x,)], num_samples=10)["mean"]
     assert draws.std(0).min() > 0.01 and draws.std(1).max() < 1e-9
+
+
+def test_predict_rows_gives_each_rows_exact_mean_and_deviation():
+    net, x = to_bayesian(nn.Linear(WIDTH, 1), init_scale=0.5), rows()[0]
+    table = predict_rows(partial(regression, net), no_guide, (x,), num_samples=4000)
+    mean = (x @ net.weight_loc[0] + net.bias_loc).detach()
+    deviation = (1 + 0.25 * (x.square().sum(1) + 1)).sqrt()
+    assert table["mean"].tolist() == pytest.approx(mean.tolist(), abs=0.12)
+    assert table["sd"].tolist() == pytest.approx(deviation.tolist(), rel=0.05)
