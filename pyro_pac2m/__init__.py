@@ -8,6 +8,10 @@ from pyro_pac2m.ensemble import AutoEnsemble
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes, PointwiseLoss
 from pyro_pac2m.messages import PAC2Warning
 from pyro_pac2m.mixture import AutoMixture
+from pyro_pac2m.networks import to_bayesian
+from pyro_pac2m.reports.rows import predict_rows
+from pyro_pac2m.reports.summary import summary
+from pyro_pac2m.reports.totals import predict_totals
 from pyro_pac2m.scoring.evaluate import evaluate, log_likelihood
 from pyro_pac2m.scoring.predict import predict
 from pyro_pac2m.scoring.to_arviz import to_arviz
@@ -30,6 +34,10 @@ __all__ = [
     "fit",
     "log_likelihood",
     "predict",
+    "predict_rows",
+    "predict_totals",
+    "summary",
     "to_arviz",
+    "to_bayesian",
     "tune",
 ]

@@ -29,4 +29,5 @@ def test_the_public_names():
     losses = {"PAC2Bayes", "PACmBayes", "PointwiseLoss", "PAC2Warning", "AutoEnsemble"}
     functions = {"fit", "log_likelihood", "evaluate", "compare"}
     functions |= {"predict", "to_arviz", "tune", "diagnose"}
+    functions |= {"summary", "predict_rows", "predict_totals", "to_bayesian", "AutoMixture"}
     assert set(pyro_pac2m.__all__) == losses | functions
