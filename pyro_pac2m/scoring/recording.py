@@ -92,7 +92,9 @@ def _num_rows(call: Call, sites: list[Site]) -> int:
     data = [site for site in sites if site.is_data and site.log_prob is not None]
     lengths = set(map(len, arrays_in(call[2:])))
     sizes = {size for s in data if s.log_prob is not None for size in s.log_prob.shape[1:]}
-    return max(lengths & (sizes | {len(data)}) or lengths, default=0)
+    # The arguments may also hide their rows, in objects of the user's own.
+    plates = [plate.size for site in data for plate in site.plates if plate.dim is not None]
+    return max(lengths & (sizes | {len(data)}) or lengths or plates[:1], default=0)
 
 
 def _with_doubled_rows(call: Call, request: Request, seen: Recording) -> Recording:
@@ -104,7 +106,7 @@ def _with_doubled_rows(call: Call, request: Request, seen: Recording) -> Recordi
         more = Call(call.model, call.guide, *doubled(Batch(*call[2:]), seen.num_rows))
         with torch.set_grad_enabled(seen.recorder.calls_autograd):
             sites = program.run_until_known(more).sites
-        if _size(sites) != _size(seen.modelled):
+        if _size(sites) != _size(seen.modelled) or (seen.num_rows and not _has_data(sites)):
             return seen._replace(doubled=sites, doubled_places=places.of_site)
     return seen
 
@@ -117,6 +119,10 @@ class _Places(Messenger):
     def _pyro_post_sample(self, msg: Any) -> None:
         if not site_is_subsample(msg):
             self.of_site[msg["name"]] = place()
+
+
+def _has_data(sites: list[Site]) -> bool:
+    return any(site.is_data or site.plates for site in sites)
 
 
 def _size(sites: list[Site]) -> int:

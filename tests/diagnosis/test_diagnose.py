@@ -174,3 +174,37 @@ def test_a_simplex_and_a_shuffled_loader_get_honest_labels():
     found = diagnose(model, trained(model, (y,)), DataLoader(TensorDataset(y), 30, shuffle=True))
     assert set(found.table.index) == {f"shares (unconstrained coordinate {i})" for i in (0, 1)}
     assert found.worst_points.index.name == "row"
+
+
+@pytest.mark.parametrize("spread", [0.0, 0.1])
+def test_frequency_weights_give_the_table_of_the_rows_that_they_count(spread):
+    def model(y, weight=1.0):
+        rate = standard("b").exp()
+        with pyro.plate("rows", len(y)), pyro.poutine.scale(scale=weight):
+            pyro.sample("y", dist.Poisson(rate), obs=y)
+
+    y = torch.poisson((4 + spread * torch.randn(ROWS)).exp())
+    values, counts = y.unique(return_counts=True)
+    guide = trained(model, (y,))
+    rows, counted = (diagnose(model, guide, given) for given in [(y,), (values, 1.0 * counts)])
+    pd.testing.assert_frame_equal(counted.table, rows.table, rtol=0.01, atol=0.01)
+    assert counted.suspects == rows.suspects == ["b"] * (spread > 0)
+    assert "whole rows" in diagnose(model, guide, (values, counts / 3)).verdict
+
+
+def test_the_verdict_claims_only_what_was_tested_and_uses_the_labels():
+    x = torch.ones(ROWS, 1)
+    data = (x, torch.randn(ROWS) / 4 + torch.arange(ROWS) % 2 * 2)  # two modes
+    found = diagnose(normal, trained(normal, data), data, labels={"weight": ["intercept"]})
+    assert "extra spread only" in found.verdict and "correlation between rows" in found.verdict
+    assert set(found.table.index) == {"weight[intercept]", "noise"}
+
+
+def test_batches_that_are_series_of_their_own_are_not_joined():
+    def model(y):
+        mean = standard("rho") * y[:-1]
+        with pyro.plate("rows", len(y) - 1):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y[1:])
+
+    batches = [(torch.randn(16),), (torch.randn(16),)]
+    assert "In 30 points" in diagnose(model, trained(model, batches), batches).verdict

@@ -454,3 +454,23 @@ def test_a_likelihood_that_cannot_draw_is_scored():
 def test_absurd_counts_are_refused_at_once():
     with pytest.raises(ValueError, match="num_samples must be at most"):
         evaluate(location, fixed, (data(),), num_samples=10**9)
+
+
+def test_columns_that_a_loop_makes_keep_their_own_errors():
+    def model(y):
+        with pyro.plate("rows", len(y)):
+            for j in range(5):
+                pyro.sample(f"y{j}", dist.Normal(0.0, 1.0), obs=y[:, j])
+
+    y = data(8, 5)
+    exact = {f"y{j}": -float(mean) for j, mean in enumerate(y.mean(0))}
+    assert evaluate(model, lambda y: None, (y,), num_samples=2).bias == pytest.approx(exact)
+
+
+def test_data_sites_takes_the_parts_of_a_site_and_not_its_namesakes():
+    @poutine.reparam(config={"y": LocScaleReparam(0.0)})
+    def model(y):
+        location(y)
+        pyro.sample("y_total", dist.Normal(0.0, 1.0), obs=y.sum())
+
+    assert PAC2Bayes(data_sites=["y"]).explain(model, location_guide, data()).num_points == N

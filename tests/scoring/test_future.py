@@ -9,8 +9,8 @@ from pyro.contrib.forecast import ForecastingModel
 from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 from pyro.infer.reparam import HaarReparam, LocScaleReparam
 
-from pyro_pac2m import PAC2Bayes, compare, evaluate, fit, log_likelihood
-from zoo import ZOO, data, location, location_guide
+from pyro_pac2m import PAC2Bayes, compare, evaluate, fit, log_likelihood, predict
+from zoo import ZOO, data, location, location_guide, standard
 
 STEP, NOISE, PAST, ALL = 0.5, 0.7, 8, 11
 
@@ -261,3 +261,67 @@ def test_from_prior_may_name_a_latent_that_only_the_future_has():
     torch.testing.assert_close(named, log_likelihood(loop_walk, loop_guide, (y,), **options))
     with pytest.raises(ValueError, match="'levl', but the model has no such latent"):
         log_likelihood(loop_walk, loop_guide, (y,), from_prior=["levl"], **options)
+
+
+def autoregression(y):
+    before = torch.tensor(0.0)
+    for t in range(len(y)):
+        before = pyro.sample(f"y{t}", dist.Normal(0.5 * before, 1.0), obs=y[t])
+
+
+@pytest.mark.parametrize(("stand_in", "observed"), [(99.0, "draw"), (torch.nan, "keep")])
+def test_a_forecast_reads_its_own_draws_and_not_the_stand_ins(stand_in, observed):
+    y = torch.tensor([1.0, 8.0, stand_in, stand_in])
+    options = {"past": (y[:2],), "observed": observed, "num_samples": 4000}
+    draws = predict(autoregression, lambda y: None, (y,), **options)
+    future = torch.stack([draws["y2"], draws["y3"]])
+    torch.testing.assert_close(future.mean(1), torch.tensor([4.0, 2.0]), atol=0.08, rtol=0)
+    torch.testing.assert_close(
+        future.cov(), torch.tensor([[1, 0.5], [0.5, 1.25]]), atol=0.1, rtol=0
+    )
+
+
+@pytest.mark.parametrize("model", [walk, event_walk])
+def test_nan_stands_for_the_future_and_the_latents_keep_their_past(model):
+    y, guide = series().index_fill(0, torch.arange(PAST, ALL), torch.nan), AutoDelta(model)
+    steps = guide(y[:PAST])["step"].detach()
+    draws = predict(model, guide, (y,), past=(y[:PAST],), observed="keep", num_samples=4000)
+    assert torch.equal(draws["y"][0, :PAST], y[:PAST])
+    torch.testing.assert_close(draws["step"].reshape(-1, ALL)[0, :PAST], steps)
+    spread = (STEP**2 * torch.arange(1, 4) + NOISE**2).sqrt()
+    torch.testing.assert_close(draws["y"][:, PAST:].std(0), spread, atol=0, rtol=0.06)
+
+
+def test_a_horizon_may_be_a_number():
+    def model(y, horizon=0):
+        level = standard("step", len(y) + horizon).cumsum(-1)
+        pyro.sample("y", dist.Normal(level[: len(y)], NOISE).to_event(1), obs=y)
+        pyro.deterministic("last", level[-1])
+
+    trained = fit(model, AutoNormal(model, init_scale=1e-6), (series(),), num_steps=1)
+    last = trained.predict((series(), 4), past=(series(),), num_samples=4000)["last"]
+    assert last.std() == pytest.approx(2, rel=0.06)
+
+
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_a_data_factor_outside_a_plate_has_only_its_future_scored(is_summed):
+    def model(y):
+        terms = dist.Normal(0.0, 1.0).log_prob(y)
+        pyro.factor("f", terms.sum() if is_summed else terms)
+
+    y, options = series(), {"data_sites": ["f"], "num_samples": 2}
+    result = evaluate(model, lambda y: None, (y,), past=(y[:PAST],), **options)
+    assert result.elpd == pytest.approx(float(dist.Normal(0.0, 1.0).log_prob(y[PAST:]).sum()))
+
+
+def test_a_series_without_its_values_is_not_restarted():
+    def model(time, y=None):
+        with pyro.plate("time", len(time)):
+            pyro.sample("y", dist.Normal(standard("step").cumsum(-1), NOISE), obs=y)
+
+    time = torch.arange(ALL)
+    trained = fit(model, AutoNormal(model), (time[:PAST], series()[:PAST]), num_steps=1)
+    with pytest.raises(ValueError, match="whole series as data, and the training data as past"):
+        trained.predict((time[PAST:],))
+    draws = trained.predict((time,), past=(time[:PAST], series()[:PAST]), num_samples=3)
+    assert draws["y"].shape == (3, ALL)

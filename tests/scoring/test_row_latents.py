@@ -172,3 +172,15 @@ def test_more_groups_than_were_trained_are_not_sent_to_data_plates():
     assert "data_plates" not in str(refusal.value)
     with pytest.raises(ValueError, match=r"from_prior names 'y'.*\['mu', 'tau'"):
         evaluate(schools, guide, (torch.arange(N), data()), from_prior=["y"])
+
+
+@pytest.mark.parametrize("months", [6, 12, 13, 30])
+@pytest.mark.filterwarnings("ignore:'season' has one value for each row")
+def test_a_seasonal_model_is_scored_on_any_number_of_months(months):
+    def model(y):
+        season = standard("season", 12)
+        with pyro.plate("time", len(y)) as t:
+            pyro.sample("y", dist.Normal(season[t % 12], 1.0), obs=y)
+
+    matrix = log_likelihood(model, far_off(model, data(36)), (data(months),), num_samples=1)
+    torch.testing.assert_close(matrix[0], dist.Normal(30.0, 1.0).log_prob(data(months)))
