@@ -19,6 +19,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python .ci/modes.py
 
 docs: .venv/.dev
 	$(BIN)/sphinx-build -q -W -b html docs docs/_build
