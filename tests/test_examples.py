@@ -42,6 +42,9 @@ CLAIMS = {
     "data-points.md": lambda names: "Points: 20" in names["out"] and "Points: 4" in names["out"],
     "getting-started.md": lambda names: names["predictions"].std(0).mean() > 1.2,
     "using-a-fit.md": lambda names: names["draws"].shape == (100, 5) and names["tree"].children,
+    "predicting.md": lambda names: (
+        names["draws"].sum(1).std() > 3 * names["replicates"].sum(1).std()
+    ),
     "diagnosing.md": lambda names: names["diagnosis"].suspects[0] == "weight[2]",
     "recipes.md": follows_the_recipes,
     "networks.md": lambda names: "accuracy 0.9" in names["out"],
