@@ -42,8 +42,10 @@ def make_plan(seen: Recording, request: Request) -> Plan:
         future.check_separable(layout)
         return replace(plan, dependence=plan.dependence or min(local, default=None))
     row_latents.check_sizes(parameters & guided, seen, layout)
-    if request.rows is Rows.TRAINING:
-        return plan
+    if request.rows is Rows.TRAINING:  # but a part of them does not fit the guide's local latents
+        sizes = {site.name: site.size for site in seen.guided}
+        misfits = {s.name for s in seen.modelled if sizes.get(s.name, s.size) != s.size}
+        return replace(plan, from_prior=plan.from_prior | (local & misfits))
 
     error = seen.recorder.guide_error
     borrowed = parameters if error else parameters & guided
