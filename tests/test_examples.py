@@ -48,6 +48,7 @@ CLAIMS = {
     "diagnosing.md": lambda names: names["diagnosis"].suspects[0] == "weight[2]",
     "recipes.md": follows_the_recipes,
     "networks.md": lambda names: "accuracy 0.9" in names["out"],
+    "reporting.md": lambda names: (names["effects"]["se"] < names["effects"]["spread"]).all(),
     "contributing.md": lambda names: names["loss"].terms.correction > 0,
 }
 

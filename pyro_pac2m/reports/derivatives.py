@@ -26,6 +26,9 @@ def gradient(output: Tensor, inputs: Sequence[Tensor], create_graph: bool = Fals
 def jacobian(outputs: Tensor, inputs: Sequence[Tensor], width: int) -> Tensor:
     """A row for each of the outputs. The largest tensor in their graph has about ``width``."""
     sizes = [tensor.numel() for tensor in inputs]
+    if len(outputs) > 2 * sum(sizes):  # a pass for each input, through the gradient's own graph
+        probe = torch.zeros_like(outputs, requires_grad=True)
+        return jacobian(gradient(outputs @ probe, inputs, create_graph=True), [probe], width).T
     result = outputs.new_zeros(len(outputs), sum(sizes))
     count = _ELEMENTS // max(width, 1)
     basis = torch.eye(len(outputs), dtype=outputs.dtype, device=outputs.device)

@@ -110,8 +110,8 @@ def predict_totals(
 
         future = stream(new, training)
         num_new = sum(future.plan_of(call)[0].num_rows for call in future.calls())
-        by = np.full(num_new, "total") if by is None else by
-        codes, labels = new_index.coded("by", by, num_new)
+        whole = torch.zeros(num_new, dtype=torch.long, device="cpu"), pd.Index(["total"])
+        codes, labels = whole if by is None else new_index.coded("by", by, num_new)
         factors = _checked_weights(weights, new_index, num_new)
         ahead = _sums(future, codes, factors, sandwich.params)
 
@@ -164,7 +164,9 @@ def _is_never_negative(support: Any) -> bool:
 
 
 def _checked_weights(weights: Any, index: FrameIndex, count: int) -> Tensor:
-    frame = index.column("weights", np.ones(count) if weights is None else weights, count)
+    if weights is None:
+        return torch.ones(count, dtype=torch.double, device="cpu")
+    frame = index.column("weights", weights, count)
     numbers = pd.to_numeric(frame.iloc[:, 0], errors="coerce").to_numpy(float)
     if frame.shape[1] > 1 or not np.isfinite(numbers).all():
         raise ValueError("weights must hold one finite number for each row.")

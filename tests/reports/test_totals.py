@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -24,13 +26,14 @@ def test_a_line_matches_the_closed_form_by_segment(is_clustered):
     (x, y), (new_x, new_y) = line(), line(90)
     groups = torch.arange(200) % (20 if is_clustered else 200)
     y = y + 2 * torch.randn(200)[groups] * is_clustered
-    by, weights = np.where(new_x[:, 1] > 1, "high", "low"), torch.rand(90)
+    by = np.arange(90) % 10 if is_clustered else np.where(new_x[:, 1] > 1, "high", "low")
+    weights = torch.rand(90)
     options = {"by": by, "weights": weights, "groups": groups if is_clustered else None}
     guide = solved_guide(x, y)
     table = predict_totals(regression, guide, (new_x, new_y), train=(x, y), loss=ELBO, **options)
     weight, covariance = least_squares(x, y, groups)
     noise = torch.zeros(200).index_add(0, groups, y - x @ weight).square().sum() / 200
-    assert list(table.index) == ["high", "low"]
+    assert list(table.index) == sorted(set(by))
     for label, row in table.iterrows():
         own = weights * torch.tensor(by == label)
         error = (own @ new_x @ covariance @ new_x.T @ own + noise * own.square().sum()).sqrt()
@@ -50,6 +53,11 @@ def test_under_the_blend_a_total_has_the_level_and_the_error_of_a_sample_mean():
     assert table.loc["total", "predicted"] == pytest.approx(3 * float(y.sum()), rel=1e-6)
     expected = float(y.std()) * (600 + 600**2 / 200) ** 0.5
     assert errors_of(table)["total"] == pytest.approx(expected, rel=0.01)
+
+    loaded = pickle.loads(pickle.dumps(result))
+    pd.testing.assert_frame_equal(loaded.predict_totals(new, train=train), table)
+    pd.testing.assert_frame_equal(loaded.summary(train), result.summary(train))
+    pd.testing.assert_frame_equal(loaded.predict_rows(new), result.predict_rows(new))
 
 
 def test_batches_containers_and_units_change_nothing():
