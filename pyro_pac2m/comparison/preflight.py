@@ -44,7 +44,7 @@ def checked_folds(
     for make in makes.values():
         _check_fresh(make, splits[0].train, seed)
     rows = Rows.UNKNOWN if splits[0].table is None else Rows.NEW
-    request = replace(request, rows=rows, may_lack_names=len(makes) > 1)
+    request = replace(request, rows=rows, evaluates_norms=True, may_lack_names=len(makes) > 1)
     try:
         folds = [_fold(makes, split, request, seed) for split in splits]
     except TrainingLatents as error:

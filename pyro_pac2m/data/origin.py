@@ -12,11 +12,11 @@ from pyro_pac2m.containers import arrays_in, digest, map_arrays
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.rows import joined, longest
+from pyro_pac2m.isolation.reachable import ORIGIN_ATTRIBUTE
 from pyro_pac2m.tensors import leaves_in, tensors_in
 
 #: Plain data: ``convert``, the frames' ``columns``, and the ``hashes`` of the data, if known.
 Origin = dict[str, Any]
-_ATTRIBUTE = "_pac2m_origin"
 
 
 def origin_of(batches: Batches) -> Origin:
@@ -31,12 +31,12 @@ def origin_of(batches: Batches) -> Origin:
 def remember(guide: Any, origin: Origin) -> None:
     """The guide carries it, so that functions and pickles that get only a guide know it too."""
     with suppress(TypeError):  # not every callable has attributes
-        vars(getattr(guide, "__self__", guide))[_ATTRIBUTE] = origin
+        vars(getattr(guide, "__self__", guide))[ORIGIN_ATTRIBUTE] = origin
 
 
 def recall(guide: Any) -> Origin | None:
     """The origin of the guide's last fit, if there was one."""
-    return getattr(getattr(guide, "__self__", guide), "__dict__", {}).get(_ATTRIBUTE)
+    return getattr(getattr(guide, "__self__", guide), "__dict__", {}).get(ORIGIN_ATTRIBUTE)
 
 
 def batches_for(guide: Any, data: Any, convert: bool, name: str = "data") -> Batches:

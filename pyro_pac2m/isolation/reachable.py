@@ -28,6 +28,8 @@ _INSTALLED = tuple(
 )
 # These are libraries even in a checkout of their own.
 _FRAMEWORKS = {"torch", "pyro", "pyro_pac2m", "builtins"}
+#: The attribute in which a guide carries what it was trained on. No model reads it.
+ORIGIN_ATTRIBUTE = "_pac2m_origin"
 SCALARS = (bool, int, float, complex, str, bytes, np.generic, type(None))
 _OPAQUE = (
     *SCALARS,
@@ -204,7 +206,7 @@ def _packages(root: Any) -> Iterator[str]:
 
 def _slots(item: Any, is_users: Callable[[Any], bool]) -> Iterator[Slot]:
     if isinstance(item, dict) and has_slots(item):
-        yield from (Slot(item, key, value) for key, value in list(item.items()))
+        yield from (Slot(item, k, value) for k, value in list(item.items()) if not _is_note(k))
     elif isinstance(item, list | deque) and has_slots(item):
         yield from (Slot(item, key, value) for key, value in enumerate(list(item)))
     elif isinstance(item, type) and is_users(item.__module__):
@@ -230,6 +232,10 @@ def _globals(namespace: dict[str, Any], names: set[str], depth: int) -> Iterator
             yield Slot(namespace, name, value)
         elif depth and _may_hold_settings(value.__name__):  # `config.beta`
             yield from _globals(vars(value), names, depth - 1)
+
+
+def _is_note(key: Any) -> bool:
+    return type(key) is str and key == ORIGIN_ATTRIBUTE
 
 
 def _may_hold_settings(module: str) -> bool:

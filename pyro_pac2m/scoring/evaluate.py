@@ -16,6 +16,7 @@ from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.calibration import Calibration, Sums, coverage_note, curve, metrics
 from pyro_pac2m.scoring.densities import Matrix, Scores
+from pyro_pac2m.scoring.modules import training_norms
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function, Stream
 
@@ -172,6 +173,11 @@ def evaluate(
     request = Request.of(local, data_plates, data_sites, from_prior)
     request = request.with_past(past, guide, convert)
     result = score(model, guide, batches_for(guide, data, convert), num_samples, request, seed)
+    if training_norms((model, guide)):
+        warn(
+            "A batch norm is in training mode, so each point's score depends on the others in its "
+            "batch. To use the running statistics, call .eval() on its network first."
+        )
     if note := coverage_note(result.sums):
         warn(note)
     if result.needs_more_samples:

@@ -1,6 +1,5 @@
 """Handlers that make a model that was written for training show each test point once, as it is."""
 
-import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,9 +10,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_pac2m._internals.pyro_runtime import ENUMERATED_BY_DIM, BeforeReparam, widen_plate
-from pyro_pac2m.isolation.random_state import PrivateStream, TorchState
 from pyro_pac2m.structure.distributions import core
-from pyro_pac2m.structure.program import current_particles
 from pyro_pac2m.structure.recorder import Recorder
 
 
@@ -154,52 +151,3 @@ def _fits(value: Any, message: Any) -> bool:
         if size != needed[dim] and not may_differ:
             return False
     return True
-
-
-class SharedDraws(Messenger):
-    """Gives the shared latents the first batch's draws in every batch, and all else fresh ones.
-
-    It keeps the state of the generator before each such draw, since the draws may be far larger.
-    """
-
-    def __init__(self, predicts: bool) -> None:
-        super().__init__()
-        self._states: dict[tuple[Any, ...], Any] = {}
-        self._stream: PrivateStream | None = None
-        self._predicts = predicts
-
-    def begin(self, seed: int, batch: int) -> None:
-        """Call this inside the sandbox of a chunk."""
-        self._stream, self._seed, self._batch = PrivateStream.innermost(), seed, batch
-
-    def around(self, shared: Collection[str], in_guide: bool) -> "SharedDraws":
-        """The handler for a run of the guide or of the model, which is about to start."""
-        self._shared, self._in_guide = shared, in_guide
-        self._switch("", is_shared=True)  # for what is drawn outside any site, as by a network
-        return self
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if self._in_guide and type(msg["fn"]) is dist.Delta:
-            return
-        self._switch(msg["name"], msg["name"] in self._shared)
-
-    def _pyro_post_sample(self, msg: Any) -> None:
-        is_shared = bool(msg["infer"].get("shared_noise"))  # a layer's weights are drawn next
-        if not self._in_guide and (self._predicts or is_shared):
-            self._switch(f"after {msg['name']}", is_shared)
-
-    def _switch(self, name: str, is_shared: bool) -> None:
-        if self._stream is None or PrivateStream.innermost() is not self._stream:
-            return  # an engine is being checked
-        particles = current_particles()
-        particle = f" {particles}" if isinstance(particles, int) and particles else ""
-        key = self._seed, particle, self._in_guide, name
-        if self._batch and is_shared and key in self._states:
-            self._stream.reseed(self._states[key])
-            return
-        if self._batch or (self._predicts and name and not self._in_guide):
-            text = f"{self._seed} {name} {'' if is_shared else self._batch}{particle}"
-            text += " in the guide" * self._in_guide
-            self._stream.reseed(int(hashlib.sha256(text.encode()).hexdigest()[:15], 16))
-        if is_shared:
-            self._states[key] = TorchState().states

@@ -87,6 +87,7 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
     for site in reversed(seen.guided):  # with the guide's steps towards them
         if site.name in own:
             own |= description.of(site) - {s.name for s in sites}
+    guided = frozenset(site.name for site in seen.guided)
     drawn = [s for s in (*seen.guided, *sites) if s.kind is Kind.LATENT]
     densities = sum(site.log_prob.nbytes for site in sites if site.log_prob is not None)
     largest = _CHUNK_BYTES // max(1, recorder.allocated + 8 * densities)
@@ -107,9 +108,9 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
         description=description,
         data=data,
         outcomes=seen.outcomes,
-        guided=frozenset(site.name for site in seen.guided),
+        guided=guided,
         local=local,
-        enumerated=frozenset(n for n in fns if recorder.statements[n].is_enumerated),
+        enumerated=frozenset(n for n in fns if recorder.statements[n].is_enumerated) - guided,
         weighted=frozenset(s.name for s in sites if s.name in data and _varies(s.scale)),
         pooled=_pooled([site for site in sites if site.name in data], in_loops, seen),
         families={name: type(core(fn)).__name__ for name, fn in fns.items()},

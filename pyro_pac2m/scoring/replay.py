@@ -18,11 +18,11 @@ from pyro_pac2m.scoring.handlers import (
     GuideRecorder,
     OriginalObservations,
     ReplayWhatFits,
-    SharedDraws,
     WholePlates,
 )
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.scoring.shared_draws import SharedDraws
 from pyro_pac2m.scoring.splicing import Splice, StandIns
 from pyro_pac2m.structure.program import Call, Context, Tracer, current_particles, traced
 from pyro_pac2m.structure.recorder import Recorder

@@ -48,6 +48,8 @@ class Request:
     predicts: bool = False
     #: Whether all values after the past are stand-ins, and not only NaN.
     redraws_future: bool = False
+    #: Whether batch norm uses its running statistics, whatever its mode.
+    evaluates_norms: bool = False
     keep: Keep | None = None
     #: Whether the sites' tensors must have gradients.
     differentiates: bool = False

@@ -19,7 +19,7 @@ from pyro_pac2m.engines.runner import Runner
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.autoguides import set_up
-from pyro_pac2m.scoring.handlers import SharedDraws
+from pyro_pac2m.scoring.modules import in_eval_mode, training_norms
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.planning import make_plan
 from pyro_pac2m.scoring.points import scored_layout
@@ -27,6 +27,7 @@ from pyro_pac2m.scoring.recording import record
 from pyro_pac2m.scoring.replay import Given, Replay
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.row_latents import TrainingLatents
+from pyro_pac2m.scoring.shared_draws import SharedDraws
 from pyro_pac2m.structure.points import assemble
 from pyro_pac2m.structure.program import Call, Program
 from pyro_pac2m.structure.sites import Site
@@ -62,7 +63,8 @@ def planned(call: Call, request: Request, given: Given | None = None) -> tuple[P
     """The plan of a call, and the program that follows it. Raises if no score would be fair."""
     if request.past is not None and given is None:
         check_past(Call(call.model, call.guide, *request.past), request)
-    seen = record(call, request, given)
+    with in_eval_mode(training_norms(call[:2]) if request.evaluates_norms else []):
+        seen = record(call, request, given)
     plan = make_plan(seen, request)
     return plan, replace(seen.program, tracer=Replay(plan, request, given), lists_operations=True)
 
@@ -114,6 +116,7 @@ class Stream:
         self._planned: dict[Any, tuple[Plan, Program]] = {}
         self._runners: dict[Plan, Runner] = {}
         self._warned: set[str] = set()
+        self._norms = training_norms((model, guide)) if request.evaluates_norms else []
         with advising(model, self.batches):
             set_up(Call(model, guide, *(request.past or batch)), request)
             #: The first batch's.
@@ -125,10 +128,14 @@ class Stream:
         size = math.ceil(self.num_samples / math.ceil(self.num_samples / self.plan.largest_chunk))
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         seeds = torch.randint(2**62, (self.num_samples,), generator=generator, device="cpu")
-        self._size: int = like._size if like else size  # noqa: SLF001
-        self._seeds: list[int] = like._seeds if like else seeds[::size].tolist()  # noqa: SLF001
-        self.draws: SharedDraws = like.draws if like else SharedDraws(request.predicts)
-        self._first_number: int = like._first_number + 2**32 if like else 0  # noqa: SLF001
+        self._size, self._seeds, self._first_number = size, seeds[::size].tolist(), 0
+        self._draws = SharedDraws(request.predicts, batches.single is not None)
+        if like is not None:
+            self._size, self._seeds, self._draws, self._first_number = like.draws_to_repeat()
+
+    def draws_to_repeat(self) -> tuple[int, list[int], SharedDraws, int]:
+        """The size and seeds of the chunks, their shared draws, and a batch number beyond ours."""
+        return self._size, self._seeds, self._draws, self._first_number + 2**32
 
     def feed(self, *reducers: Reducer) -> None:
         """Give every chunk to every reducer."""
@@ -162,11 +169,12 @@ class Stream:
             settings = Settings(
                 size, is_training=False, reports_loop=False, allows_plate=allows_plate
             )
-            tracer = Replay(plan, request, self._given, draws=self.draws)
+            tracer = Replay(plan, request, self._given, draws=self._draws)
             self._runners[plan] = Runner(replace(program, tracer=tracer), settings)
         for start, seed in zip(range(0, self.num_samples, size), self._seeds, strict=True):
-            with sandbox(call, seed), torch.set_grad_enabled(plan.needs_autograd):
-                self.draws.begin(seed, number)
+            grad = torch.set_grad_enabled
+            with sandbox(call, seed), grad(plan.needs_autograd), in_eval_mode(self._norms):
+                self._draws.begin(seed, number)
                 sites = self._runners[plan].run(call, range(start, start + size)).sites
                 points = None
                 if not request.predicts:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ def to_arviz(
         stream = prediction_stream(model, guide, data, num_samples, request, past, convert)
         plan = stream.plan
         stream.feed(values := Values(stream, lambda site: _kept(site, plan)))
-        if plan.enumerated & plan.local and plan.data - plan.outcomes:
+        if plan.enumerated and plan.data - plan.outcomes:
             _sum_out(stream, values)
         found = values.result(per_row)
     is_unknown = not (recall(guide) or {}).get("hashes") and stream.request.rows is Rows.UNKNOWN
@@ -108,29 +109,32 @@ def _kept(site: Site, plan: Plan) -> dict[str, Tensor]:
 
 def _sum_out(stream: Stream, values: Values) -> None:
     """Score the same draws with the enumerated latents summed out, and drop their prior draws."""
-    plan, summed = stream.plan, stream.plan.enumerated & stream.plan.local
-    for number, (batch, kept) in enumerate(zip(stream.batches, values.batches, strict=True)):
-        tables = {name: kept[name, "value"] for name, key in kept if key == "value"}
-        latents = {s.name for s in values.sites.values() if s.kind is Kind.LATENT}
-        tables = {name: tables[name] for name in tables.keys() & latents - summed - plan.outcomes}
-
-        def given(index: Any, tables: dict[str, Tensor] = tables) -> dict[str, Tensor]:
-            return {name: row_of(table, index) for name, table in tables.items()}
-
-        request = replace(stream.request, predicts=False, replicates=False, rows=Rows.TRAINING)
-        batches = stream.batches.like(batch)
-        again = Stream(*stream.pair, batches, stream.num_samples, request, number, given=given)
-        again.feed(scores := _Summed(again))
+    plan, summed = stream.plan, stream.plan.enumerated
+    latents = {s.name for s in values.sites.values() if s.kind is Kind.LATENT}
+    request = replace(stream.request, predicts=False, replicates=False, past=None)
+    for batch, kept in zip(stream.batches, values.batches, strict=True):
+        tables = {n: t for (n, _), t in kept.items() if n in latents - summed - plan.outcomes}
         for name, key in list(kept):
             is_read = name in summed or summed & plan.reads.get(name, frozenset())
             if is_read and (key == "log_prob" or name not in plan.data):
                 del kept[name, key]
+        call = *stream.pair, stream.batches.like(batch), stream.num_samples
+        try:
+            again = Stream(
+                *call, replace(request, rows=Rows.TRAINING), given=partial(_rows, tables)
+            )
+        except ValueError as error:
+            warn(f"The tree lacks the log-likelihood of what reads '{min(summed)}'. {error}")
+            continue
+        again.feed(scores := _Summed(again))
         kept.update(scores.batches[0])
-        values.sites |= {
-            name: replace(values.sites[name], plates=scores.sites[name].plates)
-            for name, _ in scores.batches[0]
-        }
-        values.row_dims |= {key: -1 for key, t in scores.batches[0].items() if t.dim() == 2}
+        for (name, key), tensor in scores.batches[0].items():
+            values.sites[name] = replace(values.sites[name], plates=scores.sites[name].plates)
+            values.row_dims[name, key] = 1 - tensor.dim()
+
+
+def _rows(tables: dict[str, Tensor], index: Tensor | int) -> dict[str, Tensor]:
+    return {name: row_of(table, index) for name, table in tables.items()}
 
 
 class _Summed(Values):

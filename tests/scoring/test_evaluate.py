@@ -8,11 +8,12 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
+from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoDiagonalNormal, AutoNormal, AutoNormalMessenger
 from pyro.infer.reparam import LocScaleReparam, TransformReparam
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_pac2m import PAC2Bayes, PAC2Warning, evaluate, log_likelihood
+from pyro_pac2m import PAC2Bayes, PAC2Warning, compare, evaluate, log_likelihood
 from pyro_pac2m.scoring import planning
 from zoo import ZOO, N, data, groups, location, location_guide, standard
 
@@ -283,7 +284,8 @@ def test_every_idiom_can_be_scored(name):
 
 def test_scoring_leaves_running_statistics_alone():
     norm = torch.nn.BatchNorm1d(1)
-    evaluate(lambda y: location(norm(y[:, None])[:, 0].detach()), fixed, (data() + 100,))
+    with pytest.warns(PAC2Warning, match=r"batch norm is in training mode.*\.eval\(\)"):
+        evaluate(lambda y: location(norm(y[:, None])[:, 0].detach()), fixed, (data() + 100,))
     assert norm.running_mean == 0 and norm.num_batches_tracked == 0
 
 
@@ -474,3 +476,20 @@ def test_data_sites_takes_the_parts_of_a_site_and_not_its_namesakes():
         pyro.sample("y_total", dist.Normal(0.0, 1.0), obs=y.sum())
 
     assert PAC2Bayes(data_sites=["y"]).explain(model, location_guide, data()).num_points == N
+
+
+def test_compare_scores_batch_norm_with_its_running_statistics():
+    def make():
+        norm = torch.nn.BatchNorm1d(1, affine=False, momentum=1.0)
+
+        def model(x):
+            pyro.param("unused", torch.zeros(()))
+            with pyro.plate("data", len(x)):
+                pyro.sample("y", dist.Normal(norm(x[:, None])[:, 0], 1.0), obs=0 * x)
+
+        return model, lambda x: None
+
+    x, options = data(12).sort().values, {"losses": {"a": Trace_ELBO()}, "num_steps": 1}
+    result = compare(make, (x,), [(part,) for part in x.split(2)], num_samples=2, **options)
+    exact = dist.Normal((x - x.mean()) / x.std(), 1.0).log_prob(0 * x)
+    assert result.pointwise["a"].tolist() == pytest.approx(exact.tolist(), abs=1e-3)
