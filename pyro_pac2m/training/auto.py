@@ -120,7 +120,7 @@ class AutoUpdate(Update):
                 track.unit = boost * per_log(param, self._logs[param])
             else:
                 track.unit = track.unit * (1 + 2 * is_far)
-            self._is_primed &= not is_far.any()
+            self._is_primed &= bool(is_far.sum() <= 0.05 * is_far.numel())
             track.travel.zero_()
 
     def _end_window(self) -> None:

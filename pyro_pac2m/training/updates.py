@@ -12,13 +12,15 @@ from torch.optim import Optimizer
 from torch.optim.adam import adam
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from pyro_pac2m._internals.adam import fused_adam
+
 
 class Update:
     """Moves parameters along their gradients."""
 
-    #: The highest of its learning rates now, or NaN if it has none.
     @property
     def rate(self) -> float:
+        """The highest of its learning rates now, or NaN if it has none."""
         return math.nan
 
     def __call__(self, params: list[Tensor]) -> None:
@@ -32,7 +34,9 @@ class Adam(Update):
     """torch's fused Adam, with a rate that changes by the factor ``decay`` on each step."""
 
     def __init__(self, lr: float, decay: float = 1.0, beta2: float = 0.999) -> None:
-        self.lr, self._decay, self._beta2 = lr, decay, beta2
+        self.lr, self._decay = lr, decay
+        self._options: Any = {"beta1": 0.9, "beta2": beta2, "eps": 1e-8, "weight_decay": 0.0}
+        self._options |= {"amsgrad": False, "maximize": False}
         self._states: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
         self._select([])
 
@@ -49,18 +53,13 @@ class Adam(Update):
         if len(params) != len(self._params) or not all(map(is_, params, self._params)):
             self._select(params)
         means, squares, steps = self._selected
+        state: Any = params, gradients, means, squares, [], steps
         with torch.no_grad():
-            adam(
-                *(params, gradients, means, squares, [], steps),
-                fused=self._can_fuse and all(map(Tensor.is_contiguous, gradients)),
-                lr=self.lr,
-                beta1=0.9,
-                beta2=self._beta2,
-                eps=1e-8,
-                weight_decay=0.0,
-                amsgrad=False,
-                maximize=False,
-            )
+            if fused_adam and self._can_fuse and all(map(Tensor.is_contiguous, gradients)):
+                self._counts.add_(1.0)
+                fused_adam(*state, lr=self.lr, **self._options)
+            else:
+                adam(*state, lr=self.lr, **self._options)
         self.lr *= self._decay
 
     def _select(self, params: list[Tensor]) -> None:
@@ -68,9 +67,13 @@ class Adam(Update):
             if param not in self._states:
                 step = torch.zeros((), dtype=torch.float32, device=param.device)
                 self._states[param] = (torch.zeros_like(param), torch.zeros_like(param), step)
-        self._can_fuse = all(
+        self._can_fuse = len({(param.dtype, param.device) for param in params}) == 1 and all(
             p.is_contiguous() and p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in params
         )
+        if self._can_fuse:  # the step counts become views of one tensor, to rise together
+            self._counts = torch.stack([self._states[param][2] for param in params])
+            for param, step in zip(params, self._counts, strict=True):
+                self._states[param] = (*self._states[param][:2], step)
         self._params = params
         self._selected = [[self._states[param][i] for param in params] for i in range(3)]
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from pyro.infer.autoguide import AutoNormal
 
-from pyro_pac2m import PAC2Bayes, PACmBayes, tune
+from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, compare, tune
 from pyro_pac2m.comparison.evidence import paired
 from pyro_pac2m.comparison.tune import _choose
 from pyro_pac2m.training import loop
@@ -92,3 +92,20 @@ def test_it_names_bad_arguments():
         tune(make, line(1.0), seed=0)
     with pytest.raises(TypeError, match="fresh .model, guide."):
         tune(model, line(1.0))
+
+
+@pytest.mark.filterwarnings("ignore:More draws")
+def test_the_last_fit_has_the_settings_of_the_folds():
+    def model(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y)):
+            for name in ("y", "twice"):
+                pyro.sample(name, dist.Normal(mu, 1.0), obs=y)
+
+    y, options = (torch.arange(6.0),), {"num_steps": 3, "lr": 0.3, "seeds": [7]}
+    options |= {"losses": {"only": PACmBayes(4)}, "data_sites": ["y"], "num_samples": 9}
+    with pytest.warns(PAC2Warning, match="num_particles sets the default losses only"):
+        result = tune(lambda: (model, AutoNormal(model)), y, folds=2, num_particles=4, **options)
+    twin = compare(lambda: (model, AutoNormal(model)), y, y, **options).fits["only"]
+    assert result.history.equals(twin.history)
+    assert result.evaluate(y, seed=0).elpd == twin.evaluate(y, seed=0).elpd

@@ -192,3 +192,25 @@ def test_a_scheduler_steps():
     optim = ExponentialLR({"optimizer": torch.optim.SGD, "optim_args": {"lr": 0.08}, "gamma": 0.5})
     quiet_fit(location, location_guide, (data(),), optim=optim, num_steps=3)
     assert [scheduler.get_last_lr() for scheduler in optim.optim_objs.values()] == [[0.01]] * 2
+
+
+def test_a_compiled_fit_trains_the_given_loss_and_calls_a_subclass(monkeypatch):
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
+
+    class Counting(PAC2Bayes):
+        calls = 0
+
+        def loss_and_grads(self, *args):
+            Counting.calls += 1
+            return super().loss_and_grads(*args)
+
+    def anneal(step, value):
+        loss.kl_weight = step + 2.0
+
+    for loss in (PAC2Bayes(), Counting()):
+        options = {"loss": loss, "compile": True, "callback": anneal, "num_steps": 4}
+        last = quiet_fit(location, location_guide, (data(),), **options).history["loss"].iloc[-1]
+        data_term, correction, kl, _ = loss.terms
+        assert last == pytest.approx(float(4 * kl - data_term - correction))
+        assert loss.stepper.compiler.compiled_steps and not loss.compile
+    assert Counting.calls == 4

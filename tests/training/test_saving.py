@@ -1,35 +1,58 @@
-"""A pickled fit predicts alike in another process."""
+"""A fit keeps what it has learned: through later training, and in another process."""
 
+import copy
 import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer.autoguide import AutoNormal
 
-from pyro_pac2m import fit
-from zoo import data, location, location_guide
+from pyro_pac2m import PAC2Warning, compare, fit
+from pyro_pac2m.training.result import Fit
+from zoo import data, location, location_guide, standard
 
+pytestmark = pytest.mark.filterwarnings("ignore:More draws")
+QUICK = {"num_steps": 5, "lr": 0.2, "progress": False}
 SCRIPT = """
 import pickle, sys, torch
 torch.set_default_dtype(torch.float64)
 fits, test = pickle.load(sys.stdin.buffer)
-print(*(fit.evaluate(test, num_samples=50, seed=0).mlpd for fit in fits))
+print(*(fit.evaluate(test, num_samples=20, seed=0).mlpd for fit in fits))
 """
 
 
-@pytest.mark.filterwarnings("ignore:More draws")
+def network():
+    return torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1)).double()
+
+
+NET, OTHER = network(), network()
+
+
+def with_networks(y):
+    x, mean = torch.arange(len(y))[:, None] * 1.0, standard("mu")
+    for name, net in [("net", NET), ("other", OTHER)]:
+        mean = mean + pyro.module(name, net.train(len(y) > 4))(x)[:, 0]
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+
+def score(result):
+    return result.evaluate((data(4) + 3,), num_samples=20, seed=0).mlpd
+
+
 def test_a_fit_takes_its_parameters_to_another_process():
-    test, fits, scores = (data() + 3,), [], []
-    for guide in (AutoNormal(location), location_guide):
+    test, fits = (data(4) + 3,), []
+    pairs = [(location, location_guide), *((m, AutoNormal(m)) for m in (location, with_networks))]
+    for pair in pairs:
         pyro.clear_param_store()
-        fits.append(fit(location, guide, test, num_steps=20, lr=0.2))
-        scores.append(fits[-1].evaluate(test, num_samples=50, seed=0).mlpd)
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        fits.append(fit(*pair, (data() + 3,), **QUICK))
+    scores = list(map(score, fits))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     printed = subprocess.check_output(
         [sys.executable, "-c", SCRIPT], input=pickle.dumps((fits, test)), env=environment
     )
@@ -47,3 +70,70 @@ def test_a_loaded_model_keeps_its_own_parameters():
     offset, saved = pyro.param("offset").item(), pickle.dumps(result)
     pyro.clear_param_store()
     assert pickle.loads(saved).model(data()).item() == offset != 0
+
+
+@pytest.mark.parametrize("route", [lambda f: f, copy.copy, lambda f: pickle.loads(pickle.dumps(f))])
+@pytest.mark.parametrize("clears", [False, True])
+@pytest.mark.parametrize("kind", ["hand-written", "networks"])
+def test_later_training_changes_no_answer(kind, clears, route):
+    model = with_networks if kind == "networks" else location
+    guide = AutoNormal(model) if kind == "networks" else location_guide
+    first = fit(model, guide, (data() + 3,), **QUICK)
+    want = score(first)
+    if clears:
+        pyro.clear_param_store()
+    second = fit(model, guide, (data() - 3,), **QUICK)
+    live = copy.deepcopy((NET.state_dict(), dict(pyro.get_param_store().named_parameters())))
+    assert score(route(first)) == want != score(second)
+    now = NET.state_dict(), dict(pyro.get_param_store().named_parameters())
+    torch.testing.assert_close(now, live)
+
+
+def test_a_fit_keeps_a_parameter_that_was_hidden_from_training():
+    def model(y):
+        with pyro.poutine.block():
+            offset = pyro.param("offset", torch.zeros(())).detach()
+        location(y - offset)
+
+    pyro.param("offset", torch.tensor(3.0)), pyro.param("unrelated", torch.zeros(9))
+    result = fit(model, location_guide, (data() + 3,), **QUICK)
+    want = score(result)
+    pyro.clear_param_store()
+    assert score(result) == want > -2.5 and "unrelated" not in result._parameters.store["params"]
+
+
+@pytest.mark.parametrize("source", ["compare", "pickle"])
+def test_training_goes_on_from_any_fit(source):
+    train = (data() + 3,)
+    if source == "compare":
+        found = compare(lambda: (location, location_guide), train, train, num_samples=9, **QUICK)
+        first = found.fits["PAC2Bayes"]
+    else:
+        stored = pickle.dumps(fit(with_networks, AutoNormal(with_networks), train, **QUICK))
+        fit(with_networks, AutoNormal(with_networks), (data() - 9,), **QUICK)
+        first = pickle.loads(stored)
+    pyro.clear_param_store()
+    want, optim = score(first), pyro.optim.Adam(lambda name: {"lr": 1e-4})
+    second = fit(first.model, first.guide, train, num_steps=1, optim=optim)
+    assert optim.get_state().keys() == first.guide.own_store["params"].keys()
+    assert score(first) == want != score(second) == pytest.approx(want, abs=0.1)
+
+
+def test_a_module_that_is_gone_is_named(monkeypatch):
+    stored = pickle.dumps(fit(with_networks, AutoNormal(with_networks), (data(),), **QUICK))
+    monkeypatch.setitem(globals(), "OTHER", None)
+    with pytest.warns(PAC2Warning, match="has trained 'other.*is not found here"):
+        pickle.loads(stored)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine without a GPU")
+def test_a_fit_from_a_gpu_opens_without_one(monkeypatch):
+    result = fit(location, AutoNormal(location), (data(),), **QUICK)
+    with monkeypatch.context() as patch:  # each tensor is stored as a GPU's would be
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
+        plain = pickle.dumps(result)
+        patch.setattr(Fit, "_is_on_accelerator", lambda self: True)
+        stored = pickle.dumps(result)
+    with pytest.raises(RuntimeError, match="CUDA"):
+        pickle.loads(plain)
+    assert score(pickle.loads(stored)) == score(result)

@@ -6,8 +6,9 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer.autoguide import AutoDelta, AutoNormal
+from torch.optim import SGD, Adam, lr_scheduler
 
-from pyro_pac2m import PAC2Bayes, fit
+from pyro_pac2m import PAC2Bayes, PAC2Warning, fit
 from pyro_pac2m.training.convergence import has_settled
 from zoo import location, standard
 
@@ -71,3 +72,83 @@ def test_a_falling_rate_does_not_hide_an_unfinished_fit(shared, converged):
     precision = x.T @ x / 0.09 + torch.eye(30)
     gap = guide.median()["weight"] - torch.linalg.solve(precision, x.T @ y / 0.09)
     assert result.converged == converged == (gap @ precision @ gap / 2 / 80 < 0.01)
+
+
+def point_fit(y, **options):
+    guide = AutoDelta(location, init_loc_fn=lambda site: torch.zeros(()))
+    return fit(location, guide, y, **{"loss": elbo(), "num_steps": 100} | options)
+
+
+FOURS = (torch.full((49,), 4.0),)
+IMPOSSIBLE = (torch.tensor([1.0, 1e200]),)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"lr": 0.01}, "had not settled"),
+        ({"lr": 1e-7}, "still drifting"),
+        ({"optim": lambda p: SGD(p, 0.0)}, "never moved"),
+        ({"optim": lambda p: SGD(p, 0.0), "validation": FOURS, "patience": 2}, "never moved"),
+        ({"optim": lambda p: lr_scheduler.ExponentialLR(Adam(p, 0.1), 0.5)}, "rate collapsed"),
+        ({"lr": 0.3, "validation": IMPOSSIBLE, "patience": 2}, "validation score is not finite"),
+    ],
+)
+def test_an_unfinished_fit_says_why_once(options, reason):
+    with pytest.warns(PAC2Warning, match=f'not converged.*{reason}.*num_steps="auto"') as seen:
+        result = point_fit(FOURS, **options)
+    assert len(seen) == 1 and not result.converged
+    assert len(result.history) == 100 or reason == "never moved"
+
+
+@pytest.mark.filterwarnings("error")
+def test_auto_finishes_what_the_warning_was_about():
+    with pytest.warns(PAC2Warning, match="not converged"):
+        guide = point_fit(FOURS, num_steps=20).guide
+    assert fit(location, guide, FOURS, loss=elbo(), num_steps="auto").converged
+    assert guide.median()["mu"].item() == pytest.approx(4 * 49 / 50, abs=0.01)
+
+
+def test_a_torch_scheduler_takes_its_steps():
+    guide = point_fit(
+        FOURS, num_steps=3, optim=lambda p: lr_scheduler.ExponentialLR(SGD(p, 0.01), 0.5)
+    ).guide
+    want = 0.0
+    for rate in (0.01, 0.005, 0.0025):
+        want += rate * (4 * 49 - 50 * want)
+    assert guide.median()["mu"].item() == pytest.approx(want)
+
+
+@pytest.mark.parametrize("library", ["torch", "pyro"])
+@pytest.mark.parametrize(("mode", "column"), [("min", "log_predictive"), ("max", "validation")])
+def test_a_plateau_scheduler_gets_the_checkpoints_scores(library, mode, column):
+    made = []
+    if library == "torch":
+
+        def optim(params):
+            made.append(lr_scheduler.ReduceLROnPlateau(Adam(params, 0.01), mode, threshold=0))
+            return made[0]
+    else:
+        settings = {"optimizer": Adam, "optim_args": {"lr": 0.01}, "mode": mode, "threshold": 0}
+        optim = pyro.optim.ReduceLROnPlateau(settings)
+    held = (torch.ones(3),) if column == "validation" else None
+    history = point_fit(FOURS, optim=optim, validation=held).history
+    (scheduler,) = made or optim.optim_objs.values()
+    best = history[column].max()
+    assert (scheduler.last_epoch, scheduler.best) == (50, best if mode == "max" else -best)
+
+
+@pytest.mark.filterwarnings("error:The batches")
+@pytest.mark.parametrize("cure", ["plate", "scale"])
+def test_batches_that_are_not_scaled_up_are_named_and_the_cures_work(cure):
+    def model(y, cure=None):
+        mu, size = standard("mu"), 20 if cure == "plate" else len(y)
+        with pyro.poutine.scale(scale=20 / len(y) if cure == "scale" else 1.0):
+            with pyro.plate("rows", size, subsample=torch.arange(len(y))):
+                pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+    options = {"loss": elbo(), "num_steps": 60, "optim": lambda p: SGD(p, 0.04)}
+    with pytest.warns(PAC2Warning, match="not scaled up: data has 4"):
+        fit(model, AutoDelta(model), [(torch.ones(5),)] * 4, **options)
+    cured = fit(model, AutoDelta(model), [(torch.ones(5), cure)] * 4, **options)
+    assert cured.guide.median(torch.ones(5))["mu"].item() == pytest.approx(20 / 21)

@@ -1,0 +1,182 @@
+"""num_steps="auto" against closed forms, in units that defeat a fixed learning rate."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import Trace_ELBO, autoguide
+from pyro.infer.autoguide import AutoNormal, init_to_value
+from torch.distributions import constraints
+
+from harness import assert_unchanged, snapshot
+from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, compare, fit, tune
+from pyro_pac2m.training import loop, schedule
+
+pytestmark = pytest.mark.filterwarnings("ignore:More draws")
+ROWS, NOISE, PRIOR = 60, 200.0, 1e4
+slow = pytest.mark.slow
+
+
+def elbo():
+    return PAC2Bayes(4, variance_weight=0)
+
+
+def auto(model, guide, data, **options):
+    return fit(model, guide, data, **{"loss": elbo(), "num_steps": "auto", "seed": 0} | options)
+
+
+def line(x, y, batch_size=None):
+    weight = pyro.sample("weight", dist.Normal(0.0, PRIOR).expand([2]).to_event(1))
+    with pyro.plate("rows", len(x), subsample_size=batch_size) as rows:
+        pyro.sample("y", dist.Normal(x[rows] @ weight, NOISE), obs=y[rows])
+
+
+def raw_line():
+    x = torch.stack([torch.ones(ROWS), 3000 + 1000 * torch.randn(ROWS)], 1)
+    return x, x @ torch.tensor([5000.0, 0.2]) + NOISE * torch.randn(ROWS)
+
+
+def posterior(x, y):
+    covariance = (x.T @ x / NOISE**2 + torch.eye(2) / PRIOR**2).inverse()
+    return covariance @ x.T @ y / NOISE**2, covariance
+
+
+def distance(found, x, y):
+    mean, covariance = posterior(x, y)
+    return ((found - mean).abs() / covariance.diag().sqrt()).max()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("AutoNormal", "AutoDelta"),
+        *(
+            pytest.param(f"Auto{name}", marks=slow)
+            for name in (
+                "DiagonalNormal",
+                "MultivariateNormal",
+                "LowRankMultivariateNormal",
+                "NormalMessenger",
+            )
+        ),
+    ],
+)
+def test_an_autoguide_finds_the_exact_posterior(kind, float32):
+    x, y = raw_line()
+    guide = getattr(autoguide, kind)(line)
+    assert auto(line, guide, (x, y)).converged
+    assert distance(guide.median(x, y)["weight"], x, y) < 0.2
+    covariance = posterior(x, y)[1]
+    if kind == "AutoNormal":
+        best = covariance.inverse().diag().rsqrt()
+        torch.testing.assert_close(guide.scales.weight, best, rtol=0.2, atol=0)
+    if kind == "AutoMultivariateNormal":
+        found = guide.get_posterior().covariance_matrix
+        torch.testing.assert_close(found, covariance, rtol=0.4, atol=0)
+
+
+def test_it_serves_a_hand_written_guide_under_pyros_loss():
+    def guide(x, y):
+        loc = pyro.param("loc", torch.zeros(2))
+        scale = pyro.param("scale", torch.ones(2), constraint=constraints.positive)
+        pyro.sample("weight", dist.Normal(loc, scale).to_event(1))
+
+    x, y = raw_line()
+    assert auto(line, guide, (x, y), loss=Trace_ELBO()).converged
+    assert distance(pyro.param("loc"), x, y) < 0.3
+
+
+@slow
+def test_it_serves_minibatches():
+    x, y = raw_line()
+    guide = AutoNormal(line)
+    assert auto(line, guide, (x, y, 20)).converged
+    assert distance(guide.median()["weight"], x, y) < 0.5
+
+
+@slow
+def test_it_serves_a_discrete_guide():
+    def model():
+        on = pyro.sample("on", dist.Bernoulli(0.5))
+        pyro.sample("y", dist.Normal(on, 1.0), obs=torch.tensor(1.5))
+
+    def guide():
+        pyro.sample("on", dist.Bernoulli(logits=pyro.param("logit", torch.zeros(()))))
+
+    auto(model, guide, (), loss=PAC2Bayes(variance_weight=0))
+    assert pyro.param("logit").item() == pytest.approx(1.0, abs=0.25)
+
+
+@pytest.mark.parametrize("side", [-1.0, 1.0])
+def test_it_keeps_a_chosen_start(side):
+    def model():
+        root = pyro.sample("root", dist.Normal(0.0, 100.0))
+        pyro.sample("y", dist.Normal(root**2, 1.0), obs=torch.tensor(400.0))
+
+    guide = AutoNormal(model, init_loc_fn=init_to_value(values={"root": torch.tensor(3 * side)}))
+    auto(model, guide, ())
+    assert guide.median()["root"].item() == pytest.approx(20 * side, abs=0.05)
+
+
+def test_a_seed_repeats_it_and_leaves_the_random_state_alone():
+    data, histories = raw_line(), []
+    for _ in range(2):
+        pyro.clear_param_store()
+        state = torch.rand(1), torch.get_rng_state()
+        stop = {"callback": lambda step, loss: step == 5}
+        histories.append(auto(line, AutoNormal(line), data, **stop).history)
+        assert torch.equal(torch.get_rng_state(), state[1])
+    assert histories[0].equals(histories[1])
+
+
+@slow
+def test_the_members_of_an_ensemble_come_apart():
+    x, y = raw_line()
+    y = y + 1000 * (2 * (torch.arange(ROWS) % 2) - 1)
+    auto(line, AutoEnsemble(line, 2), (x, y), loss=PACmBayes())
+    levels = pyro.param("AutoEnsemble.members.weight") @ x.mean(0)
+    assert levels.sort().values.tolist() == pytest.approx([4600, 6600], abs=200)
+
+
+def test_at_its_limit_it_says_so(monkeypatch):
+    monkeypatch.setattr(schedule, "MAX_STEPS", 20)
+    with pytest.warns(PAC2Warning, match="not settled after 20 steps"):
+        assert not auto(line, AutoNormal(line), raw_line()).converged
+
+
+@pytest.mark.parametrize("option", [{"lr": 0.1}, {"final_lr": 0.1}, {"optim": torch.optim.Adam}])
+def test_it_refuses_the_settings_that_it_would_not_use(option):
+    with pytest.raises(ValueError, match=f"cannot use {min(option)}"):
+        auto(line, AutoNormal(line), raw_line(), **option)
+
+
+def test_an_interrupt_during_the_start_leaves_the_parameters():
+    data, calls = raw_line(), []
+
+    def model(x, y):
+        calls.append(None)
+        if len(calls) == 40:
+            raise KeyboardInterrupt
+        line(x, y)
+
+    guide = AutoNormal(model)
+    guide(*data)
+    before = snapshot()
+    with pytest.raises(KeyboardInterrupt):
+        auto(model, guide, data)
+    assert_unchanged(before)
+
+
+@pytest.mark.parametrize("route", ["compare", pytest.param("tune", marks=slow)])
+def test_the_rows_of_a_comparison_share_one_start(route, monkeypatch):
+    starts, find_start = [], loop.find_start
+    monkeypatch.setattr(loop, "find_start", lambda *args: starts.append(1) or find_start(*args))
+    data, options = raw_line(), {"losses": {"a": elbo(), "b": elbo()}, "num_steps": "auto"}
+    if route == "tune":
+        result = tune(lambda: (line, AutoNormal(line)), data, folds=2, **options)
+    else:
+        found = compare(lambda: (line, AutoNormal(line)), data, data, **options)
+        assert found.pointwise["a"].equals(found.pointwise["b"])
+        result = found.fits["b"]
+    assert len(starts) == {"compare": 1, "tune": 3}[route]
+    assert result.converged and distance(result.guide.median()["weight"], *data) < 0.2
