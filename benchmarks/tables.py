@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
+import network_tables
 import panel_tables
+import raw_tables
 from results import read
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -129,13 +131,9 @@ def diagnosis_time():
     return table.set_axis(["Rows", "1,000 steps of Trace_ELBO (s)", "`diagnose` (s)"], axis=1)
 
 
-def convergence():
-    table, labels = read("convergence"), ["under 0.003", "0.003 to 0.03", "0.03 to 0.1", "over 0.1"]
-    bins = pd.cut(table["shortfall"], [-1, 0.003, 0.03, 0.1, float("inf")], labels=labels)
-    flagged = (~table["converged"]).groupby(bins, observed=True).agg(panel_tables.count)
-    return flagged.reset_index().set_axis(
-        ["True shortfall per point", "Called unconverged"], axis=1
-    )
+def scoring():
+    table = read("scoring").rename(columns={"what": "What", "value": "Cost"})
+    return table.map(lambda value: value if isinstance(value, str) else f"{value:.3g}")
 
 
 def known_models():
@@ -233,7 +231,9 @@ TABLES = {
     for table in (
         *(speed, speed_headline, compilation, cold_start, reach, known_models, scaling, memory),
         *(paper, rescoring, uci, uci_tune, fashion, outliers, vae_particles),
-        *(diagnosis, diagnosis_time, convergence),
+        *(diagnosis, diagnosis_time, scoring),
+        *network_tables.TABLES,
+        *raw_tables.TABLES,
         *(panel_tables.panel, panel_tables.headline, panel_tables.panel_sets, panel_tables.harm),
         *(panel_tables.panel_tune, panel_tables.panel_diagnose),
     )

@@ -57,8 +57,10 @@ class AutoUpdate(Update):
             unit = start.units.get(name)
             if param in self._logs:
                 unit = per_log(param, self._logs[param])
-            elif unit is None:
-                unit = torch.ones_like(param)
+            elif unit is None:  # the noise of a whole row of correlations adds up
+                unit = torch.full_like(
+                    param, len(param) ** -0.5 if param in parts.correlations else 1.0
+                )
             elif not start.is_near:
                 unit = (reach * unit).clamp(max=1.0)
             elif param in parts.locations:

@@ -91,7 +91,7 @@ def fit(
         validator = Validation(
             validation,
             batches,
-            Request("either", selection, replicates=False),
+            Request("either", selection, replicates=False, evaluates_norms=True),
             None if patience is None else checked_count("patience", patience),
         )
     # A guide from compare, tune or a pickle goes on in the store that it carries.
