@@ -21,7 +21,7 @@ from pyro_pac2m.data.origin import origin_of, remember
 from pyro_pac2m.losses import PointwiseLoss
 from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.stream import Function
-from pyro_pac2m.structure.program import Call, Program, params_in
+from pyro_pac2m.structure.program import Call, params_in
 from pyro_pac2m.structure.roles import Selection
 from pyro_pac2m.training.auto import WINDOW, AutoUpdate
 from pyro_pac2m.training.convergence import (
@@ -33,7 +33,7 @@ from pyro_pac2m.training.convergence import (
 )
 from pyro_pac2m.training.coordinates import GuideParts
 from pyro_pac2m.training.result import Fit
-from pyro_pac2m.training.start import Start, find_start
+from pyro_pac2m.training.start import Start, find_start, initialised
 from pyro_pac2m.training.stores import Parameters
 from pyro_pac2m.training.updates import Adam, Update
 from pyro_pac2m.training.validation import Validation
@@ -137,14 +137,7 @@ class Training:
         return None
 
     def _begin(self, auto: AutoUpdate, call: Call) -> None:
-        with poutine.trace(param_only=True) as traced:
-            if isinstance(self.loss, PointwiseLoss):
-                Program(declared_nesting=self.loss.max_plate_nesting).run_until_known(call)
-            elif isinstance(self.loss, ELBO):  # it may take models that ours refuse
-                self.loss.loss(*call[:2], *call.args, **call.kwargs)  # type: ignore[attr-defined]
-            else:
-                self.loss(*call[:2], *call.args, **call.kwargs)
-        params = {name: p for name, p in params_in(traced.trace).items() if p.requires_grad}
+        params = initialised(call, self.loss)
         if self.start is None:
             self.bar.set_postfix_str("finding a start", refresh=False)
             self.start = find_start(call, params, self.data.single is not None, self.bar.update)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pyro
 import torch
+from pyro import poutine
 from pyro.infer.autoguide import init_to_median
 from torch import Tensor
 
@@ -17,8 +18,9 @@ from pyro_pac2m._internals.autograd import quiet_gradients
 from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m.isolation.random_state import OtherState, Seeded, TorchState
 from pyro_pac2m.isolation.sandbox import Quiet
+from pyro_pac2m.losses import PointwiseLoss
 from pyro_pac2m.structure.minibatch import SeededBatches
-from pyro_pac2m.structure.program import Call
+from pyro_pac2m.structure.program import Call, Program, params_in
 from pyro_pac2m.training.convergence import elbo_step
 from pyro_pac2m.training.coordinates import Coordinates, GuideParts, measured_units
 from pyro_pac2m.training.stores import buffers_of
@@ -46,6 +48,17 @@ class Start(NamedTuple):
     num_points: float
     #: Whether L-BFGS has served.
     is_near: bool
+
+
+def initialised(call: Call, loss: Any) -> dict[str, Tensor]:
+    """The trainable parameters by name, after one run, whose numbers may well overflow."""
+    model, guide, args, kwargs = call
+    with poutine.trace(param_only=True) as traced, Quiet(), pyro.validation_enabled(False):
+        if isinstance(loss, PointwiseLoss):  # without choosing an engine on such numbers
+            Program(declared_nesting=loss.max_plate_nesting).run_until_known(call)
+        else:
+            getattr(loss, "loss", loss)(model, guide, *args, **kwargs)
+    return {name: p for name, p in params_in(traced.trace).items() if p.requires_grad}
 
 
 def find_start(call: Call, params: dict[str, Tensor], is_whole: bool, tick: Any) -> Start:
