@@ -17,7 +17,7 @@ ALLOWED = {
     "isolation.sandbox",
     "reports.derivatives",
     "reports.mirrored",
-    "structure.operations",
+    "structure.program",
     "structure.recorder",
     "structure.tape",
 }

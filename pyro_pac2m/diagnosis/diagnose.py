@@ -11,11 +11,10 @@ from torch import Tensor
 
 from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m.data.origin import batches_for
-from pyro_pac2m.diagnosis import expansion, verdict
+from pyro_pac2m.diagnosis import expansion
 from pyro_pac2m.diagnosis.gains import gains
-from pyro_pac2m.diagnosis.joining import as_one_call
-from pyro_pac2m.diagnosis.result import Diagnosis
-from pyro_pac2m.diagnosis.surface import CannotApply, Surface
+from pyro_pac2m.diagnosis.result import Diagnosis, Findings
+from pyro_pac2m.diagnosis.surface import CannotApply, Surface, as_one_call
 from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import first_line
@@ -68,7 +67,7 @@ def diagnose(
         check_labelled_sites(labels, stream.plan.supports)
         evaluation = scored(stream)
         scores = evaluation.pointwise.cpu().double()
-        findings = verdict.Findings(len(scores), converged)
+        findings = Findings(len(scores), converged)
         try:
             if len(scores) < _LEAST_POINTS and not stream.plan.weighted:
                 raise CannotApply(
@@ -88,7 +87,7 @@ def diagnose(
     return Diagnosis(table, findings.suspects, worst, text, curve(evaluation.sums))
 
 
-def _guide_draws(stream: Stream, findings: verdict.Findings) -> dict[str, Tensor]:
+def _guide_draws(stream: Stream, findings: Findings) -> dict[str, Tensor]:
     plan = stream.plan
     for name in sorted(plan.local):
         if name in plan.guided or not getattr(plan.supports[name], "is_discrete", False):
@@ -103,7 +102,7 @@ def _guide_draws(stream: Stream, findings: verdict.Findings) -> dict[str, Tensor
 
 
 def _test(
-    surface: Surface, findings: verdict.Findings, labels: Mapping[str, Any] | None
+    surface: Surface, findings: Findings, labels: Mapping[str, Any] | None
 ) -> tuple[pd.DataFrame, Tensor]:
     """The table, and which points are outliers."""
     weights = surface.weights

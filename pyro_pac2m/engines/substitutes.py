@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyro_pac2m._internals import vmap
 from pyro_pac2m._internals.pyro_runtime import DIRICHLET, SAFE_LOG
-from pyro_pac2m._internals.recurrent import decomposed
+from pyro_pac2m._internals.vmap import decomposed
 from pyro_pac2m.messages import calling_module
 from pyro_pac2m.tensors import map_tensors, tensors_in
 

@@ -16,7 +16,7 @@ from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.calibration import Calibration, Sums, coverage_note, curve, metrics
 from pyro_pac2m.scoring.densities import Matrix, Scores
-from pyro_pac2m.scoring.modules import training_norms
+from pyro_pac2m.scoring.preparing import training_norms
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function, Stream
 

@@ -10,9 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from pyro_pac2m.messages import first_line
-from pyro_pac2m.scoring import future, row_latents
-from pyro_pac2m.scoring.plan import NewGroups, Plan
-from pyro_pac2m.scoring.points import scored_layout
+from pyro_pac2m.scoring import row_latents, splicing
+from pyro_pac2m.scoring.plan import NewGroups, Plan, scored_layout
 from pyro_pac2m.scoring.recording import Recording
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.rows import grown_sites, locate, row_dims
@@ -39,7 +38,7 @@ def make_plan(seen: Recording, request: Request) -> Plan:
     local = plan.local - plan.from_prior
     parameters = {s.name for s in seen.modelled if s.kind is Kind.LATENT} - local - plan.from_prior
     if request.past is not None:
-        future.check_separable(layout)
+        splicing.check_separable(layout)
         return replace(plan, dependence=plan.dependence or min(local, default=None))
     row_latents.check_sizes(parameters & guided, seen, layout)
     if request.rows is Rows.TRAINING:  # but a part of them does not fit the guide's local latents

@@ -12,7 +12,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyro_pac2m._internals.pyro_runtime import on_known_sites
-from pyro_pac2m.scoring import future, replicates
+from pyro_pac2m.scoring import replicates, splicing
 from pyro_pac2m.scoring.handlers import (
     GuideFinished,
     GuideRecorder,
@@ -96,9 +96,9 @@ class Replay(Tracer):
         if is_given and message["past"] is not None and message["past"]["is_observed"]:
             past = read_site(message["past"], False, lift)
             if self.recorder is not None:
-                future.check_extends(site, past)
-            is_whole = not future.has_grown(site, past)
-            future.leave_future(site, past)
+                splicing.check_extends(site, past)
+            is_whole = not splicing.has_grown(site, past)
+            splicing.leave_future(site, past)
         if plan.replicated is not None:
             replicated = site.name in plan.replicated
         else:

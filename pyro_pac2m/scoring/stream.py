@@ -18,11 +18,9 @@ from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import warn
-from pyro_pac2m.scoring.autoguides import set_up
-from pyro_pac2m.scoring.modules import in_eval_mode, training_norms
-from pyro_pac2m.scoring.plan import Plan
+from pyro_pac2m.scoring.plan import Plan, scored_layout
 from pyro_pac2m.scoring.planning import make_plan
-from pyro_pac2m.scoring.points import scored_layout
+from pyro_pac2m.scoring.preparing import in_eval_mode, set_up, training_norms
 from pyro_pac2m.scoring.recording import record
 from pyro_pac2m.scoring.replay import Given, Replay
 from pyro_pac2m.scoring.request import Request, Rows

@@ -17,11 +17,11 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from pyro.util import check_if_enumerated, check_model_guide_match, check_site_shape
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pyro_pac2m._internals.pyro_runtime import HANDLERS
 from pyro_pac2m.containers import arrays_in
 from pyro_pac2m.structure.minibatch import Replay
-from pyro_pac2m.structure.operations import Operations
 from pyro_pac2m.structure.sites import PARTICLE_PLATE, Kind, Lift, Shortcut, Site, read_site
 from pyro_pac2m.tensors import tensors_in
 
@@ -271,3 +271,35 @@ def _samples(trace: Any) -> list[Any]:
 def _depth(message: Any) -> int:
     frames = message["cond_indep_stack"]
     return max((-f.dim for f in frames if f.vectorized and f.name != PARTICLE_PLATE), default=0)
+
+
+# Their whole-number arguments decide which cells reach which.
+_MOVES_CELLS = {"roll", "narrow", "pad", "diff", "unfold", "__getitem__", "__setitem__"}
+
+
+class Operations(TorchFunctionMode):
+    """Lists the torch functions that are called inside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._listed: list[Any] = []
+
+    def digest(self) -> int:
+        """Equal for two runs that took the same path."""
+        return hash(tuple(self._listed))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        self._listed.append(name)
+        # A single index is left out, since it is how a loop picks its rows from a minibatch.
+        if name in _MOVES_CELLS and not (name.startswith("__") and type(args[1]) is int):
+            self._listed.append(_numbers([args, kwargs and list(kwargs.values())]))
+        return func(*args, **(kwargs or {}))
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, tuple | list):
+        return tuple(map(_numbers, value))
+    return value if type(value) is int else None

@@ -1,13 +1,17 @@
-"""Sets up an autoguide that has never been called, as after its parameters were loaded."""
+"""Readies a guide that has never been called, and a network's batch norms, for a score."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 import pyro
 from pyro.infer.autoguide import AutoGuide
+from torch import nn
 
 from pyro_pac2m._internals.pyro_runtime import copy_of_autoguide, without_sites
 from pyro_pac2m.isolation.random_state import PrivateStream
+from pyro_pac2m.isolation.reachable import Reachable
 from pyro_pac2m.scoring.recording import record
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.structure.program import Call
@@ -44,3 +48,24 @@ def _untrained(call: Call, hidden: frozenset[str]) -> list[str]:
         if stored.keys() & wanted.keys():
             return [name for name, shape in wanted.items() if stored.get(name) != shape]
     return []
+
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def training_norms(roots: Any) -> list[nn.Module]:
+    """The batch norms that have running statistics, and would use those of the batch."""
+    found = (item for item in Reachable([roots]).objects if isinstance(item, _BATCH_NORMS))
+    return [norm for norm in found if norm.training and norm.track_running_stats]
+
+
+@contextmanager
+def in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
+    """For modules that are in training mode."""
+    try:
+        for module in modules:
+            module.eval()
+        yield
+    finally:
+        for module in modules:
+            module.train()
