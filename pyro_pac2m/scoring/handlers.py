@@ -74,15 +74,15 @@ class OriginalObservations(BeforeReparam):
     def before_reparam(self, message: Any) -> None:
         has_density = not isinstance(core(message["fn"]), dist.Stable)
         if self._original is None and message["is_observed"] and has_density:
-            self._original = dict(message)
+            self._original = message, message["fn"], message["value"]
 
     def _pyro_sample(self, msg: Any) -> None:
         if self._original is None:
             return
-        if msg["name"] != self._original["name"]:
+        if msg is not self._original[0]:
             msg["stop"] = True  # the reparameteriser's own site
             return
-        fn, value, self._original = self._original["fn"], self._original["value"], None
+        (_, fn, value), self._original = self._original, None
         if fn.event_shape == msg["fn"].event_shape:
             fn = fn.expand(torch.broadcast_shapes(fn.batch_shape, msg["fn"].batch_shape))
         msg.update(fn=fn, value=value, is_observed=True)

@@ -31,7 +31,7 @@ class Splice(BeforeReparam):
         super().__init__()
         self._past, self._guided, self._groups = past, guided, groups
         #: The site that is being reparameterised, as the model wrote it, and its parts so far.
-        self._original: tuple[str, Any] | None = None
+        self._original: tuple[Any, Any] | None = None
         self._parts: list[str] = []
         self._lacks_prior = False
         #: The parts whose values no longer give that of their site.
@@ -39,7 +39,7 @@ class Splice(BeforeReparam):
 
     def before_reparam(self, message: Any) -> None:
         if self._original is None and not message["is_observed"]:
-            self._original = message["name"], message["fn"]
+            self._original = message, message["fn"]
 
     def _pyro_sample(self, msg: Any) -> None:
         # The parts of SplitReparam have no prior of their own, so the whole is drawn below.
@@ -52,7 +52,7 @@ class Splice(BeforeReparam):
         name, fn, value = msg["name"], msg["fn"], msg["value"]
         if name in self._groups:
             msg["value"] = _with_known_groups(value, self._guided[name], self._groups[name])
-        if self._original is not None and name != self._original[0]:
+        if self._original is not None and msg is not self._original[0]:
             self._parts.append(name)  # a part need not be in the order of time
         elif self._original is not None:
             if self._lacks_prior:

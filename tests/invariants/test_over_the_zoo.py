@@ -1,6 +1,7 @@
 """For every idiom, neither the engine nor a name changes the draws or the scores."""
 
 import math
+import re
 import warnings
 
 import pyro
@@ -89,7 +90,8 @@ def outcome(model, guide, case):
         return type(error)
 
 
-@pytest.mark.parametrize("name", [n for n in NAMES if "Messenger" not in n.values[0]])
+# Pyro itself cannot rename the sites under a messenger guide, or those of an enumerated chain.
+@pytest.mark.parametrize("name", [n for n in NAMES if not re.search("Messe|hidden", n.values[0])])
 def test_other_names_give_the_same_scores_or_the_same_refusal(name):
     case, names = started(name), {}
     plain = outcome(case.model, case.guide, case)
