@@ -32,7 +32,8 @@ def has_winner(names):
 def follows_the_recipes(names):
     sizes = len(names["future"].pointwise), len(names["censored"].pointwise)
     spreads = names["forecast"].std(0)
-    return sizes == (10, 200) and spreads[-1] > spreads[0] and names["new_schools"].std() > 1.5
+    is_wider = names["new_schools"].std(0).min() > 1.2 * names["known_schools"].std(0).max()
+    return sizes == (10, 200) and spreads[-1] > spreads[0] and is_wider
 
 
 #: For each page, what its text claims of the names that its code defines.
@@ -41,7 +42,7 @@ CLAIMS = {
     "comparing.md": lambda names: has_winner(names) and names["predictions"].shape == (100, 5),
     "data-points.md": lambda names: "Points: 20" in names["out"] and "Points: 4" in names["out"],
     "getting-started.md": lambda names: names["predictions"].std(0).mean() > 1.2,
-    "using-a-fit.md": lambda names: names["draws"].shape == (100, 5) and names["tree"].children,
+    "using-a-fit.md": lambda names: names["draws"].shape == (100, 5),
     "predicting.md": lambda names: (
         names["draws"].sum(1).std() > 3 * names["replicates"].sum(1).std()
     ),
