@@ -15,6 +15,7 @@ from pyro_pac2m._internals.interrupts import Restoring
 from pyro_pac2m.arguments import checked_count
 from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.isolation.random_state import Seeded
+from pyro_pac2m.messages import warn
 from pyro_pac2m.reports.derivatives import jacobian
 from pyro_pac2m.reports.intervals import limits, summed, tail_of, variance_of_sum
 from pyro_pac2m.reports.labelled import FrameIndex
@@ -26,6 +27,8 @@ from pyro_pac2m.scoring.row_latents import TrainingLatents
 from pyro_pac2m.scoring.stream import Chunk, Function, Stream
 from pyro_pac2m.structure.roles import Selection
 
+# A new row is named once its variance is this many times the largest in training.
+_WILD = 10
 _NOT_INDEPENDENT = (
     "A total's interval needs one value for each row, and rows that are independent given the "
     "parameters, but {}. Use predict, and sum its draws. Under our losses they are too wide."
@@ -143,6 +146,15 @@ def predict_totals(
         design = (variance_of_sum(misses, clusters) / misses.square().sum()).clamp(min=1)
         dispersion = design * squares / (counts * seen.variance).sum()
         of_rows = dispersion * total(factors * ahead.variance)
+        is_wild = ahead.variance > _WILD * seen.variance.max()
+        is_wild &= dispersion * factors.square() * ahead.variance > of_rows[codes] / 2
+        if is_wild.any():
+            row = new_index.of(num_new)[int((ahead.variance * is_wild).argmax())]
+            warn(
+                f"Row {row} of data is far less certain than any training row, and makes most of "
+                "a total's width. Under a log link, a wide guide does that where a feature is "
+                "extreme. Clip such features or take their logarithm, or fit with Trace_ELBO."
+            )
         of_level = share.square() * misses.square().sum()
         influence = sandwich.influence(slopes, labels, beside=of_rows + of_level)
     terms = summed(influence.of_points, rows, num_old) + misses[:, None] * share

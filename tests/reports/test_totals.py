@@ -162,3 +162,15 @@ def test_censored_outcomes_are_refused():
     guide(*data)
     with pytest.raises(ValueError, match="censored"):
         predict_totals(model, guide, data, train=data, loss=ELBO)
+
+
+def test_a_row_that_swamps_a_total_is_named_and_clipping_cures_it():
+    x, y = counts()
+    train, loss = (x, y, True), PACmBayes(elbo_weight=0.1)
+    options = {"num_steps": 150, "lr": 0.1, "final_lr": 0.002, "seed": 0}
+    result = fit(regression, AutoNormal(regression), train, loss=loss, **options)
+    new = x.index_put((torch.tensor(7), torch.tensor(1)), torch.tensor(15.0))
+    with pytest.warns(PAC2Warning, match="Row 7 of data"):
+        result.predict_totals((new, None, True), train=train)
+    table = result.predict_totals((new.clamp(max=3), None, True), train=train)
+    assert errors_of(table)["total"] < 0.15 * y.sum()
