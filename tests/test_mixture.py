@@ -12,9 +12,8 @@ from pyro.infer.autoguide import AutoGuideList, AutoNormal, init_to_value
 from pyro.optim import Adam
 
 from harness import ENGINES, Draws, K, compiled_steps, gradients
-from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, evaluate, fit
+from pyro_pac2m import AutoMixture, PAC2Bayes, PAC2Warning, PACmBayes, evaluate, fit
 from pyro_pac2m.compilation import kernel
-from pyro_pac2m.mixture import AutoMixture
 from zoo import data, location
 
 

@@ -16,11 +16,12 @@ from pyro_pac2m.structure.sites import Kind, Lift, Site
 #: Where the term cannot be had, each unit of ``mean_weight`` adds this much ``elbo_weight``.
 ELBO_PER_MEAN_WEIGHT = 0.25
 # Numbers whose mean and variance are finite for all parameters. A subclass does not count: one
-# that censors or truncates inherits a mean that is no longer its own.
+# that censors or truncates inherits a mean that is no longer its own. LogNormal and Weibull are
+# left out: their mean has no finite average over an uncertain shape, which inflates totals.
 _NAMES = """
     AsymmetricLaplace Beta BetaBinomial Binomial Chi2 Dirichlet Exponential Gamma GammaPoisson
-    Geometric Gumbel HalfNormal Laplace Logistic LogNormal LowRankMultivariateNormal
-    MultivariateNormal NanMaskedNormal NegativeBinomial Normal Poisson Weibull
+    Geometric Gumbel HalfNormal Laplace Logistic LowRankMultivariateNormal
+    MultivariateNormal NanMaskedNormal NegativeBinomial Normal Poisson
     ZeroInflatedNegativeBinomial ZeroInflatedPoisson
 """
 FAMILIES = frozenset(
@@ -72,7 +73,7 @@ def why_no_mean_term(layout: Layout, is_ensemble: bool) -> str | None:
         if placement.role is Role.LOCAL and (site.in_guide or site.kind is not Kind.LATENT):
             return f"'{site.name}' is local to a point, and not simply drawn from its prior"
         if placement.role is Role.DATA and "residual" not in site.extras:
-            return f"'{site.name}' holds classes, or is not sure to have a finite mean and variance"
+            return f"'{site.name}' holds classes, or has no sure finite mean and variance"
     return None
 
 

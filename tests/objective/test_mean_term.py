@@ -166,7 +166,6 @@ def family_with(cls, p):
         "Binomial": lambda: cls(5, logits=p),
         "Dirichlet": lambda: cls(pair),
         "Geometric": lambda: cls(share),
-        "LogNormal": lambda: cls(p, share / 2),
         "LowRankMultivariateNormal": lambda: cls(pair, pair[:, None], pair),
         "MultivariateNormal": lambda: cls(pair, p * torch.eye(2)),
         "NegativeBinomial": lambda: cls(p, share),
