@@ -20,8 +20,10 @@ LOSSES = {
     "Trace_ELBO": PAC2Bayes(variance_weight=0),
     "PAC2Bayes": PAC2Bayes(),
     "blend": PACmBayes(elbo_weight=0.1),
+    "mean term": PACmBayes(mean_weight=0.4),
     "PAC2Bayes, robust": PAC2Bayes(robustness=0.03),
     "blend, robust": PACmBayes(elbo_weight=0.1, robustness=0.03),
+    "mean term, robust": PACmBayes(mean_weight=0.4, robustness=0.03),
 }
 
 

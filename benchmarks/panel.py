@@ -1,17 +1,19 @@
 """Our losses beside the ELBO, the tempered ELBO and the repaired model, on real regressions.
 
 The tempered ELBO's kl_weight is chosen on a third of the training rows. The repaired model, for
-Poisson regressions, is a negative binomial under the ELBO.
+Poisson regressions, is a negative binomial under the ELBO. For normal ones it is a Student t.
 """
 
 import argparse
 import warnings
 
 import pyro
+import pyro.distributions as dist
 import torch
+from pyro.infer.autoguide import AutoNormal
 
 from panel_data import SETS, load, maker
-from pyro_pac2m import PAC2Bayes, PACmBayes, compare, fit, tune
+from pyro_pac2m import AutoMixture, PAC2Bayes, PACmBayes, compare, fit, tune
 from results import resume, summarise
 
 KL_WEIGHTS = [0.1, 1.0, 10.0, 100.0, 1000.0]
@@ -45,6 +47,48 @@ def run_losses(name, split):
     return rows
 
 
+def student(x, y, trials):
+    weight = pyro.sample("weight", dist.Normal(0.0, 3.0).expand([x.shape[1]]).to_event(1))
+    spread = pyro.sample("spread", dist.LogNormal(0.0, 1.0))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.StudentT(4.0, x @ weight, spread), obs=y)
+
+
+#: Rows that are fitted one at a time: the loss, the guide, and the likelihoods (None for all).
+ROWS = {
+    "mean term": (PACmBayes(mean_weight=0.4), AutoNormal, None),
+    "mixture": (PACmBayes(mean_weight=0.4), AutoMixture, ["normal", "Poisson"]),
+    "Student t": (elbo(), AutoNormal, ["normal"]),
+    "blend again": (PACmBayes(elbo_weight=0.1), AutoNormal, ["Poisson"]),
+}
+
+
+def predicted_total(guide, x):
+    """A Poisson regression's, in closed form, since draws of it have a heavy tail."""
+    if hasattr(guide, "components"):
+        locs, scales = guide.get_posterior().locs, guide.get_posterior().scales
+    else:
+        locs, scales = guide.locs.weight[None], guide.scales.weight[None]
+    return (locs @ x.T + scales**2 @ x.T**2 / 2).exp().mean(0).sum().item()
+
+
+def run_row(name, split, loss):
+    family, (train, test), (objective, guide, _) = SETS[name][0], load(name, split), ROWS[loss]
+    model = student if loss == "Student t" else maker(family)()[0]
+    found = compare(
+        lambda: (model, guide(model)),
+        train,
+        test,
+        losses={loss: objective},
+        seeds=[split],
+        **TRAINING,
+    )
+    row = {column: summarise(found)[0][column] for column in ("mlpd", "rmse", "crps", "status")}
+    if family == "Poisson":
+        row["total"] = predicted_total(found.fits[loss].guide, train[0]) / train[1].sum().item()
+    return [row]
+
+
 def run_tune(name, split):
     train, test = load(name, split)
     result = tune(maker(SETS[name][0]), train, seeds=[split], **TRAINING)
@@ -61,11 +105,17 @@ def run_diagnose(name, split):
     return [{"flagged": bool(found.suspects), "foretold": foretold}]
 
 
-#: By part: its file, its job, and its number of splits.
+def splits(count, families=None, **rest):
+    names = [name for name in SETS if families is None or SETS[name][0] in families]
+    return [{"name": name, "split": split, **rest} for split in range(count) for name in names]
+
+
+#: By part: its file, what it runs, and its jobs.
 PARTS = {
-    "losses": ("panel", run_losses, 3),
-    "tune": ("panel_tune", run_tune, 1),
-    "diagnose": ("panel_diagnose", run_diagnose, 1),
+    "losses": ("panel", run_losses, splits(3)),
+    **{row: ("panel_rows", run_row, splits(3, ROWS[row][2], loss=row)) for row in ROWS},
+    "tune": ("panel_tune", run_tune, splits(1)),
+    "diagnose": ("panel_diagnose", run_diagnose, splits(1)),
 }
 
 
@@ -74,8 +124,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "More draws")
-    for file, run, splits in map(PARTS.get, parser.parse_args().parts):
-        jobs = [{"name": name, "split": split} for split in range(splits) for name in SETS]
+    for file, run, jobs in map(PARTS.get, parser.parse_args().parts):
         print(resume(file, jobs, run).to_string(index=False))
 
 

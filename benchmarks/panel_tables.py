@@ -1,4 +1,4 @@
-"""The manual's tables and picture for the panel."""
+"""The manual's tables and picture for the panel, and its tables for choosing a loss."""
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -14,7 +14,8 @@ CONTROLS = ["randhie", "penguins", "anes96"]
 
 def by_fit(column, names=PANEL):
     """One row for each set and split, and one column for each loss."""
-    return read("panel").pivot(index=["name", "split"], columns="loss", values=column).loc[names]
+    fits = pd.concat([read("panel"), read("panel_rows")])
+    return fits.pivot(index=["name", "split"], columns="loss", values=column).loc[names]
 
 
 def gains(names=PANEL):
@@ -38,7 +39,7 @@ def count(is_true):
     return f"{is_true.sum()} of {len(is_true)}"
 
 
-def panel():
+def panel(losses=LOSSES):
     gain, rmse = gains(), ratios("rmse")
     rows = {
         "Median share of the gap to the repaired model closed": (
@@ -50,11 +51,46 @@ def panel():
         "Largest RMSE": rmse.max().map(times),
         "Median CRPS": ratios("crps").median().map(times),
     }
-    return pd.DataFrame(rows).T[LOSSES].rename_axis("").reset_index()
+    return pd.DataFrame(rows).T[losses].rename_axis("").reset_index()
 
 
 def headline():
-    return panel().drop(columns="tempered ELBO").iloc[[0, 1, 3]]
+    return panel(["PAC2Bayes", "mean term", "PACmBayes"]).iloc[[0, 1, 3]]
+
+
+def mean_term():
+    table = panel(["PAC2Bayes", "blend", "mean term", "PACmBayes"])
+    misses = (by_fit("total") - 1).abs().median().dropna().rename({"blend again": "blend"})
+    total = {"": "Median miss of a Poisson set's training total", **misses.map("{:.1%}".format)}
+    return pd.concat([table, pd.DataFrame([total]).reindex(columns=table.columns)])
+
+
+def guides():
+    rows = {}
+    for family, repaired in {"normal": "Student t", "Poisson": "repaired"}.items():
+        names = [name for name in PANEL if SETS[name][0] == family]
+        gain, rmse = gains(names), ratios("rmse", names)
+        beyond = gain.sub(gain[repaired], axis=0).mean()
+        rows[f"{family} sets: mean gain over the repaired model"] = beyond.map("{:+.3f}".format)
+        rows[f"{family} sets: RMSE above 1.1× the ELBO's"] = (rmse > 1.1).apply(count)
+    return pd.DataFrame(rows).T[["blend", "mean term", "mixture"]].rename_axis("").reset_index()
+
+
+def bias():
+    """Each loss's predicted total against the ELBO's, and in brackets the same for the spread."""
+    fits = read("bias")
+    cases, losses = fits["case"].unique(), fits["loss"].unique()
+    fits = fits.set_index(["case", "seed", "loss"]).unstack()
+    total, spread = (
+        (fits[c].div(fits[c][ELBO], axis=0) - 1).groupby("case").mean() for c in ("total", "spread")
+    )
+    cells = total.map("{:+.1%}".format) + spread.map(lambda s: f"<br>({s:+.1%})" if s == s else "")
+    return cells.loc[cases, losses].drop(columns=ELBO).rename_axis("Data").reset_index()
+
+
+def modes():
+    scores = read("modes").pivot_table("mlpd", "data", "row", sort=False)
+    return scores.map("{:.2f}".format).rename_axis("Data").reset_index()
 
 
 def panel_sets():
@@ -140,3 +176,7 @@ def draw(path):
     panels[0].minorticks_off()
     panels[0].set_ylabel("RMSE against the ELBO's")
     figure.savefig(path, dpi=110)
+
+
+TABLES = (panel, headline, panel_sets, harm, panel_tune, panel_diagnose)
+TABLES += (mean_term, guides, bias, modes)
