@@ -12,8 +12,8 @@ from pyro_pac2m.training.updates import Adam, Update
 MAX_STEPS = 20_000
 #: The steps between two looks at the progress.
 WINDOW = 50
-# A window that gains less than this, in nats per point, is a plateau.
-_GAIN = 1e-4
+# A window that gains less than this, in nats per point and step, is a plateau.
+_GAIN = 2e-6
 _RATE_WHEN_NEAR, _RATE, _CUT, _MAX_SETBACKS = 0.05, 0.02, 4.0, 5
 _WARM_UP, _STRIDE, _LOG_RATE = 10, 25, 0.1
 
@@ -114,6 +114,7 @@ class AutoUpdate(Update):
         return {p: t.earlier_mean for p, t in tracks}, {p: t.mean for p, t in tracks}
 
     def _adjust_units(self) -> None:
+        far = 0
         for param, track in self._tracks.items():
             # Without a start from L-BFGS, an element that runs one way at full speed has far to go.
             is_far = (track.travel.abs() > 0.7 * _STRIDE * self._rate) & (not self._is_near)
@@ -122,8 +123,9 @@ class AutoUpdate(Update):
                 track.unit = boost * per_log(param, self._logs[param])
             else:
                 track.unit = track.unit * (1 + 2 * is_far)
-            self._is_primed &= bool(is_far.sum() <= 0.05 * is_far.numel())
+            far += int(is_far.sum())
             track.travel.zero_()
+        self._is_primed &= far <= 0.01 * sum(param.numel() for param in self._tracks)
 
     def _end_window(self) -> None:
         """Only gradients are used, since the value of PAC2Bayes is not what it descends."""
@@ -136,7 +138,7 @@ class AutoUpdate(Update):
             track.shift, track.origin = param - track.origin, param.detach().clone()
             track.sum.zero_(), track.gradients.zero_()
             track.steps = 0
-        is_plateau = self._is_primed and gain < _GAIN * self._num_points
+        is_plateau = self._is_primed and gain / self._window < _GAIN * self._num_points
         self._in_window, self._is_primed = 0, not is_plateau
         if is_plateau:
             self._rate, self._plateaus_left = self._rate / _CUT, self._plateaus_left - 1

@@ -35,7 +35,7 @@ _TINY, _MAX_LOG_MOVE, _WALL = 1e-4, 8.0, 100.0
 # The first scale of Pyro's autoguides, and of the low-rank one.
 _DEFAULT_SCALES = (0.1, 0.1 * math.sqrt(0.5))
 # The draws must outnumber the latents several times, or correlations would be fitted to them.
-_DRAWS, _DRAWS_FOR_CORRELATIONS, _MAX_CORRELATED = 16, 64, 16
+_DRAWS, _DRAWS_PER_LATENT, _MAX_DRAWS, _MAX_DENSITIES = 16, 4, 512, 1e7
 
 
 class Start(NamedTuple):
@@ -99,9 +99,10 @@ def _search(call: Call, params: dict[str, Tensor], is_whole: bool, tick: Any) ->
     # The members of an ensemble have all found the same optimum.
     point = point + space.mask(parts.members) * units * torch.randn_like(point)
     start = elbo.start_at(point, units, True)
-    if parts.correlations and _count(parts.locations) <= _MAX_CORRELATED:
+    draws = _DRAWS_PER_LATENT * max(_DRAWS, _count(parts.locations))
+    if parts.correlations and draws <= min(_MAX_DRAWS, _MAX_DENSITIES / max(1, elbo.num_points)):
         free |= {name: param for name, param in params.items() if param in parts.correlations}
-        elbo = _FrozenElbo(call, free, parts, _DRAWS_FOR_CORRELATIONS, tick)
+        elbo = _FrozenElbo(call, free, parts, draws, tick)
         point = elbo.space.read()
         point, units = _descend(elbo, point, elbo.units_at(point))
         return elbo.start_at(point, units, True) if elbo.holds_afresh(point) else start
