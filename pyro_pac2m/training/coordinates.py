@@ -1,12 +1,13 @@
 """The parameters as coordinates in which a step of one size suits them all."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer.autoguide import AutoDelta, AutoGuide
+from pyro.infer.autoguide import AutoContinuous, AutoDelta, AutoGuide
 from pyro.infer.autoguide.effect import AutoMessenger
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
@@ -25,7 +26,7 @@ class GuideParts:
         modules = guide.modules() if isinstance(guide, nn.Module) else ()
         guides = [module for module in modules if isinstance(module, AutoGuide | AutoMessenger)]
         #: Each location, with the function that started it.
-        self.locations = {p: getattr(g, "init_loc_fn", None) for g in guides for p in _locations(g)}
+        self.locations = {p: _init_loc_fn(g) for g in guides for p in _locations(g)}
         #: Each scale, with its location.
         self.scales = {scale: loc for g in guides for scale, loc in _scales(g)}
         self.members = {p for g in guides if isinstance(g, AutoEnsemble) for p in g.parameters()}
@@ -33,6 +34,14 @@ class GuideParts:
         self.correlations = {p for g in guides for p in _named(g, *mixing)}
         #: All but the locations and scales: correlations, flows, a mixture's components.
         self.shapes = {p for g in guides for p in g.parameters()} - {*self.locations, *self.scales}
+
+
+def _init_loc_fn(guide: Any) -> Any:
+    """The guides of one joint normal keep it only in the handler around their model."""
+    if isinstance(guide, AutoContinuous):
+        with suppress(AttributeError, TypeError):  # a pickle has lost its model
+            return guide.model.args[0].init_fn
+    return getattr(guide, "init_loc_fn", None)
 
 
 def _locations(guide: nn.Module) -> Iterator[Tensor]:

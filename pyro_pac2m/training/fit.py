@@ -20,7 +20,7 @@ from pyro_pac2m.structure.roles import Selection
 from pyro_pac2m.training.loop import Training
 from pyro_pac2m.training.result import Fit
 from pyro_pac2m.training.schedule import Schedule
-from pyro_pac2m.training.stores import InStore, unwrapped
+from pyro_pac2m.training.stores import InStore, take_back, unwrapped
 from pyro_pac2m.training.validation import Validation
 
 
@@ -94,6 +94,7 @@ def fit(
             Request("either", selection, replicates=False, evaluates_norms=True),
             None if patience is None else checked_count("patience", patience),
         )
+    take_back(guide)
     # A guide from compare, tune or a pickle goes on in the store that it carries.
     scope = guide.own_scope() if isinstance(guide, InStore) else nullcontext()
     model = unwrapped(model) if isinstance(guide, InStore) else model

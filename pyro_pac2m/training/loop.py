@@ -34,7 +34,7 @@ from pyro_pac2m.training.convergence import (
 from pyro_pac2m.training.coordinates import GuideParts
 from pyro_pac2m.training.result import Fit
 from pyro_pac2m.training.start import Start, find_start, initialised
-from pyro_pac2m.training.stores import Parameters
+from pyro_pac2m.training.stores import Parameters, note_fit
 from pyro_pac2m.training.updates import Adam, Update
 from pyro_pac2m.training.validation import Validation
 
@@ -102,9 +102,10 @@ class Training:
             self.validation.restore_best()
         remember(self.guide, origin := origin_of(self.data))
         selection = (self.selection.plates, self.selection.sites)
+        note_fit(self.guide, own := Parameters.of(self._call, self._params))
         result = Fit(
             *(self.model, self.guide, self.loss, history, self._seconds, reason is None),
-            *(selection, origin, Parameters.of(self._call, self._params)),
+            *(selection, origin, own),
         )
         if reason and warns:
             cure = (
@@ -140,7 +141,7 @@ class Training:
         params = initialised(call, self.loss)
         if self.start is None:
             self.bar.set_postfix_str("finding a start", refresh=False)
-            self.start = find_start(call, params, self.data.single is not None, self.bar.update)
+            self.start = find_start(call, params, self.data, self.bar.update)
         auto.begin(self.start, params, GuideParts(self.guide))
 
     def _check(self, step: int, call: Call) -> bool:
@@ -206,7 +207,7 @@ class Training:
     @property
     def _cure(self) -> str:
         if self._auto:
-            return "Check the guide's starting values"
+            return "Try the guide's init_loc_fn=init_to_feasible, or other starting values"
         return 'Try num_steps="auto" or a smaller learning rate'
 
     def _check_gradients(self, params: list[Tensor]) -> None:

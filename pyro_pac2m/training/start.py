@@ -5,7 +5,8 @@ Ingram and Broderick (2024), *Black Box Variational Inference with a Determinist
 """
 
 import math
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pyro
@@ -16,18 +17,20 @@ from torch import Tensor
 
 from pyro_pac2m._internals.autograd import quiet_gradients
 from pyro_pac2m._internals.interrupts import Restoring
+from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.isolation.random_state import OtherState, Seeded, TorchState
 from pyro_pac2m.isolation.sandbox import Quiet
 from pyro_pac2m.losses import PointwiseLoss
 from pyro_pac2m.structure.minibatch import SeededBatches
 from pyro_pac2m.structure.program import Call, Program, params_in
+from pyro_pac2m.tensors import map_tensors
 from pyro_pac2m.training.convergence import elbo_step
 from pyro_pac2m.training.coordinates import Coordinates, GuideParts, measured_units
 from pyro_pac2m.training.stores import buffers_of
 
 #: With more numbers than these, in all or outside an autoguide, a fit is left to Adam.
 MAX_NUMBERS, MAX_OTHER_NUMBERS = 5000, 100
-MAX_EVALUATIONS = 2000
+MAX_EVALUATIONS, MAX_BATCHES = 2000, 32
 _ITERATIONS = 40
 # A round that gains less than this, in nats, is the last.
 _GAIN = 0.05
@@ -61,29 +64,34 @@ def initialised(call: Call, loss: Any) -> dict[str, Tensor]:
     return {name: p for name, p in params_in(traced.trace).items() if p.requires_grad}
 
 
-def find_start(call: Call, params: dict[str, Tensor], is_whole: bool, tick: Any) -> Start:
-    """The start for ``params``, which end as they were.
+def find_start(call: Call, params: dict[str, Tensor], data: Batches, tick: Any) -> Start:
+    """The start for ``params``, which end as they were. ``call`` is the first batch of ``data``.
 
-    :param is_whole: Whether the call has all the data.
     :param tick: Called at each evaluation of the ELBO.
     """
     saved = [(tensor, tensor.detach().clone()) for tensor in (*params.values(), *buffers_of(call))]
     try:
         # Out of bounds, a NaN is cheap. An error would make the engines check themselves anew.
         with Restoring(), Quiet(), Seeded(0), torch.enable_grad(), pyro.validation_enabled(False):
-            return _search(call, params, is_whole, tick)
+            return _search(call, params, data, tick)
     finally:
         for tensor, value in saved:
             tensor.data.copy_(value)
         torch.clear_autocast_cache()
 
 
-def _search(call: Call, params: dict[str, Tensor], is_whole: bool, tick: Any) -> Start:
+def _search(call: Call, params: dict[str, Tensor], data: Batches, tick: Any) -> Start:
     parts = GuideParts(call.guide)
     free = {name: param for name, param in params.items() if param not in parts.shapes}
     if not free:
         return Start({}, {}, math.nan, False)
-    elbo = _FrozenElbo(call, free, parts, _DRAWS, tick)
+    calls, is_whole = [call], data.single is not None
+    has_few_batches = (data.num_batches or math.inf) <= MAX_BATCHES
+    if not is_whole and has_few_batches and _count(free.values()) <= MAX_OTHER_NUMBERS:
+        with closing(data.forever(0)) as stream:  # a source may reuse its tensors
+            epoch = [map_tensors(torch.clone, b) for b in islice(stream, data.num_batches)]
+        calls, is_whole = [Call(call.model, call.guide, *batch) for batch in epoch], True
+    elbo = _FrozenElbo(calls, free, parts, _DRAWS, tick)
     space, first = elbo.space, _first_point(elbo)
     if elbo(first) is None:
         return Start({}, {}, math.nan, False)  # the first step will say what is wrong
@@ -102,7 +110,7 @@ def _search(call: Call, params: dict[str, Tensor], is_whole: bool, tick: Any) ->
     draws = _DRAWS_PER_LATENT * max(_DRAWS, _count(parts.locations))
     if parts.correlations and draws <= min(_MAX_DRAWS, _MAX_DENSITIES / max(1, elbo.num_points)):
         free |= {name: param for name, param in params.items() if param in parts.correlations}
-        elbo = _FrozenElbo(call, free, parts, draws, tick)
+        elbo = _FrozenElbo(calls, free, parts, draws, tick)
         point = elbo.space.read()
         point, units = _descend(elbo, point, elbo.units_at(point))
         return elbo.start_at(point, units, True) if elbo.holds_afresh(point) else start
@@ -114,12 +122,12 @@ def _count(params: Any) -> int:
 
 
 class _FrozenElbo:
-    """The negative ELBO and its gradient, on the same draws and the same minibatch each time."""
+    """The negative ELBO and its gradient, averaged over the calls, on the same draws each time."""
 
     def __init__(
-        self, call: Call, params: dict[str, Tensor], parts: GuideParts, draws: int, tick: Any
+        self, calls: list[Call], params: dict[str, Tensor], parts: GuideParts, draws: int, tick: Any
     ) -> None:
-        self._step, self._call, self._tick = elbo_step(call, draws), call, tick
+        self._step, self._calls, self._tick = elbo_step(calls[0], draws), calls, tick
         self._params, self.space, self.parts = params, Coordinates(params), parts
         self.is_log = self.space.mask(self.space.transforms)
         self._noise = TorchState(), OtherState()
@@ -170,9 +178,16 @@ class _FrozenElbo:
         self._tick()
         self.space.write(point)
         torch.clear_autocast_cache()
+        found = [result for call in self._calls if (result := self._of_batch(call))]
+        if len(found) < len(self._calls):
+            return None
+        values, gradients = zip(*found, strict=True)
+        return sum(values) / len(values), torch.stack(gradients).mean(0)
+
+    def _of_batch(self, call: Call) -> tuple[float, Tensor] | None:
         with suppress(ArithmeticError, RuntimeError, ValueError):
             with SeededBatches(0, 0) as minibatch:
-                estimate = self._step(self._call)
+                estimate = self._step(call)
             gradient = self.space.gradient(quiet_gradients(estimate.loss, self.space.params))
             # Summed in float32, the value would be too coarse for a line search.
             _, *summands = estimate.summands[:5]

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pyro
 import torch
 from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
 from pyro.params.param_store import ParamStoreDict, StateDict, user_param_name
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pyro_pac2m._internals.stored import Stored
 from pyro_pac2m.isolation.reachable import Reachable
@@ -171,3 +174,32 @@ class InStore(Stored):
 def unwrapped(function: Any) -> Any:
     """The model or guide without its store."""
     return function.__wrapped__ if isinstance(function, InStore) else function
+
+
+#: For each autoguide, its tensors and their values after its last fit, by name.
+_of_autoguide: WeakKeyDictionary[Any, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
+#: For each of those tensors, its value after the last fit of any autoguide.
+_last_value: Any = WeakIdKeyDictionary()
+
+
+def note_fit(guide: Any, own: Parameters) -> None:
+    """Keep what :func:`take_back` needs."""
+    if isinstance(guide, AutoGuide):
+        held = set(guide.parameters())
+        kept = {n: (p, own.values[p]) for n, p in own.store["params"].items() if p in held}
+        _of_autoguide[guide] = kept
+        for param, value in kept.values():
+            _last_value[param] = value
+
+
+def take_back(guide: Any) -> None:
+    """Give a fitted autoguide its own values again, where another's fit has taken its names."""
+    store = pyro.get_param_store()
+    current = dict(store.named_parameters())
+    kept = _of_autoguide.get(guide, {}) if isinstance(guide, AutoGuide) else {}
+    for name, (param, value) in kept.items():
+        last = _last_value.get(current[name], value) if name in current else value
+        # Values that the user has since loaded, or trained by other means, are meant to be used.
+        if last is not value and torch.equal(current[name], last.to(current[name])):
+            param.data.copy_(value)
+            store.set_state({"params": {name: param}, "constraints": {}})

@@ -80,10 +80,10 @@ class Validation:
                 if self._train.single and batches.single:
                     return stream(replace(self._request, past=self._train.single))
             raise ValueError(
+                f"{_shapes(call, batches)} "
                 f"The validation data cannot borrow the training points' '{error.site}'. For a "
                 "time series, pass the training data followed by their future as validation. For "
-                "new and unrelated points, call evaluate with from_prior in a callback instead. "
-                + _shapes(call, batches)
+                "new and unrelated points, call evaluate with from_prior in a callback instead."
             ) from None
 
     def restore_best(self) -> None:

@@ -180,3 +180,19 @@ def test_the_rows_of_a_comparison_share_one_start(route, monkeypatch):
         result = found.fits["b"]
     assert len(starts) == {"compare": 1, "tune": 3}[route]
     assert result.converged and distance(result.guide.median()["weight"], *data) < 0.2
+
+
+@slow
+def test_a_loader_and_a_start_from_a_wide_prior_reach_the_optimum(float32):
+    def counts(x, y):
+        bias, slope = (pyro.sample(name, dist.Normal(0.0, 100.0)) for name in ("bias", "slope"))
+        with pyro.plate("rows", 90, subsample=torch.arange(len(x))):
+            pyro.sample("y", dist.Poisson((bias + slope * x).exp()), obs=y)
+
+    x = 70.0 + 10 * (torch.arange(90) % 2)
+    y = torch.poisson((0.05 * x - 2).exp())
+    guide = autoguide.AutoDiagonalNormal(counts)
+    assert auto(counts, guide, list(zip(x.split(30), y.split(30), strict=True))).converged
+    totals = y.view(-1, 2).sum(0)
+    slope, error = totals.log().diff() / 10, totals.reciprocal().sum().sqrt() / 10
+    assert abs(guide.median()["slope"] - slope) < 0.3 * error

@@ -137,3 +137,14 @@ def test_a_fit_from_a_gpu_opens_without_one(monkeypatch):
     with pytest.raises(RuntimeError, match="CUDA"):
         pickle.loads(plain)
     assert score(pickle.loads(stored)) == score(result)
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_an_autoguide_goes_on_from_its_own_fit_and_not_from_anothers(clears):
+    first = fit(location, AutoNormal(location), (data() + 3,), **QUICK)
+    want = first.guide.median()["mu"].item()
+    if clears:
+        pyro.clear_param_store()
+    fit(location, AutoNormal(location), (data() - 3,), **QUICK)
+    again = fit(first.model, first.guide, (data() + 3,), num_steps=1, lr=1e-4)
+    assert again.guide.median()["mu"].item() == pytest.approx(want, abs=1e-3)
