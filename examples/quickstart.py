@@ -7,14 +7,11 @@ import matplotlib.pyplot as plt
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.infer import SVI
 from pyro.infer.autoguide import AutoNormal
-from pyro.optim import Adam
 from statsmodels.datasets import randhie
-from tqdm.auto import trange
 
 from figures import save
-from pyro_pac2m import PAC2Bayes, PACmBayes, compare, evaluate
+from pyro_pac2m import PAC2Bayes, PACmBayes, compare, fit
 
 
 def model(x, y=None):
@@ -32,28 +29,24 @@ def load(rows=1000):
     return (x[:rows], y[:rows]), (x[rows:], y[rows:])
 
 
-def main(num_steps=1000, lr=0.01):
-    train, test = load()
+def main(num_steps="auto", lr=None):
+    (train, test), training = load(), {"num_steps": num_steps, "lr": lr}
 
-    # An ordinary SVI loop, in which only the loss has changed.
+    # Under "auto" there is no learning rate and no number of steps to choose.
     pyro.set_rng_seed(0)
-    guide = AutoNormal(model)
-    svi = SVI(model, guide, Adam({"lr": lr}), loss=PAC2Bayes())  # was Trace_ELBO()
-    for _ in trange(num_steps, disable=None):
-        svi.step(*train)
-    print(evaluate(model, guide, test, num_samples=30_000), end="\n\n")
+    trained = fit(model, AutoNormal(model), train, loss=PAC2Bayes(), **training)
+    print(trained, trained.evaluate(test, num_samples=30_000), sep="\n", end="\n\n")
 
-    # Did the swap help? This trains under each loss, on equal terms.
+    # Did that loss help? This trains under each loss, on equal terms.
     losses = {
         "Trace_ELBO": PAC2Bayes(variance_weight=0),  # the ELBO with as many particles
         "PAC2Bayes": PAC2Bayes(),  # the safe swap
         "robust blend": PACmBayes(elbo_weight=0.1, robustness=0.03),  # most gain, sound mean
         "PACmBayes": PACmBayes(),  # look at its RMSE before you use it
     }
-    training = {"num_steps": num_steps, "lr": 5 * lr, "final_lr": lr / 5}
     result = compare(lambda: (model, AutoNormal(model)), train, test, losses=losses, **training)
     print(result)
-    plot(test[1], {name: fit.predict(test[:1])["visits"] for name, fit in result.fits.items()})
+    plot(test[1], {name: one.predict(test[:1])["visits"] for name, one in result.fits.items()})
 
 
 def plot(observed, predictions, most=20):
