@@ -25,7 +25,7 @@ from pyro_pac2m.training.result import Fit
 _COLUMNS = ["elpd", "se", "elpd_diff", "dse", "p_better", "mlpd", "seed_sd", "mcse"]
 _METRICS = ["coverage_50", "coverage_90", "crps", "accuracy", "calibration_error"]
 _ERRORS = ("rmse", "crps[", "bias")
-_ELBO_WEIGHTS = (0.1, 0.3, 0.6)
+_MEAN_WEIGHTS = (0.4, 0.7)
 _DECIMALS = {"elpd": 1, "se": 1, "elpd_diff": 1, "dse": 1, "seed_sd": 1, "mcse": 1, "seconds": 1}
 
 
@@ -217,13 +217,13 @@ class Comparison(Stored):
         return row | metrics(self._sums(name))
 
     def _cure(self, name: Any) -> str:
-        """A blend with more of the ELBO than this row has, if the table does not hold it yet."""
-        blends = [fit.loss for fit in self.fits.values() if isinstance(fit.loss, PACmBayes)]
-        tried = {loss.elbo_weight for loss in blends if not loss.robustness}
-        own = getattr(self.fits[name].loss, "elbo_weight", 0.0)
-        untried = (w for w in _ELBO_WEIGHTS if w > own and w not in tried)
-        blend = next((f"PACmBayes(elbo_weight={weight})" for weight in untried), None)
-        return blend or "a likelihood with heavier tails"
+        """A loss that guards the mean more than this row's, if the table does not hold it yet."""
+        losses = [fit.loss for fit in self.fits.values() if isinstance(fit.loss, PACmBayes)]
+        tried = {loss.mean_weight for loss in losses}
+        own = getattr(self.fits[name].loss, "mean_weight", 0.0)
+        untried = (weight for weight in _MEAN_WEIGHTS if weight > own and weight not in tried)
+        cure = next((f"PACmBayes(mean_weight={weight})" for weight in untried), None)
+        return cure or "a likelihood with heavier tails"
 
     def _caveats(self) -> list[str]:
         caveats = []

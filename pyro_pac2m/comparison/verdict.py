@@ -84,6 +84,7 @@ class Findings:
             )
             sound = (name for name in winners if name not in self.levels | self.harms)
             sentences.append(f"The best row with a sound level is {next(sound, self.reference)}")
+            sentences.append("For any row, predict_totals corrects the level")
         return sentences
 
     def _evidence(self) -> list[str]:

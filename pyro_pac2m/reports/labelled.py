@@ -39,14 +39,19 @@ class FrameIndex:
         values = values.detach().cpu().numpy() if isinstance(values, Tensor) else values
         frame = pd.DataFrame(values) if np.ndim(values) else pd.DataFrame()
         if len(frame) != count or frame.isna().any(axis=None):
-            raise ValueError(f"{name} needs one value, not missing, for each of the {count} rows.")
+            found = f"{len(frame)} values" if np.ndim(values) else f"{values!r}: pass the column"
+            raise ValueError(
+                f"{name} needs one value, not missing, for each of the {count} rows. Got {found}."
+            )
         if self._batches.in_order().is_shuffled:
             raise ValueError(f"{name} cannot follow a loader's sampler. Pass the rows in order.")
         index = self._found(count) if isinstance(values, pd.Series | pd.DataFrame) else None
         if index is not None and not index.equals(frame.index):
+            if index.is_unique and index.isin(frame.index).all():
+                return frame.loc[index].reset_index(drop=True)
             warn(
-                f"{name} has another index than the data, and rows are paired by position. Align "
-                f"it first, as in {name}.loc[x.index], or if position is right pass .to_numpy()."
+                f"{name} has another index than the data, and rows are paired by position. If "
+                "that is right, pass it .to_numpy()."
             )
         return frame.reset_index(drop=True)
 
@@ -68,6 +73,17 @@ class FrameIndex:
         if len(labels) < _FEW_GROUPS:
             warn(f"groups has only {len(labels)} labels, so the errors may well be too small.")
         return codes
+
+    def in_training_order(self, names: Any) -> Any:
+        """Columns of a frame that was put back in the training order must move with it."""
+        if not (pd.api.types.is_list_like(names) and all(map(np.isscalar, names))):
+            return names
+        frames = (a for a in arrays_in(tuple(self._batches.given or ())) if hasattr(a, "columns"))
+        for given in (list(frame.columns) for frame in frames):
+            for known in self._batches.columns.values():
+                if known != given and set(names) <= set(known) == set(given):
+                    return sorted(names, key=known.index)
+        return names
 
     def _note(self, item: Any) -> Any:
         arrays = arrays_in(tuple(as_arguments(item)))

@@ -229,7 +229,7 @@ class _Sums:
         if "mean" not in kept:
             raise ValueError(f"Totals need the mean and variance of '{self._outcome.name}'.")
         if kept["mean"].shape[1:] != (chunk.plan.num_rows, 1):
-            raise ValueError(_NOT_INDEPENDENT.format(f"'{self._outcome.name}' has not"))
+            raise ValueError(_NOT_INDEPENDENT.format(f"'{self._outcome.name}' has more or fewer"))
         rows, means = slice(self.start, self._stop), kept["mean"][..., 0]
         with without_dispatch_modes(), torch.enable_grad():
             self.moments.setdefault(self.start, Moments()).add(means, kept["variance"][..., 0])

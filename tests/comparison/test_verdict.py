@@ -23,7 +23,7 @@ def comparison(observed=None, losses=None, **rows):
         scores, errors = row if isinstance(row, tuple) else (row, torch.ones(len(row)))
         loss = (losses or {}).get(name, PACmBayes())
         columns = [errors] * 3 + ([] if observed is None else [observed])
-        fit = Fit(None, None, loss, pd.DataFrame({"log_predictive": [math.nan]}), 0.0)
+        fit = Fit(None, None, loss, pd.DataFrame({"log_predictive": [math.nan]}), 0.0, True)
         evaluation = Evaluation(scores, 0.0, 0.0, 1000, errors={"y": torch.stack(columns, 1)})
         runs.append(Run(name, 0, 0, fit, evaluation))
     return Comparison(runs, [Fold(Split(None, None), None)], list(rows), next(iter(rows)))
@@ -72,7 +72,7 @@ def test_harm_from_one_huge_error_is_named_though_a_t_test_misses_it():
     assert result.winners == ["a", "b"] and result.best == "b"
     size = f"{math.sqrt(float((ruined**2).mean() / (errors**2).mean())):.0f} times"
     assert all(
-        words in result.verdict for words in ("But a harms", size, "elbo_weight=0.1", "ship b")
+        words in result.verdict for words in ("But a harms", size, "mean_weight=0.4", "ship b")
     )
 
 
@@ -86,8 +86,8 @@ def test_a_small_harm_needs_clear_evidence(factor, is_harm):
 def test_the_cure_is_no_row_of_the_table_and_is_not_robustness():
     errors = torch.randn(200)
     rows = {"ELBO": (noise(), errors), "a": (noise() + 2, 2 * errors), "b": (noise(), errors)}
-    verdict = comparison(losses={"b": PACmBayes(elbo_weight=0.1)}, **rows).verdict
-    assert "try PACmBayes(elbo_weight=0.3)." in verdict and "robustness" not in verdict
+    verdict = comparison(losses={"b": PACmBayes(mean_weight=0.4)}, **rows).verdict
+    assert "try PACmBayes(mean_weight=0.7)." in verdict and "robustness" not in verdict
 
 
 def levels(observed, **means):
@@ -102,7 +102,7 @@ def test_a_wrong_level_is_given_in_percent_with_the_best_sound_row():
     assert result.best == "low" and result.table.loc["low", "bias"] == pytest.approx(-0.02)
     assert result.verdict.endswith(
         "low predicts a total of 'y' that is 20% too low, where that of ELBO is 1.0% too high. "
-        "The best row with a sound level is sound."
+        "The best row with a sound level is sound. For any row, predict_totals corrects the level."
     )
 
 

@@ -248,3 +248,13 @@ def test_bad_arguments_are_named(options, message):
     x, y = line(20)
     with pytest.raises((TypeError, ValueError), match=message):
         summary(regression, solved_guide(x, y), (x, y), **{"loss": ELBO} | options)
+
+
+def test_labels_move_with_columns_that_are_put_back_in_order():
+    x, y = line()
+    frame, guide = pd.DataFrame(x.numpy(), columns=["one", "age"]), solved_guide(x, y)
+    result = fit(regression, guide, (frame, y), loss=ELBO, num_steps=1, lr=1e-9)
+    other = frame[["age", "one"]]
+    table = result.summary((other, y), labels={"weight": other.columns})
+    assert list(table.index) == ["weight[one]", "weight[age]"]
+    np.testing.assert_allclose(table["estimate"], least_squares(x, y)[0], atol=1e-4)

@@ -119,15 +119,16 @@ def test_dependent_rows_are_refused(model):
         predict_totals(model, guide, (y,), train=(y,), loss=ELBO)
 
 
-def test_labels_in_another_order_are_noticed_and_bad_ones_named():
+def test_labels_in_another_order_are_aligned_and_bad_ones_named():
     x, y = line(20)
     guide, frame = solved_guide(x, y), pd.DataFrame(x.numpy())
 
     def totals(**options):
         return predict_totals(regression, guide, (frame,), train=(x, y), loss=ELBO, **options)
 
+    pd.testing.assert_frame_equal(totals(weights=frame[1][::-1]), totals(weights=x[:, 1]))
     with pytest.warns(PAC2Warning, match="by has another index"):
-        totals(by=(frame[1] > 1)[::-1])
+        totals(by=(frame[1] > 1).set_axis(range(1, 21)))
     with pytest.raises(ValueError, match="by needs one value, not missing, for each of the 20"):
         totals(by="region")
     with pytest.raises(ValueError, match="weights must hold"):
