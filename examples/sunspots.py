@@ -1,9 +1,10 @@
-"""The whole way on yearly sunspot numbers: fit, diagnose, swap, repair, compare and forecast.
+"""The whole way on yearly sunspot numbers: fit, diagnose, repair, compare, forecast and report.
 
 The data are the US National Geophysical Data Center's (public domain), through statsmodels.
 """
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -15,6 +16,7 @@ from figures import save
 from pyro_pac2m import PAC2Bayes, PACmBayes, compare, fit
 
 LAGS, UNIT, TEST_YEARS = (1, 2, 9), 100.0, 50
+FEATURES = ["constant", "last year", "last change", "nine years before"]
 
 
 def load():
@@ -75,6 +77,11 @@ def main(num_steps=1000, lr=0.05):
     forecasts["even noise with Trace_ELBO"] = first.predict(test[:1], seed=0)["spots"]
     print("\nThe first fit", first.evaluate(test, seed=0), sep="\n")
     plot(years[known:], test[1], forecasts)
+
+    print("\n4. The effects, and the totals of those forecasts")
+    print(final.summary(train, sites=["weight"], labels={"weight": FEATURES}).round(2))
+    phase = np.where(test[0][:, 2] > 0, "after a rise", "after a fall")
+    print((UNIT * final.predict_totals(test, train=train, by=phase)).round())
 
 
 def plot(years, observed, forecasts):
