@@ -10,6 +10,7 @@ import warnings
 from contextlib import nullcontext
 from functools import cache, partial
 
+import numpy as np
 import pandas as pd
 import pyro
 import pyro.distributions as dist
@@ -17,8 +18,7 @@ import torch
 from pyro.infer.autoguide import AutoNormal, init_to_feasible
 
 import panel_data
-from pyro_pac2m import PAC2Bayes, PACmBayes, fit
-from pyro_pac2m.reports.summary import summary
+from pyro_pac2m import PAC2Bayes, PACmBayes, fit, predict_totals, summary
 from results import resume
 
 REPEATS, BLOCK, TRAIN, NEW, GROUPS = 100, 20, 300, (300, 3000), 30
@@ -28,7 +28,7 @@ LOSSES = {
     "PAC2Bayes": PAC2Bayes,
     "blend": lambda: PACmBayes(elbo_weight=0.1),
 }
-#: The model of each set. The lower-case names with spaces are simulated.
+#: The model of each set. The names with a space in them are simulated.
 FAMILIES = {
     "Poisson counts": "Poisson",
     "overdispersed counts": "Poisson",
@@ -82,6 +82,8 @@ def repeats_of(name):
         samples = [simulate(name, rows) for _ in range(REPEATS)]
         return [torch.stack(column) for column in zip(*samples, strict=True)]
     x, y, _ = (torch.cat(parts) for parts in zip(*panel_data.load(name, 0), strict=True))
+    if FAMILIES[name] == "normal":
+        y = y - y.min()  # so that a width can be a share of the total
     picked = torch.randint(len(x), (REPEATS, rows))
     return x[picked], torch.zeros_like(picked), y[picked]
 
@@ -124,21 +126,41 @@ def slopes(name, loss, block):
     return [pd.concat(rows).mean().to_dict()]
 
 
+def totals(name, loss, block):
+    """One call gives the totals of 300 new rows and of 3,000 others."""
+    rows = []
+    for regression, guide, train, new in fits(name, loss, block):
+        by = np.repeat(["300", "3000"], NEW)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            table = predict_totals(regression, guide, new, train=train, loss=LOSSES[loss](), by=by)
+        covered = table["observed"].between(table["lower"], table["upper"])
+        width = (table["upper"] - table["lower"]) / table["observed"].abs()
+        found = [covered.add_prefix("covered_"), width.add_prefix("width_")]
+        rows.append({**pd.concat(found).astype(float), "warned": bool(caught)})
+    return rows
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=["slopes", "totals"])
     parser.add_argument("--losses", nargs="+", default=list(LOSSES), choices=list(LOSSES))
+    parser.add_argument("--sets", nargs="+", choices=list(FAMILIES))
     args = parser.parse_args()
     torch.set_num_threads(1)
     names = [name for name in FAMILIES if name not in panel_data.SETS]
+    if args.check == "totals":
+        names = [name for name in FAMILIES if name not in ("even noise", "uneven noise")]
     jobs = [
         {"name": name, "loss": loss, "block": block}
-        for name in names
         for loss in args.losses
+        for name in args.sets or names
         for block in range(REPEATS // BLOCK)
     ]
-    table = resume("slopes", jobs, slopes).drop(columns="block")
-    print(table.groupby(["name", "loss"], sort=False).mean().round(2).to_string())
+    table = resume(args.check, jobs, {"slopes": slopes, "totals": totals}[args.check])
+    grouped = table.drop(columns="block").groupby(["name", "loss"], sort=False)
+    medians = grouped.median().filter(like="width").add_prefix("median_")
+    print(grouped.mean().join(medians).round(2).to_string())
 
 
 if __name__ == "__main__":
