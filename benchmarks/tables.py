@@ -112,11 +112,13 @@ def outliers():
         "Trace_ELBO",
         "PAC2Bayes",
         "blend",
+        "mean term",
         "PAC2Bayes, robust",
         "blend, robust",
+        "mean term, robust",
         "tune",
     ]
-    return cells.loc[order].T.rename_axis("Noise").reset_index()
+    return cells.filter(order, axis=0).T.rename_axis("Noise").reset_index()
 
 
 def diagnosis():
@@ -234,8 +236,7 @@ TABLES = {
         *(diagnosis, diagnosis_time, scoring),
         *network_tables.TABLES,
         *raw_tables.TABLES,
-        *(panel_tables.panel, panel_tables.headline, panel_tables.panel_sets, panel_tables.harm),
-        *(panel_tables.panel_tune, panel_tables.panel_diagnose),
+        *panel_tables.TABLES,
     )
 }
 

@@ -41,7 +41,7 @@ def main(num_steps="auto", lr=None):
     losses = {
         "Trace_ELBO": PAC2Bayes(variance_weight=0),  # the ELBO with as many particles
         "PAC2Bayes": PAC2Bayes(),  # the safe swap
-        "robust blend": PACmBayes(elbo_weight=0.1, robustness=0.03),  # most gain, sound mean
+        "mean term": PACmBayes(mean_weight=0.4),  # most gain, sound mean
         "PACmBayes": PACmBayes(),  # look at its RMSE before you use it
     }
     result = compare(lambda: (model, AutoNormal(model)), train, test, losses=losses, **training)
