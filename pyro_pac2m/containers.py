@@ -3,6 +3,7 @@
 import hashlib
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def concatenated(parts: Sequence[Any]) -> Any:
         return [row for part in parts for row in part]
     if isinstance(first, np.ndarray):
         return np.concatenate(parts)
-    return type(first)(concatenated([part.to_pandas() for part in parts]))
+    return sys.modules[type(first).__module__.partition(".")[0]].concat(parts)  # as polars has
 
 
 def column_digests(array: Any) -> Iterator[bytes]:

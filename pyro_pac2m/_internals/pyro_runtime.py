@@ -63,6 +63,9 @@ def on_known_sites(guide: Any) -> Any:
     if not isinstance(guide, AutoMessenger):
         return guide
     names = [name.removesuffix("_unconstrained") for name, _ in guide.named_parameters()]
+    if not names:  # it has never been called, but its parameters may have been loaded
+        stored = (name.removeprefix(f"{guide._pyro_name}.") for name in pyro.get_param_store())
+        names = [name for name in stored if name.startswith("locs.")]
     known = {name.partition(".")[2] for name in names}
     if not known:
         return guide

@@ -44,6 +44,7 @@ def compare(
     compile: bool = False,
     from_prior: Iterable[str] | None = None,
     convert: bool = True,
+    eval_mode: bool = False,
 ) -> Comparison:
     """Train under each loss from the same start, on the same batches, and score held-out data.
 
@@ -65,12 +66,13 @@ def compare(
     :param num_steps: Under ``"auto"``, the rows of each model share one start from the ELBO, and
         each then trains until it has settled.
     :param seeds: The seeds, or their number.
+    :param eval_mode: Score without dropout. Batch norm uses its running statistics in any case.
 
     The other arguments are those of :func:`fit` and :func:`evaluate`.
     """
     schedule = Schedule(num_steps, optim, lr, final_lr)
     num_samples = checked_count("num_samples", num_samples)
-    request = Request.of(local, data_plates, data_sites, from_prior)
+    request = Request.of(local, data_plates, data_sites, from_prior, eval_mode=eval_mode)
     check_particles_are_used(num_particles, losses)
     losses = _default_losses(num_particles, request.selection) if losses is None else losses
     rows = crossed(make, losses, compile)

@@ -233,8 +233,8 @@ class Comparison(Stored):
                 caveats.append(f"{name} {outcome} ({failed.failure})")
         if moving := list(self.table.index[self.table["status"] == "not converged"]):
             caveats.append(
-                f"{listed(moving)} had not converged, so the ranking may change; raise num_steps "
-                "or the learning rate"
+                f"{listed(moving)} had not converged, so the ranking may change; raise num_steps, "
+                'or set it to "auto"'
             )
         if rough := [
             n for n in self._runs if any(e.needs_more_samples for e in self._evaluations(n))

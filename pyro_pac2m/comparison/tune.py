@@ -39,8 +39,8 @@ def tune(
     mean. The fit's ``choice`` names it, and its ``comparison`` holds the evidence. Like those of
     :func:`compare`, the fit has a parameter store of its own.
 
-    :param losses: By name. By default six, which with three folds make 19 fits: first the blend
-        ``PACmBayes(elbo_weight=0.1)``; then it with robustness, and with a larger ``elbo_weight``;
+    :param losses: By name. By default six, which with three folds make 19 fits: first
+        ``PACmBayes(mean_weight=0.4)``; then it with robustness, and with a larger ``mean_weight``;
         plain ``PACmBayes`` with two smaller values of ``kl_weight``; and the ELBO.
 
     The other arguments are those of :func:`compare`.
@@ -78,16 +78,16 @@ def tune(
 
 
 def _default_losses(num_particles: int, shared: dict[str, Any]) -> dict[str, Any]:
-    def blend(elbo_weight: float = 0.1, **options: Any) -> PACmBayes:
-        return PACmBayes(num_particles, elbo_weight=elbo_weight, **options, **shared)
+    def loss(**options: Any) -> PACmBayes:
+        return PACmBayes(num_particles, **options, **shared)
 
     return {
-        "blend": blend(),
-        "blend(robustness=0.03)": blend(robustness=0.03),
-        "blend(elbo_weight=0.3)": blend(0.3),
-        # For networks. Under so weak a prior, the blend's mean term would collapse the guide.
-        "PACmBayes(kl_weight=0.2)": blend(0.0, kl_weight=0.2),
-        "PACmBayes(kl_weight=0.04)": blend(0.0, kl_weight=0.04),
+        "mean term": loss(mean_weight=0.4),
+        "mean term(robustness=0.03)": loss(mean_weight=0.4, robustness=0.03),
+        "mean term(mean_weight=0.7)": loss(mean_weight=0.7),
+        # For networks. Under so weak a prior, the mean term did worse on validation rows.
+        "PACmBayes(kl_weight=0.2)": loss(kl_weight=0.2),
+        "PACmBayes(kl_weight=0.04)": loss(kl_weight=0.04),
         "Trace_ELBO": PAC2Bayes(num_particles, variance_weight=0, **shared),
     }
 

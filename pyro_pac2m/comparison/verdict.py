@@ -83,7 +83,8 @@ class Findings:
                 n for n, found in self.differences.items() if found.is_clear and found.gain > 0
             )
             sound = (name for name in winners if name not in self.levels | self.harms)
-            sentences.append(f"The best row with a sound level is {next(sound, self.reference)}")
+            best = next(sound, self.reference)
+            sentences.append(f"The best row with no sign of a wrong level is {best}")
             sentences.append("For any row, predict_totals corrects the level")
         return sentences
 

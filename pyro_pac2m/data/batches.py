@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from itertools import count
+from itertools import count, product
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from pyro_pac2m.containers import arrays_in
 from pyro_pac2m.data.conversion import Batch, Columns, as_arguments, converted
 from pyro_pac2m.data.loaders import unshuffled
 from pyro_pac2m.data.spool import Spool
@@ -140,6 +141,20 @@ class Batches:
         fixed = Batches(spool, self.name, self.convert, self.columns)
         fixed.given, fixed.is_shuffled = ordered.given, ordered.is_shuffled
         return fixed
+
+    def labels_in_order(self, labels: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Labels that are the columns of a frame move with it, back into the training order."""
+        frames = (a for a in arrays_in(tuple(self.given or ())) if isinstance(a, pd.DataFrame))
+        pairs = product((list(frame.columns) for frame in frames), self.columns.values())
+        moved = [known for given, known in pairs if known != given and set(known) == set(given)]
+
+        def ordered(names: Any) -> Any:
+            if not (pd.api.types.is_list_like(names) and all(map(np.isscalar, names))):
+                return names
+            known = next((known for known in moved if set(names) <= set(known)), None)
+            return names if known is None else sorted(names, key=known.index)
+
+        return {site: ordered(names) for site, names in (labels or {}).items()}
 
     def _batch(self, item: Any) -> Batch:
         batch = self.latest = as_arguments(item)

@@ -10,20 +10,30 @@ from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.messages import warn
 
 
-def group_labels(groups: Any, data: Batches, num_rows: int) -> np.ndarray:
-    """A label for each row. A Series is matched by its index, and a name is found in the data."""
+def named_column(argument: str, name: str, data: Batches, num_rows: int) -> Any:
+    """The keyword or column of the data that an argument such as ``groups`` names."""
+    kwargs = data.given.kwargs if data.given else {}
+    found = [kwargs[name]] if name in kwargs else []
+    found += [frame[name] for frame in map(pd.DataFrame, _tables(data, num_rows)) if name in frame]
+    if not found:
+        raise ValueError(
+            f"{argument}={name!r} is no column or keyword of {data.name}. Pass the values "
+            f"themselves, as in {argument}=frame[{name!r}]."
+        )
+    return found[0]
+
+
+def _tables(data: Batches, num_rows: int) -> list[pd.DataFrame | pd.Series]:
     args, kwargs = data.given or ((), {})
     values = (*args, *kwargs.values())
-    tables = [v for v in values if isinstance(v, pd.DataFrame | pd.Series) and len(v) == num_rows]
+    return [v for v in values if isinstance(v, pd.DataFrame | pd.Series) and len(v) == num_rows]
+
+
+def group_labels(groups: Any, data: Batches, num_rows: int) -> np.ndarray:
+    """A label for each row. A Series is matched by its index, and a name is found in the data."""
+    tables = _tables(data, num_rows)
     if isinstance(groups, str):
-        found = [kwargs[groups]] if groups in kwargs else []
-        found += [frame[groups] for frame in map(pd.DataFrame, tables) if groups in frame]
-        if not found:
-            raise ValueError(
-                f"groups={groups!r} is no column or keyword of {data.name}. Pass the labels "
-                f"themselves, as in groups=frame[{groups!r}]."
-            )
-        groups = found[0]
+        groups = named_column("groups", groups, data, num_rows)
     elif isinstance(groups, pd.Series) and tables and not groups.index.equals(tables[0].index):
         groups = _matched(groups, tables[0].index, data.name)
     labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)

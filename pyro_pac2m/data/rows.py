@@ -17,7 +17,7 @@ def doubled(batch: Batch, num_rows: int) -> Batch:
     return map_arrays(lambda a: concatenated([a, a]) if len(a) == num_rows else a, batch)
 
 
-def joined(batches: Iterable[Batch], most_rows: int) -> Batch | None:
+def joined(batches: Iterable[Batch], most_rows: float) -> Batch | None:
     """One call with the rows of the batches' longest arrays, beside the first's other arguments.
 
     It is None if there are more rows than that, or if the batches differ in more than their rows.
@@ -38,6 +38,6 @@ def joined(batches: Iterable[Batch], most_rows: int) -> Batch | None:
 
     try:
         whole = iter([join(arrays) for arrays in zip(*map(arrays_in, parts), strict=True)])
-    except (RuntimeError, TypeError, ValueError):
+    except (AttributeError, RuntimeError, TypeError, ValueError):
         return None
     return map_arrays(lambda _: next(whole), parts[0])

@@ -65,6 +65,7 @@ def diagnose(
         whole = as_one_call(model, guide, batches, request)
         stream = Stream(model, guide, whole, num_samples, request)
         check_labelled_sites(labels, stream.plan.supports)
+        labels = batches.labels_in_order(labels)
         evaluation = scored(stream)
         scores = evaluation.pointwise.cpu().double()
         findings = Findings(len(scores), converged)

@@ -84,6 +84,10 @@ def draws_outside_torch(program: Program, call: Call) -> bool:
         first, *others = reruns(program, call, same_latents=False, same_noise=True)
         for other in others:
             _compare_values(first, other)
+            # A site that is drawn has the same density wherever it is centred.
+            extras = ([t for s in run for t in s.extras.values()] for run in (first, other))
+            if not all(close(a.float(), b.float()) for a, b in zip(*extras, strict=True)):
+                raise Disagreement("a value differs")
     except Exception:  # a disagreement, or trouble that the real run will show if it is the model's
         return state.has_moved()
     return False

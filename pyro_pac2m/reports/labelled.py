@@ -11,6 +11,7 @@ from torch import Tensor
 from pyro_pac2m.containers import arrays_in
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import as_arguments
+from pyro_pac2m.data.groups import named_column
 from pyro_pac2m.messages import warn
 
 _FEW_GROUPS = 15
@@ -36,6 +37,8 @@ class FrameIndex:
 
     def column(self, name: str, values: Any, count: int) -> pd.DataFrame:
         """An argument with a value for each row, or as a frame several."""
+        if isinstance(values, str):
+            values = named_column(name, values, self._batches, count)
         values = values.detach().cpu().numpy() if isinstance(values, Tensor) else values
         frame = pd.DataFrame(values) if np.ndim(values) else pd.DataFrame()
         if len(frame) != count or frame.isna().any(axis=None):
@@ -73,17 +76,6 @@ class FrameIndex:
         if len(labels) < _FEW_GROUPS:
             warn(f"groups has only {len(labels)} labels, so the errors may well be too small.")
         return codes
-
-    def in_training_order(self, names: Any) -> Any:
-        """Columns of a frame that was put back in the training order must move with it."""
-        if not (pd.api.types.is_list_like(names) and all(map(np.isscalar, names))):
-            return names
-        frames = (a for a in arrays_in(tuple(self._batches.given or ())) if hasattr(a, "columns"))
-        for given in (list(frame.columns) for frame in frames):
-            for known in self._batches.columns.values():
-                if known != given and set(names) <= set(known) == set(given):
-                    return sorted(names, key=known.index)
-        return names
 
     def _note(self, item: Any) -> Any:
         arrays = arrays_in(tuple(as_arguments(item)))

@@ -35,6 +35,7 @@ def predict_rows(
     data_plates: Iterable[str] | None = None,
     data_sites: Iterable[str] | None = None,
     convert: bool = True,
+    eval_mode: bool = False,
 ) -> pd.DataFrame:
     """Each row's prediction and interval, without keeping any draw of the parameters.
 
@@ -61,12 +62,14 @@ def predict_rows(
     The other arguments are those of :func:`predict`.
     """
     tail, outcome = tail_of(prob), Outcome(for_totals=False)
-    request = Request.of(local, data_plates, data_sites, from_prior, replicates=False, keep=outcome)
+    wishes = {"replicates": False, "keep": outcome, "eval_mode": eval_mode}
+    request = Request.of(local, data_plates, data_sites, from_prior, **wishes)
     index = FrameIndex(batches := batches_for(guide, data, convert))
     with Restoring(), Seeded(seed):
         stream = prediction_stream(model, guide, batches, num_samples, request, past, convert)
         outcome.choose(stream.plan, site)
         stream.feed(table := _Table(outcome, stream.num_samples, tail))
+    stream.check_modes()
     columns = {name: torch.cat([part[name] for part in table.parts]) for name in table.parts[0]}
     count, width = next(iter(columns.values())).shape
     rows = index.of(count)

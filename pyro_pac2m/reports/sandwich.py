@@ -21,6 +21,8 @@ from pyro_pac2m._internals.autograd import without_hooks
 from pyro_pac2m.bounds import Bound
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.data.origin import recall
+from pyro_pac2m.data.rows import longest
 from pyro_pac2m.engines.runner import Particles
 from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.losses import PAC2Bayes, PointwiseLoss
@@ -81,6 +83,7 @@ class Sandwich:
         self._loss, self._is_batched = loss, batches.single is None
         selection, self._batches = loss.stepper.objective.selection, batches
         self._request = Request(selection=selection, rows=Rows.TRAINING, predicts=True)
+        _check_all_rows(batches, (recall(guide) or {}).get("rows"))
         with advising(model, batches):
             #: The first batch's.
             self.plan, _ = planned(Call(model, guide, *next(iter(batches))), self._request)
@@ -272,6 +275,15 @@ class _Reweighted(Objective):
     def points(self, particles: Particles) -> Points:
         points = super().points(particles)
         return replace(points, weight=points.weight.clone().requires_grad_())
+
+
+def _check_all_rows(batches: Batches, known: int | None) -> None:
+    count = sum(map(longest, batches))  # too high, if each batch also has a longer array
+    if known and (count < known or (batches.single and count != known)):
+        warn(
+            f"{batches.name} has {count:,} rows, but the guide's last fit had {known:,}. The "
+            "intervals hold only if you pass all the training rows, and no others."
+        )
 
 
 def _check_supported(points: Points, size: int, is_batched: bool) -> None:

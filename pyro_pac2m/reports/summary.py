@@ -86,7 +86,7 @@ def summary(
         codes = _clusters(sandwich, frames, groups)
         offered = _reportable(sandwich.points, sandwich.plan)
         check_labelled_sites(labels, offered)
-        labels = {name: frames.in_training_order(names) for name, names in (labels or {}).items()}
+        labels = batches.labels_in_order(labels)
         if not (offered and set(offered).issuperset(wanted or ())):
             raise ValueError(
                 "summary reports shared latents, and deterministic sites outside the data's "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -16,7 +16,6 @@ from pyro_pac2m.isolation.random_state import Seeded
 from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.calibration import Calibration, Sums, coverage_note, curve, metrics
 from pyro_pac2m.scoring.densities import Matrix, Scores
-from pyro_pac2m.scoring.preparing import training_norms
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function, Stream
 
@@ -124,6 +123,7 @@ def log_likelihood(
     from_prior: Iterable[str] | None = None,
     past: Any = None,
     convert: bool = True,
+    eval_mode: bool = False,
 ) -> Tensor:
     """Each point's log-likelihood under each draw from the guide, as ``[samples, points]``.
 
@@ -142,12 +142,15 @@ def log_likelihood(
     :param past: The training data, if ``data`` holds them followed by their future. Latents then
         keep the guide's values for the past and go on from there, and only the future is scored.
     :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
+    :param eval_mode: Run all networks as under ``eval()``: without dropout, and with the running
+        statistics of batch norm. Their own modes stay as they are.
     """
     request = Request.of(local, data_plates, data_sites, from_prior, replicates=False)
-    request = request.with_past(past, guide, convert)
+    request = replace(request, eval_mode=eval_mode).with_past(past, guide, convert)
     with Restoring(), Seeded(seed):
         stream = Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
         stream.feed(matrix := Matrix(stream.num_samples))
+    stream.check_modes()
     return matrix.result()
 
 
@@ -164,20 +167,19 @@ def evaluate(
     from_prior: Iterable[str] | None = None,
     past: Any = None,
     convert: bool = True,
+    eval_mode: bool = False,
 ) -> Evaluation:
     """Score a trained guide on held-out data, without ever holding all draws in memory.
 
     The arguments are those of :func:`log_likelihood`. A :class:`PAC2Warning` says when more draws
     would change the answer.
     """
-    request = Request.of(local, data_plates, data_sites, from_prior)
+    request = Request.of(local, data_plates, data_sites, from_prior, eval_mode=eval_mode)
     request = request.with_past(past, guide, convert)
-    result = score(model, guide, batches_for(guide, data, convert), num_samples, request, seed)
-    if training_norms((model, guide)):
-        warn(
-            "A batch norm is in training mode, so each point's score depends on the others in its "
-            "batch. To use the running statistics, call .eval() on its network first."
-        )
+    with Restoring(), Seeded(seed):
+        stream = Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
+        result = scored(stream)
+    stream.check_modes()
     if note := coverage_note(result.sums):
         warn(note)
     if result.needs_more_samples:
@@ -197,7 +199,7 @@ def score(
     request: Request,
     seed: int | None,
 ) -> Evaluation:
-    """:func:`evaluate`, without its warning."""
+    """:func:`evaluate`, without its warnings."""
     with Restoring(), Seeded(seed):
         return scored(Stream(model, guide, data, num_samples, request))
 

@@ -39,6 +39,8 @@ def make_plan(seen: Recording, request: Request) -> Plan:
     parameters = {s.name for s in seen.modelled if s.kind is Kind.LATENT} - local - plan.from_prior
     if request.past is not None:
         splicing.check_separable(layout)
+        if request.predicts:
+            plan = replace(plan, warnings=_checked_forecast(plan, seen.modelled, request))
         return replace(plan, dependence=plan.dependence or min(local, default=None))
     row_latents.check_sizes(parameters & guided, seen, layout)
     if request.rows is Rows.TRAINING:  # but a part of them does not fit the guide's local latents
@@ -82,6 +84,10 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
             f"{[p.site.name for p in latents][:30]}."
         )
     grown, in_loops = grown_sites(seen)
+    # What a label picks belongs to groups, though there may be as many of those as rows.
+    tape = recorder.tape
+    labelled = {name for name in (grown & tape.sources.keys()) - local if tape.picks_by_label(name)}
+    grown -= labelled
     own = {*local, *seen.outcomes, *(chosen & grown)}
     for site in reversed(seen.guided):  # with the guide's steps towards them
         if site.name in own:
@@ -117,7 +123,7 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
         reads={s.name: recorder.latents_in([s.log_prob, s.extras.get("value")]) for s in sites},
         unknown_names=unknown,
         num_rows=seen.num_rows,
-        row_dims=dims,
+        row_dims={key: dim for key, dim in dims.items() if key[0] not in labelled},
         of_all_rows=of_all_rows,
         has_site_for_each_row=bool(in_loops),
         dependence=min(tying, default=None),
@@ -216,7 +222,8 @@ def _checked_groups(
     if max(positions, default=0) >= size:
         raise ValueError(
             f"from_prior['{name}'] holds position {max(positions)}, but in these data the model "
-            f"makes only {size} groups. Give it as many as the data have."
+            f"makes only {size} groups. Give it as many as the data have, in a plate or along the "
+            "latent's first dim."
         )
     if missing := sorted(set(range(known, size)) - set(positions)):
         raise ValueError(
@@ -224,6 +231,21 @@ def _checked_groups(
             f"positions {missing[:10]} to from_prior['{name}'], as in range({known}, {size})."
         )
     return NewGroups(dim, positions)
+
+
+def _checked_forecast(plan: Plan, sites: list[Site], request: Request) -> tuple[str, ...]:
+    """Refuse a state that would start afresh. Returns a warning for what cannot be drawn."""
+    for state in (site for site in sites if site.name in plan.enumerated and site.has_past):
+        readers = [site for site in sites if state.name in plan.description.of(site)]
+        if state.name not in plan.local or not all(site.has_past for site in readers):
+            raise ValueError(
+                f"The future depends on '{state.name}', which the model enumerates, so the guide "
+                "has no value for it to go on from. To forecast, let the guide draw it, as "
+                "AutoDiscreteParallel does, or infer it with pyro.infer.infer_discrete."
+            )
+    observed = [s.name for s in sites if s.value is not None and s.name not in plan.outcomes]
+    lacking = [name for name in observed if name not in (plan.replicated or ())]
+    return tuple(splicing.cannot_forecast(name) for name in lacking[: request.redraws_future])
 
 
 def _lost_data(layout: Layout, description: Description) -> tuple[str, ...]:

@@ -35,6 +35,7 @@ def predict(
     data_sites: Iterable[str] | None = None,
     convert: bool = True,
     per_row: bool = False,
+    eval_mode: bool = False,
 ) -> dict[str, Tensor]:
     """Draws of each site, by name, in the shapes of :class:`pyro.infer.Predictive`.
 
@@ -67,12 +68,13 @@ def predict(
         return {kind: site.extras[kind]} if is_wanted else {}
 
     wishes = dict.fromkeys(["replicates", "redraws_future"], observed == "draw")
-    request = Request.of(local, data_plates, data_sites, from_prior, **wishes)
+    request = Request.of(local, data_plates, data_sites, from_prior, eval_mode=eval_mode, **wishes)
     with Restoring(), Seeded(seed):
         function = returning if _RETURNED in wanted else model
         stream = prediction_stream(function, guide, data, num_samples, request, past, convert)
         stream.feed(values := Values(stream, pick))
         found = values.result(per_row)
+    stream.check_modes()
     draws = {}
     for (name, _), tensor in found.items():
         padding = stream.program.nesting - values.sites[name].batch_dims

@@ -1,4 +1,4 @@
-"""Readies a guide that has never been called, and a network's batch norms, for a score."""
+"""Readies a guide that has never been called, and the modes of its networks, for a score."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -53,19 +53,26 @@ def _untrained(call: Call, hidden: frozenset[str]) -> list[str]:
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def training_norms(roots: Any) -> list[nn.Module]:
-    """The batch norms that have running statistics, and would use those of the batch."""
-    found = (item for item in Reachable([roots]).objects if isinstance(item, _BATCH_NORMS))
-    return [norm for norm in found if norm.training and norm.track_running_stats]
+def in_training(roots: Any) -> list[nn.Module]:
+    """The modules within reach that are in training mode."""
+    found = Reachable([roots]).objects
+    return [item for item in found if isinstance(item, nn.Module) and item.training]
+
+
+def mixes_rows(module: nn.Module) -> bool:
+    """Whether it has running statistics, and in training mode uses those of the batch."""
+    return isinstance(module, _BATCH_NORMS) and module.track_running_stats
 
 
 @contextmanager
-def in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
-    """For modules that are in training mode."""
+def in_eval_mode(modules: list[nn.Module], request: Request) -> Iterator[None]:
+    """Switches those of the ``modules`` that the request asks for."""
+    wanted = modules if request.eval_mode else filter(mixes_rows, modules * request.evaluates_norms)
+    chosen = [module for module in wanted if module.training]
     try:
-        for module in modules:
-            module.eval()
+        for module in chosen:
+            module.training = False  # train() would also wake the parts that the user has frozen
         yield
     finally:
-        for module in modules:
-            module.train()
+        for module in chosen:
+            module.training = True

@@ -83,6 +83,7 @@ def _record(call: Call, request: Request, plan: Plan, given: Given | None) -> Re
 def _outcomes(sites: list[Site], recorder: Recorder) -> Names:
     """The sites that nothing reads and the guide lacks are the data that are to be predicted."""
     read = {name for s in sites for name in recorder.latents_in(s.log_prob) if name != s.name}
+    read |= recorder.steering
     guided = {site.name for site in sites if site.in_guide}
     return frozenset(site.name for site in sites if site.kind is Kind.LATENT) - read - guided
 

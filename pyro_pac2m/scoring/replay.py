@@ -92,8 +92,9 @@ class Replay(Tracer):
 
     def finish(self, site: Site, message: Any, lift: Lift) -> None:
         plan, request, is_whole, mask = self.plan, self.request, True, site.present
+        site.has_past = message["past"] is not None
         is_given = site.kind in (Kind.OBSERVED, Kind.FACTOR)
-        if is_given and message["past"] is not None and message["past"]["is_observed"]:
+        if is_given and site.has_past and message["past"]["is_observed"]:
             past = read_site(message["past"], False, lift)
             if self.recorder is not None:
                 splicing.check_extends(site, past)

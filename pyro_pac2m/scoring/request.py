@@ -1,6 +1,7 @@
 """What the user wants scored or predicted."""
 
 import enum
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from pyro_pac2m.arguments import checked_names
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.origin import batches_for
+from pyro_pac2m.data.rows import joined
 from pyro_pac2m.structure.roles import Selection
 from pyro_pac2m.structure.sites import Lift, Site
 
@@ -50,6 +52,8 @@ class Request:
     redraws_future: bool = False
     #: Whether batch norm uses its running statistics, whatever its mode.
     evaluates_norms: bool = False
+    #: Whether every module runs as under ``eval()``, and so without dropout.
+    eval_mode: bool = False
     keep: Keep | None = None
     #: Whether the sites' tensors must have gradients.
     differentiates: bool = False
@@ -75,9 +79,10 @@ class Request:
         """The request for data that extend ``past``, if that is given."""
         if past is None:
             return self
-        single = batches_for(guide, past, convert, "past").single
+        batches = batches_for(guide, past, convert, "past")
+        single = batches.single or joined(batches, math.inf)
         if single is None:
-            raise TypeError("past must be one call's arguments, a tuple or a dict, not batches.")
+            raise TypeError("The batches of past differ in more than their rows. Pass one tuple.")
         return replace(self, past=single)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import pyro.distributions as dist
+import torch
 from pyro.poutine.messenger import Messenger
 
 from pyro_pac2m.isolation.random_state import PrivateStream, TorchState
@@ -19,7 +20,10 @@ class SharedDraws(Messenger):
 
     def __init__(self, predicts: bool, is_one_call: bool) -> None:
         super().__init__()
-        self._states: dict[tuple[Any, ...], Any] = {}
+        #: Where each device's state lies in one buffer. As small tensors between a chunk's large
+        #: ones, the states would fragment the heap: a million rows then took 3 GB.
+        self._states: dict[tuple[Any, ...], dict[torch.device, slice]] = {}
+        self._buffer = bytearray()
         self._stream: PrivateStream | None = None
         self._predicts, self._is_needed = predicts, predicts or not is_one_call
 
@@ -51,11 +55,18 @@ class SharedDraws(Messenger):
         particle = f" {particles}" if isinstance(particles, int) and particles else ""
         key = self._seed, particle, self._in_guide, name
         if self._batch and is_shared and key in self._states:
-            self._stream.reseed(self._states[key])
+            stored = {device: self._buffer[at] for device, at in self._states[key].items()}
+            self._stream.reseed(
+                {d: torch.frombuffer(b, dtype=torch.uint8) for d, b in stored.items()}
+            )
             return
         if self._batch or particle or (self._predicts and name and not self._in_guide):
             text = f"{self._seed} {name} {'' if is_shared else self._batch}{particle}"
             text += " in the guide" * self._in_guide
             self._stream.reseed(int(hashlib.sha256(text.encode()).hexdigest()[:15], 16))
         if is_shared and not particle:
-            self._states[key] = TorchState().states
+            self._states[key] = {}
+            for device, state in TorchState().states.items():
+                start = len(self._buffer)
+                self._buffer += state.numpy().tobytes()
+                self._states[key][device] = slice(start, len(self._buffer))

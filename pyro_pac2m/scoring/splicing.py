@@ -98,6 +98,8 @@ class StandIns(Messenger):
             return
         past = self._past[name]["value"] if name in self._past else None
         if past is not None and _is_joint_over_time(fn, past, given):
+            if given.isnan().any():
+                raise ValueError(cannot_forecast(name))
             return
         is_stand_in = torch.ones_like(given, dtype=torch.bool)
         if not self._replaces_all:
@@ -111,6 +113,14 @@ class StandIns(Messenger):
         except NotImplementedError:
             return
         msg.update(value=torch.where(is_stand_in, drawn.to(given), given), stand_ins=is_stand_in)
+
+
+def cannot_forecast(name: str) -> str:
+    """Why an observed site has no future values."""
+    return (
+        f"The future of '{name}' cannot be drawn, as when its likelihood is one joint distribution "
+        "over time. evaluate can score it. To forecast, give the model a latent for each step."
+    )
 
 
 def _is_joint_over_time(fn: Any, past: Tensor, new: Tensor) -> bool:

@@ -20,7 +20,7 @@ from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.plan import Plan, scored_layout
 from pyro_pac2m.scoring.planning import make_plan
-from pyro_pac2m.scoring.preparing import in_eval_mode, set_up, training_norms
+from pyro_pac2m.scoring.preparing import in_eval_mode, in_training, mixes_rows, set_up
 from pyro_pac2m.scoring.recording import record
 from pyro_pac2m.scoring.replay import Given, Replay
 from pyro_pac2m.scoring.request import Request, Rows
@@ -61,7 +61,8 @@ def planned(call: Call, request: Request, given: Given | None = None) -> tuple[P
     """The plan of a call, and the program that follows it. Raises if no score would be fair."""
     if request.past is not None and given is None:
         check_past(Call(call.model, call.guide, *request.past), request)
-    with in_eval_mode(training_norms(call[:2]) if request.evaluates_norms else []):
+    switches = request.eval_mode or request.evaluates_norms
+    with in_eval_mode(in_training(call[:2]) if switches else [], request):
         seen = record(call, request, given)
     plan = make_plan(seen, request)
     return plan, replace(seen.program, tracer=Replay(plan, request, given), lists_operations=True)
@@ -114,7 +115,7 @@ class Stream:
         self._planned: dict[Any, tuple[Plan, Program]] = {}
         self._runners: dict[Plan, Runner] = {}
         self._warned: set[str] = set()
-        self._norms = training_norms((model, guide)) if request.evaluates_norms else []
+        self._modules = in_training((model, guide))
         with advising(model, self.batches):
             set_up(Call(model, guide, *(request.past or batch)), request)
             #: The first batch's.
@@ -145,6 +146,15 @@ class Stream:
             for reducer in reducers:
                 reducer.end_batch()
 
+    def check_modes(self) -> None:
+        """Warn if a row's result would depend on its batch."""
+        if not self.request.eval_mode and any(map(mixes_rows, self._modules)):
+            warn(
+                "A batch norm is in training mode, so each point's result depends on the others in "
+                "its batch. To use the running statistics, call .eval() on its network first, or "
+                "pass eval_mode=True."
+            )
+
     def calls(self) -> Iterator[Call]:
         """One for each batch."""
         return (Call(*self.pair, *batch) for batch in self.batches)
@@ -170,8 +180,8 @@ class Stream:
             tracer = Replay(plan, request, self._given, draws=self._draws)
             self._runners[plan] = Runner(replace(program, tracer=tracer), settings)
         for start, seed in zip(range(0, self.num_samples, size), self._seeds, strict=True):
-            grad = torch.set_grad_enabled
-            with sandbox(call, seed), grad(plan.needs_autograd), in_eval_mode(self._norms):
+            modes = in_eval_mode(self._modules, request)
+            with sandbox(call, seed), torch.set_grad_enabled(plan.needs_autograd), modes:
                 self._draws.begin(seed, number)
                 sites = self._runners[plan].run(call, range(start, start + size)).sites
                 points = None

@@ -39,6 +39,7 @@ def to_arviz(
     data_sites: Iterable[str] | None = None,
     convert: bool = True,
     per_row: bool = False,
+    eval_mode: bool = False,
 ) -> Any:
     """An ``xarray.DataTree`` with one chain and the plates as named dims.
 
@@ -57,7 +58,7 @@ def to_arviz(
         raise ImportError(
             "to_arviz needs xarray, the `arviz` extra of pyro-pac2m: pip install xarray"
         ) from error
-    request = Request.of("prior", data_plates, data_sites, from_prior)
+    request = Request.of("prior", data_plates, data_sites, from_prior, eval_mode=eval_mode)
     with Restoring(), Seeded(seed):
         stream = prediction_stream(model, guide, data, num_samples, request, past, convert)
         plan = stream.plan
@@ -65,6 +66,7 @@ def to_arviz(
         if plan.enumerated and plan.data - plan.outcomes:
             _sum_out(stream, values)
         found = values.result(per_row)
+    stream.check_modes()
     is_unknown = not (recall(guide) or {}).get("hashes") and stream.request.rows is Rows.UNKNOWN
     if is_unknown and from_prior is None and (local := plan.from_prior - plan.enumerated):
         warn(

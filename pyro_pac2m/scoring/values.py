@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m.data.origin import are_the_same, as_training_call, batches_for, recall
+from pyro_pac2m.data.rows import joined, longest
 from pyro_pac2m.messages import listed, warn
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request, Rows
@@ -34,9 +35,10 @@ def prediction_stream(
     request = replace(request, predicts=True).with_past(past, guide, convert)
     training = replace(request, rows=Rows.TRAINING, past=None)
     if request.past is not None:
-        if batches.single and are_the_same(batches.single, request.past):
+        whole = batches.single or joined(batches, longest(request.past))
+        if whole and are_the_same(whole, request.past):
             check_past(Call(model, guide, *request.past), request)
-            request = training
+            request, batches = training, batches.like(whole)
         return Stream(model, guide, batches, num_samples, request)
     if whole := as_training_call(batches, origin):
         return Stream(model, guide, batches.like(whole), num_samples, training)

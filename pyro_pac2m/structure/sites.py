@@ -60,6 +60,8 @@ class Site:
     #: The shape of one run's value.
     shape: tuple[int, ...] = ()
     is_point_mass: bool = False
+    #: In a forecast: whether the run on the past had this site too.
+    has_past: bool = False
     #: Whether a reparameteriser or ``obs_mask`` made it, for the next site that is no part.
     is_part: bool = False
     #: Pyro's score parts, for a guide site that is not fully reparameterised.

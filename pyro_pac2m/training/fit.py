@@ -41,6 +41,7 @@ def fit(
     patience: int | None = None,
     callback: Callable[[int, float], Any] | None = None,
     convert: bool = True,
+    eval_mode: bool = False,
 ) -> Fit:
     """Train ``guide`` in the current parameter store, as a loop over ``SVI.step`` would.
 
@@ -76,6 +77,8 @@ def fit(
         and in any case end with the parameters of the best one.
     :param callback: Called after each step with its number and its loss. True stops the fit.
     :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
+    :param eval_mode: Score ``validation`` without dropout. Batch norm uses its running statistics
+        there in any case.
     :raises FloatingPointError: If the loss is NaN or a gradient is not finite. The parameters keep
         their last values.
     """
@@ -85,13 +88,17 @@ def fit(
     batches, validator = Batches(data, "data", convert), None
     if patience is not None and validation is None:
         raise ValueError("patience needs validation data, since the loss is no guide to stopping.")
+    if eval_mode and validation is None:
+        raise ValueError("eval_mode is for the validation score, so it needs validation data.")
     if not (callback is None or callable(callback)):
         raise TypeError(f"callback must be a function of the step and its loss, not {callback!r}.")
     if validation is not None:
         validator = Validation(
             validation,
             batches,
-            Request("either", selection, replicates=False, evaluates_norms=True),
+            Request(
+                "either", selection, replicates=False, evaluates_norms=True, eval_mode=eval_mode
+            ),
             None if patience is None else checked_count("patience", patience),
         )
     take_back(guide)

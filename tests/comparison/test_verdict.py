@@ -102,7 +102,8 @@ def test_a_wrong_level_is_given_in_percent_with_the_best_sound_row():
     assert result.best == "low" and result.table.loc["low", "bias"] == pytest.approx(-0.02)
     assert result.verdict.endswith(
         "low predicts a total of 'y' that is 20% too low, where that of ELBO is 1.0% too high. "
-        "The best row with a sound level is sound. For any row, predict_totals corrects the level."
+        "The best row with no sign of a wrong level is sound. For any row, predict_totals corrects "
+        "the level."
     )
 
 

@@ -258,3 +258,18 @@ def test_labels_move_with_columns_that_are_put_back_in_order():
     table = result.summary((other, y), labels={"weight": other.columns})
     assert list(table.index) == ["weight[one]", "weight[age]"]
     np.testing.assert_allclose(table["estimate"], least_squares(x, y)[0], atol=1e-4)
+    found = result.diagnose((other, y), labels={"weight": other.columns}).table
+    assert found.equals(result.diagnose((frame, y), labels={"weight": frame.columns}).table)
+
+
+def test_groups_may_be_named_and_a_part_of_the_training_rows_is_noticed():
+    (x, y), school = line(), np.arange(200) % 20
+
+    def model(x, y, school):
+        regression(x, y)
+
+    data, guide = {"x": x, "y": y, "school": school}, AutoNormal(model)
+    result = fit(model, guide, data, loss=ELBO, num_steps="auto")
+    assert result.summary(data, groups="school").equals(result.summary(data, groups=school))
+    with pytest.warns(PAC2Warning, match="data has 190 rows, but the guide's last fit had 200"):
+        result.summary({name: column[:190] for name, column in data.items()})

@@ -6,12 +6,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import polars
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
-from pyro.infer.autoguide import AutoDelta, AutoDiagonalNormal, AutoGuideList, AutoNormal
+from pyro.infer.autoguide import (
+    AutoDelta,
+    AutoDiagonalNormal,
+    AutoGuideList,
+    AutoNormal,
+    AutoNormalMessenger,
+)
 from pyro.infer.reparam import LocScaleReparam, SplitReparam
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
@@ -182,6 +189,10 @@ def test_from_prior_draws_a_split_latent_whole():
     assert found["w"].std() == pytest.approx(2, rel=0.05) and "w_split_0" not in found
 
 
+def as_polars(tensor):
+    return polars.DataFrame(tensor.numpy())
+
+
 def noisy(x, y=None):
     with pyro.plate("rows", len(x)):
         z = pyro.sample("z", dist.Normal(0.0, 3.0))
@@ -189,7 +200,7 @@ def noisy(x, y=None):
 
 
 @pytest.mark.parametrize(
-    "form", [torch.clone, torch.Tensor.numpy, pd.DataFrame, torch.Tensor.tolist]
+    "form", [torch.clone, torch.Tensor.numpy, pd.DataFrame, torch.Tensor.tolist, as_polars]
 )
 def test_the_training_data_are_known_by_all_their_values(form):
     x, y = torch.ones(5000, 2), data(5000)
@@ -212,7 +223,7 @@ def listed(model):
     return guide
 
 
-@pytest.mark.parametrize("kind", [AutoNormal, AutoDiagonalNormal, listed])
+@pytest.mark.parametrize("kind", [AutoNormal, AutoDiagonalNormal, AutoNormalMessenger, listed])
 def test_a_guide_whose_store_was_reloaded_predicts_as_before(kind):
     guide, options = kind(line), {"num_samples": 5, "seed": 0}
     fit(line, guide, (data(), data()), num_steps=3)
@@ -223,3 +234,33 @@ def test_a_guide_whose_store_was_reloaded_predicts_as_before(kind):
     names = set(pyro.get_param_store())
     torch.testing.assert_close(predict(line, kind(line), (data(2),), **options), before)
     assert set(pyro.get_param_store()) == names
+
+
+def test_noise_from_numpy_is_new_in_every_draw():
+    def model(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(torch.tensor(np.random.randn(len(x))), 0.01))
+
+    y = predict(model, lambda x: None, (data(),), num_samples=200)["y"]
+    assert y.std(0).mean() == pytest.approx(1, abs=0.1)
+
+
+def test_groups_are_not_taken_for_rows_where_they_are_as_many():
+    def model(group, feature):
+        with pyro.plate("groups", len(feature)):
+            effect = pyro.sample("effect", dist.Normal(feature, 1.0))
+        with pyro.plate("rows", len(group)):
+            pyro.sample("y", dist.Normal(effect[group], 1.0))
+
+    batch = torch.arange(4), data(4)
+    guide = at(poutine.block(model, hide=["y"]), 3.0, *batch)
+    with pytest.warns(PAC2Warning, match="same units"):
+        found = predict(model, guide, [batch] * 2, num_samples=5, per_row=True)
+    assert found["effect"].shape == (5, 4) and found["y"].shape == (5, 8)
+
+
+def test_batches_may_be_declared_the_training_data():
+    x, y = torch.ones(8), data(8)
+    loader = DataLoader(TensorDataset(x, y), 3, shuffle=True)
+    z = predict(noisy, at(noisy, 7.0, x, y), loader, past=loader, num_samples=2)["z"]
+    assert torch.equal(z, torch.full((2, 8), 7.0))

@@ -9,7 +9,7 @@ from pyro.contrib.forecast import ForecastingModel
 from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 from pyro.infer.reparam import HaarReparam, LocScaleReparam
 
-from pyro_pac2m import PAC2Bayes, compare, evaluate, fit, log_likelihood, predict
+from pyro_pac2m import PAC2Bayes, PAC2Warning, compare, evaluate, fit, log_likelihood, predict
 from zoo import ZOO, data, location, location_guide, standard
 
 STEP, NOISE, PAST, ALL = 0.5, 0.7, 8, 11
@@ -325,3 +325,22 @@ def test_a_series_without_its_values_is_not_restarted():
         trained.predict((time[PAST:],))
     draws = trained.predict((time,), past=(time[:PAST], series()[:PAST]), num_samples=3)
     assert draws["y"].shape == (3, ALL)
+
+
+def test_a_forecast_that_would_forget_its_past_is_refused():
+    def chain(y):
+        state = torch.zeros(())
+        for t in pyro.markov(range(len(y))):
+            fn = dist.Bernoulli(0.01 + 0.98 * state)
+            state = pyro.sample(f"s{t}", fn, infer={"enumerate": "parallel"})
+            pyro.sample(f"y{t}", dist.Normal(10 * state, 1.0), obs=y[t])
+
+    def joint(y):
+        pyro.sample("y", dist.MultivariateNormal(torch.zeros(len(y)), torch.eye(len(y))), obs=y)
+
+    y = torch.tensor([10.0, 10.0, torch.nan])
+    for model, message in [(chain, "'s0', which the model enumerates"), (joint, "one joint")]:
+        with pytest.raises(ValueError, match=message):
+            predict(model, lambda y: None, (y,), past=(y[:2],))
+    with pytest.warns(PAC2Warning, match="future of 'y' cannot be drawn"):
+        predict(joint, lambda y: None, (y.nan_to_num(),), past=(y[:2],))
