@@ -63,7 +63,7 @@ def main(num_steps=1000, lr=0.05):
         "even noise": lambda: (even_noise, AutoNormal(even_noise)),
         "uneven noise": lambda: (uneven_noise, AutoNormal(uneven_noise)),
     }
-    losses = {"Trace_ELBO": PAC2Bayes(variance_weight=0), "blend": PACmBayes(elbo_weight=0.1)}
+    losses = {"Trace_ELBO": PAC2Bayes(variance_weight=0), "mean term": PACmBayes(mean_weight=0.4)}
     folds = [(range(end), range(end, end + 50)) for end in range(known - 150, known, 50)]
     result = compare(models, train, folds=folds, losses=losses, **training)
     print(result)

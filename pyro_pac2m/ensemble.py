@@ -33,6 +33,16 @@ class AutoEnsemble(AutoGuide):
     The members' values for site ``w`` are the parameter ``AutoEnsemble.members.w``, of shape
     ``(num_members, *w.shape)``.
 
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> def model(y):
+    ...     mean = pyro.sample("mean", Normal(0.0, 1.0))
+    ...     with pyro.plate("rows", len(y)):
+    ...         pyro.sample("y", Normal(mean, 1.0), obs=y)
+    >>> _ = AutoEnsemble(model, num_members=3)(torch.randn(10))
+    >>> pyro.param("AutoEnsemble.members.mean").shape
+    torch.Size([3])
+
     :param num_members: The number of point masses.
     :param init_loc_fn: Called once for each member and site. Members that it starts at the same
         value are moved a little apart: real values by a tenth of their size, and by 0.1 at most.

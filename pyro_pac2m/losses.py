@@ -39,9 +39,15 @@ class PointwiseLoss(Stored, ELBO):
 
         \text{loss} = -\sum_i w_i f(l_{\cdot i}) + \mathrm{KL}(q \,\|\, p).
 
-    This one is the ELBO::
+    This one is the ELBO, here of a model with no latents:
 
-        PointwiseLoss(bound=lambda log_lik: log_lik.mean(0))
+    >>> import pyro, torch
+    >>> def model(y):
+    ...     with pyro.plate("rows", len(y)):
+    ...         pyro.sample("y", pyro.distributions.Exponential(1.0), obs=y)
+    >>> loss = PointwiseLoss(bound=lambda log_lik: log_lik.mean(0))
+    >>> loss.loss(model, lambda y: None, torch.tensor([1.0, 2.0]))
+    3.0
 
     Every keyword argument is also an attribute, which can be changed between steps. The positional
     arguments that are not listed here are those of :class:`pyro.infer.ELBO`.
@@ -241,9 +247,20 @@ class PAC2Bayes(PointwiseLoss):
         + h_i \operatorname{var}_k e^{l_{ki} - M_i}\right] + \mathrm{KL}(q \,\|\, p).
 
     :math:`M` and :math:`h` carry no gradient, so the loss can rise while predictions improve.
-    Watch ``terms.log_predictive`` instead. ::
+    Watch ``terms.log_predictive`` instead.
 
-        svi = SVI(model, guide, Adam({"lr": 0.01}), loss=PAC2Bayes())
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x, loss = torch.linspace(0, 1, 50), PAC2Bayes()
+    >>> svi = pyro.infer.SVI(model, AutoNormal(model), pyro.optim.Adam({"lr": 0.01}), loss)
+    >>> _ = svi.step(x, 2 * x)
+    >>> loss.terms.log_predictive < 0
+    True
 
     Masegosa (2020), *Learning under Model Misspecification*, arXiv:1912.08335.
 
@@ -340,8 +357,18 @@ class PACmBayes(PointwiseLoss):
     the particles. :math:`\bar v` carries no gradient. With this term the loss is no PAC-Bayes
     bound.
 
-    >>> PACmBayes(mean_weight=0.4).mean_weight
-    0.4
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x, loss = torch.linspace(0, 1, 50), PACmBayes(mean_weight=0.4)
+    >>> svi = pyro.infer.SVI(model, AutoNormal(model), pyro.optim.Adam({"lr": 0.01}), loss)
+    >>> _ = svi.step(x, 2 * x)
+    >>> loss.terms.log_predictive < 0
+    True
 
     It takes the arguments of :class:`PointwiseLoss`, without ``bound``, and these:
 

@@ -17,7 +17,12 @@ _RELAYS = ("pyro_pac2m.", "torch.overrides", "torch._tensor", "torch.utils._devi
 
 
 class PAC2Warning(UserWarning):
-    """The result is right, but probably not what you wanted. The message says what to change."""
+    """The result is right, but probably not what you wanted. The message says what to change.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", PAC2Warning)  # such warnings now raise
+    """
 
 
 class NotCompilable(Exception):

@@ -14,6 +14,10 @@ EXAMPLES = [
 ]
 
 
+def test_every_public_name_has_an_example():
+    assert {example.name for example in EXAMPLES} >= set(pyro_pac2m.__all__)
+
+
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 def test_an_example_gives_what_it_shows(example, float32):
     assert doctest.DocTestRunner().run(example, clear_globs=False).failed == 0

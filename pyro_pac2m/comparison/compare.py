@@ -51,6 +51,20 @@ def compare(
     Each run has a parameter store of its own. Yours, and your random state, stay as they were.
     After Ctrl-C, the exception's ``.comparison`` holds the runs that had finished.
 
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x = torch.linspace(1, 2, 200)
+    >>> y = x * (1 + 3 * torch.randn(200))  # the slope varies from row to row
+    >>> train, test = (x[::2], y[::2]), (x[1::2], y[1::2])
+    >>> result = compare(lambda: (model, AutoNormal(model)), train, test, num_steps="auto")
+    >>> result.winners
+    ['PACmBayes', 'PAC2Bayes']
+
     :param make: Returns a fresh ``(model, guide)`` each time. A dict of such functions gives a row
         for each with each loss, named as in ``"Poisson with PAC2Bayes"``.
     :param train: The model's arguments, as for :func:`fit`, like ``test``.

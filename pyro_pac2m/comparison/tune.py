@@ -39,6 +39,20 @@ def tune(
     mean. The fit's ``choice`` names it, and its ``comparison`` holds the evidence. Like those of
     :func:`compare`, the fit has a parameter store of its own.
 
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x = torch.linspace(1, 2, 200)
+    >>> y = x * (1 + 3 * torch.randn(200))  # the slope varies from row to row
+    >>> losses = {"ELBO": PAC2Bayes(variance_weight=0), "mean term": PACmBayes(mean_weight=0.4)}
+    >>> make = lambda: (model, AutoNormal(model))
+    >>> tune(make, (x, y), folds=2, losses=losses, num_steps="auto").choice
+    'mean term'
+
     :param losses: By name. By default six, which with three folds make 19 fits: first
         ``PACmBayes(mean_weight=0.4)``; then it with robustness, and with a larger ``mean_weight``;
         plain ``PACmBayes`` with two smaller values of ``kl_weight``; and the ELBO.

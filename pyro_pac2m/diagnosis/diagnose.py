@@ -51,6 +51,21 @@ def diagnose(
 
     An ordinary Trace_ELBO fit will do. The guide and its parameters stay as they are.
 
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x = torch.linspace(1, 2, 200)
+    >>> y = x * (1 + 3 * torch.randn(200))  # the slope varies from row to row
+    >>> from pyro_pac2m import fit
+    >>> guide = AutoNormal(model)
+    >>> _ = fit(model, guide, (x, y), loss=pyro.infer.Trace_ELBO(), num_steps="auto")
+    >>> diagnose(model, guide, (x, y)).suspects
+    ['slope']
+
     :param data: The training data.
     :param num_samples: The draws for the worst points and the calibration.
     :param converged: Whether the training had converged, if you know. The verdict also says if

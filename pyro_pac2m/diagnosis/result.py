@@ -58,7 +58,7 @@ class Diagnosis(Stored):
         return f"{table}<p>{html.escape(self.verdict)}</p>"
 
 
-_ROBUST = "PACmBayes(elbo_weight=0.1, robustness=0.03)"
+_ROBUST = "PAC2Bayes(robustness=0.03)"
 _TIME = (
     "The test does not look for correlation between rows, so if they are in time order, check the "
     "residuals for that first."

@@ -129,6 +129,18 @@ def log_likelihood(
 
     Every point is scored once: subsampling and scales are ignored, and masked points dropped.
 
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x, guide = torch.linspace(0, 1, 50), AutoNormal(model)
+    >>> _ = guide(x, 2 * x)  # in place of training
+    >>> log_likelihood(model, guide, (x, 2 * x), num_samples=100).shape
+    torch.Size([100, 50])
+
     :param data: The model's arguments: a tuple, a dict, or an iterable of either.
     :param num_samples: For an ensemble, this is rounded up to a multiple of its size.
     :param local: Local latents come from their ``"prior"``, or from an amortised ``"guide"``, in
@@ -170,6 +182,19 @@ def evaluate(
     eval_mode: bool = False,
 ) -> Evaluation:
     """Score a trained guide on held-out data, without ever holding all draws in memory.
+
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x, guide = torch.linspace(0, 1, 50), AutoNormal(model)
+    >>> _ = guide(x, 2 * x)  # in place of training
+    >>> scores = evaluate(model, guide, (x, 2 * x))
+    >>> len(scores.pointwise), scores.mlpd < 0
+    (50, True)
 
     The arguments are those of :func:`log_likelihood`. A :class:`PAC2Warning` says when more draws
     would change the answer.

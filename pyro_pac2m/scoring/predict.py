@@ -47,6 +47,18 @@ def predict(
     of these draws over rows are far too wide**, and with ``per_row=True`` they are too narrow.
     For a total, call :func:`predict_totals`.
 
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x, guide = torch.linspace(0, 1, 50), AutoNormal(model)
+    >>> _ = guide(x, 2 * x)  # in place of training
+    >>> predict(model, guide, (x[:5],), num_samples=100)["y"].shape
+    torch.Size([100, 5])
+
     :param return_sites: By default all. ``"_RETURN"`` is the tensor that the model returns.
     :param observed: For a site that is given its values, ``"draw"`` new ones, or ``"keep"`` them.
     :param per_row: Give each row a draw of the parameters of its own, as replicated data sets need

@@ -50,6 +50,18 @@ def to_arviz(
     PSIS-LOO does not apply to these draws: it assumes a Bayesian posterior, which a guide fitted
     to predict is not. Score held-out data instead.
 
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x, guide = torch.linspace(0, 1, 50), AutoNormal(model)
+    >>> _ = guide(x, 2 * x)  # in place of training
+    >>> to_arviz(model, guide, (x, 2 * x), num_samples=100)["posterior_predictive"]["y"].dims
+    ('chain', 'draw', 'rows')
+
     The arguments are those of :func:`predict`.
     """
     try:

@@ -1,0 +1,1 @@
+"""Run each from the top of the repository, as in `python -m benchmarks.accuracy.panel`."""

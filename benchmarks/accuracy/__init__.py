@@ -1,0 +1,1 @@
+"""How well each loss and guide predicts."""

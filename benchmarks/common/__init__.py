@@ -1,0 +1,1 @@
+"""Data, models, timing and result files that several benchmarks share."""

@@ -1,0 +1,1 @@
+"""Neural networks: their scores, their steps, and the peers."""

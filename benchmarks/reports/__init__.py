@@ -1,0 +1,1 @@
+"""Whether intervals, verdicts and diagnoses hold."""

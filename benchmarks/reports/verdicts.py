@@ -1,0 +1,67 @@
+"""How often compare claims a gain, or names a wrong level, for a Poisson regression."""
+
+import argparse
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.infer.autoguide import AutoNormal
+
+from benchmarks.common.records import resume
+from pyro_pac2m import PAC2Bayes, PACmBayes, compare
+
+FEATURES = 3
+#: By kind of counts: the rows that train, as many as test, and the log of the typical rate.
+KINDS = {"well specified": (300, 1.2), "overdispersed": (300, 1.2), "rare": (5000, -2.5)}
+
+
+def model(x, y):
+    weight = pyro.sample("weight", dist.Normal(0.0, 1.0).expand([FEATURES]).to_event(1))
+    bias = pyro.sample("bias", dist.Normal(0.0, 3.0))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Poisson((x @ weight + bias).exp()), obs=y)
+
+
+def run(counts, seed):
+    torch.manual_seed(seed)
+    (rows, level), losses = KINDS[counts], None
+    x = torch.randn(2 * rows, FEATURES)
+    rate = mean = (x @ (0.3 * torch.randn(FEATURES)) + level).exp()
+    if counts == "rare":  # which robustness takes for outliers
+        losses = {"Trace_ELBO": PAC2Bayes(4, variance_weight=0)}
+        losses["robust"] = PACmBayes(4, elbo_weight=0.1, robustness=0.1)
+    if counts == "overdispersed":
+        rate = rate * dist.Gamma(2.0, 2.0).sample([2 * rows])
+    train, test = zip(x.split(rows), torch.poisson(rate).split(rows), strict=True)
+    result = compare(
+        lambda: (model, AutoNormal(model)),
+        train,
+        test,
+        losses=losses,
+        num_steps=400,
+        lr=0.1,
+        final_lr=0.002,
+        seeds=[seed],
+        progress=False,
+    )
+    # How far each row's predicted total is from the total of the true means.
+    off = ((result.table["bias"] + float(test[1].mean())) / float(mean[rows:].mean()) - 1).abs()
+    off = off.drop(result.reference)
+    named = off.index.map(lambda name: result.level(name) is not None).to_numpy(bool)
+    found = {"claims_gain": bool(result.winners), "converged": "converged" not in result.verdict}
+    for kind, is_so in {"sound": off < 0.05, "off": off > 0.15}.items():
+        found |= {kind: is_so.sum(), f"{kind}_named": (is_so & named).sum()}
+    return [found]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sets", type=int, default=40)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    jobs = [{"counts": counts, "seed": seed} for seed in range(args.sets) for counts in KINDS]
+    print(resume("verdicts", jobs, run).drop(columns="seed").groupby("counts").sum())
+
+
+if __name__ == "__main__":
+    main()

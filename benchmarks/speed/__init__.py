@@ -1,0 +1,1 @@
+"""Time, memory, and the reach of the fast engines."""

@@ -1,0 +1,182 @@
+"""The manual's tables and picture for the panel, and its tables for choosing a loss."""
+
+import matplotlib.pyplot as plt
+import pandas as pd
+
+from benchmarks.common.panel_data import SETS
+from benchmarks.common.records import read
+
+ELBO = "Trace_ELBO"
+LOSSES = ["tempered ELBO", "PAC2Bayes", "blend", "mean term", "PACmBayes"]
+#: Those that were rows of one comparison, and so have a verdict.
+JUDGED = ["tempered ELBO", "PAC2Bayes", "blend", "robust blend", "PACmBayes"]
+PANEL = [name for name, (_, _, is_in_panel) in SETS.items() if is_in_panel]
+CONTROLS = ["randhie", "penguins", "anes96"]
+
+
+def by_fit(column, names=PANEL):
+    """One row for each set and split, and one column for each loss."""
+    fits = pd.concat([read("panel"), read("panel_rows")])
+    return fits.pivot(index=["name", "split"], columns="loss", values=column).loc[names]
+
+
+def gains(names=PANEL):
+    scores = by_fit("mlpd", names)
+    return scores.sub(scores[ELBO], axis=0)
+
+
+def ratios(column, names=PANEL):
+    """Without the sets that lack the column, as class labels lack a CRPS."""
+    errors = by_fit(column, names).dropna(subset=ELBO)
+    return errors.div(errors[ELBO], axis=0)
+
+
+def times(ratio):
+    return (
+        f"{ratio:.2f}×" if ratio < 100 else f"{ratio:.0e}×".replace("e+0", "e").replace("e+", "e")
+    )
+
+
+def count(is_true):
+    return f"{is_true.sum()} of {len(is_true)}"
+
+
+def panel(losses=LOSSES):
+    gain, rmse = gains(), ratios("rmse")
+    misses = (by_fit("total") - 1).abs().median().dropna().rename({"blend again": "blend"})
+    rows = {
+        "Median share of the gap to the repaired model closed": (
+            gain.div(gain["repaired"], axis=0).median().map("{:.0%}".format)
+        ),
+        "Mean gain over the ELBO": gain.mean().map("{:+.2f}".format),
+        "Gain on the worst set": gain.groupby("name").mean().min().map("{:+.3f}".format),
+        "Fits whose RMSE is above 1.1× the ELBO's": (rmse > 1.1).apply(count),
+        "Largest RMSE": rmse.max().map(times),
+        "Median CRPS": ratios("crps").median().map(times),
+        "Median miss of a Poisson set's training total": misses.map("{:.1%}".format),
+    }
+    return pd.DataFrame(rows).T[losses].rename_axis("").reset_index()
+
+
+def headline():
+    return panel(["PAC2Bayes", "mean term", "PACmBayes"]).iloc[[0, 1, 3]]
+
+
+def guides():
+    rows = {}
+    for family, repaired in {"normal": "Student t", "Poisson": "repaired"}.items():
+        names = [name for name in PANEL if SETS[name][0] == family]
+        gain, rmse = gains(names), ratios("rmse", names)
+        beyond = gain.sub(gain[repaired], axis=0).mean()
+        rows[f"{family} sets: mean gain over the repaired model"] = beyond.map("{:+.3f}".format)
+        rows[f"{family} sets: RMSE above 1.1× the ELBO's"] = (rmse > 1.1).apply(count)
+    return pd.DataFrame(rows).T[["blend", "mean term", "mixture"]].rename_axis("").reset_index()
+
+
+def bias():
+    """Each loss's predicted total against the ELBO's, and in brackets the same for the spread."""
+    fits = read("bias")
+    cases, losses = fits["case"].unique(), fits["loss"].unique()
+    fits = fits.set_index(["case", "seed", "loss"]).unstack()
+    total, spread = (
+        (fits[c].div(fits[c][ELBO], axis=0) - 1).groupby("case").mean() for c in ("total", "spread")
+    )
+    cells = total.map("{:+.1%}".format) + spread.map(lambda s: f"<br>({s:+.1%})" if s == s else "")
+    return cells.loc[cases, losses].drop(columns=ELBO).rename_axis("Data").reset_index()
+
+
+def modes():
+    scores = read("modes").pivot_table("mlpd", "data", "row", sort=False)
+    return scores.map("{:.2f}".format).rename_axis("Data").reset_index()
+
+
+def panel_sets():
+    names = list(SETS)
+    gain, rmse, crps = (
+        table.groupby("name").mean()
+        for table in (gains(names), ratios("rmse", names), ratios("crps", names))
+    )
+    table = pd.DataFrame({"Likelihood": {name: SETS[name][0] for name in names}})
+    table["ELBO"] = by_fit("mlpd", names)[ELBO].groupby("name").mean().map("{:.2f}".format)
+    for loss in [*LOSSES, "repaired"]:
+        errors = rmse[loss].dropna().map(times)
+        errors += (", " + crps[loss].dropna().map(times)).reindex(errors.index, fill_value="")
+        text = gain[loss].dropna().map("{:+.3f}".format)
+        table[loss] = text + ("<br>" + errors).dropna().reindex(text.index, fill_value="")
+    return table.rename_axis("Data").reset_index()
+
+
+def harm():
+    rmse = ratios("rmse")[JUDGED].stack()
+    named = by_fit("harms")[JUDGED].stack().loc[rmse.index].astype(bool)
+    wins = by_fit("wins", CONTROLS)[JUDGED].stack().astype(bool)
+    simulated = read("verdicts").query("counts != 'rare'")
+    claims = simulated.groupby("counts", sort=False)["claims_gain"].apply(count)
+    sums = read("verdicts").sum(numeric_only=True).astype(int)
+    rows = {
+        "Harm, where the RMSE is above 1.5× the ELBO's": count(named[rmse > 1.5]),
+        "Harm, where the RMSE is below 1.05× the ELBO's": count(named[rmse < 1.05]),
+        "A gain, on the panel's three controls": count(wins),
+        **{f"A gain, on simulated {kind} counts": text for kind, text in claims.items()},
+        "A wrong level, where the total is over 15% off": f"{sums.off_named} of {sums.off}",
+        "A wrong level, where it is under 5% off": f"{sums.sound_named} of {sums.sound}",
+    }
+    return pd.DataFrame(rows.items(), columns=["The verdict names", "How often"])
+
+
+def panel_tune():
+    tuned = read("panel_tune").set_index(["name", "split"]).loc[PANEL]
+    scores, errors = (by_fit(column).loc[tuned.index] for column in ("mlpd", "rmse"))
+    rows = []
+    for label, score, error in [
+        ("The mean term", scores["mean term"], errors["mean term"]),
+        ("`tune`", tuned["mlpd"], tuned["rmse"]),
+    ]:
+        gain, ratio = score - scores[ELBO], (error / errors[ELBO]).dropna()
+        rows.append((label, f"{gain.mean():+.3f}", f"{gain.min():+.3f}", count(ratio > 1.1)))
+    return pd.DataFrame(rows, columns=["", "Mean gain", "Worst gain", "RMSE above 1.1×"])
+
+
+def panel_diagnose():
+    found = read("panel_diagnose").set_index(["name", "split"])
+    found["gain"] = gains(list(SETS))["blend"]
+    rows = {
+        label: {
+            "Fits": str(len(part)),
+            "The blend's median gain": f"{part['gain'].median():+.3f}",
+            "It gains over 0.02": count(part["gain"] > 0.02),
+            "Rank correlation of the foretold and the held-out gain": (
+                f"{part['foretold'].rank().corr(part['gain'].rank()):.2f}"
+            ),
+        }
+        for label, part in {
+            "Flagged": found[found["flagged"]],
+            "Not flagged": found[~found["flagged"]],
+            "All": found,
+        }.items()
+    }
+    return pd.DataFrame(rows).rename_axis("").reset_index()
+
+
+def draw(path):
+    """Each fit's gain against the harm to its mean."""
+    rmse = ratios("rmse")
+    gain = gains().loc[rmse.index]
+    figure, panels = plt.subplots(
+        1, len(LOSSES), figsize=(12, 3.2), sharex=True, sharey=True, layout="constrained"
+    )
+    for axes, loss in zip(panels, LOSSES, strict=True):
+        axes.axhspan(1.1, 13, color="C3", alpha=0.08, lw=0)
+        axes.axvline(0, color="grey", lw=0.8)
+        axes.scatter(gain[loss], rmse[loss].clip(upper=10), s=14, alpha=0.7)
+        axes.set_xscale("symlog", linthresh=0.1)
+        axes.set_xticks([-0.1, 0, 0.1, 1], ["−0.1", "0", "0.1", "1"])
+        axes.set(title=loss, xlabel="gain in nats per point", yscale="log", ylim=(0.7, 13))
+    panels[0].set_yticks([1, 2, 5, 10], ["1×", "2×", "5×", "10× or more"])
+    panels[0].minorticks_off()
+    panels[0].set_ylabel("RMSE against the ELBO's")
+    figure.savefig(path, dpi=110)
+
+
+TABLES = (panel, headline, panel_sets, harm, panel_tune, panel_diagnose)
+TABLES += (guides, bias, modes)

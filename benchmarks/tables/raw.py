@@ -1,0 +1,59 @@
+"""The tables about raw data and the sign of convergence."""
+
+import pandas as pd
+
+from benchmarks.common.records import read
+from benchmarks.tables.panel import count
+
+
+def raw_data():
+    results, rows = read("raw_data"), []
+    results = results[~results["case"].str.startswith("Nile")]
+    for case, part in results.groupby("case", sort=False):
+        auto, default = (part[part["num_steps"] == steps] for steps in ("auto", "default"))
+        old, seconds = default["distance"].item(), default["seconds"].item()
+        cells = ["diverges", ""] if old == float("inf") else [f"{old:.1f}", f"{seconds:.1f}"]
+        rows.append([case, *cells, f"{auto['distance'].max():.2f}", f"{auto['seconds'].max():.1f}"])
+    names = ["Data", "Distance, 2,000 steps", "Seconds", 'Distance, `"auto"`', "Seconds"]
+    return pd.DataFrame(rows, columns=names)
+
+
+def local_level():
+    results = read("raw_data").query("case.str.startswith('Nile') and seed == 0")
+    truth = results[["true_first", "true_second"]].dropna().iloc[0]
+    rows = [["statsmodels", "", *truth.map("{:.0f}".format), ""]]
+    for row in results.sort_values("case", kind="stable").itertuples():
+        cells = f"{row.first:.0f}", f"{row.second:.0f}", f"{row.distance:.1f}"
+        rows.append([row.guide, row.case.removeprefix("Nile, "), *cells])
+    return pd.DataFrame(rows, columns=["Fit", "Latents", "Noise", "Step", "Distance"])
+
+
+def raw_panel():
+    results, rows = read("raw_panel"), []
+    scores = results.pivot(index="name", columns="columns", values="mlpd")
+    for columns in ("raw", "centred"):
+        gaps, part = (
+            scores[columns] - scores["standardised"],
+            results[results["columns"] == columns],
+        )
+        misses = ", ".join(f"{name} {gap:+.2f}" for name, gap in gaps[gaps.abs() > 0.02].items())
+        rows.append([columns, count(part["converged"]), count(gaps.abs() <= 0.02), misses])
+    return pd.DataFrame(rows, columns=["Columns", "Converged", "Within 0.02", "The others"])
+
+
+def raw_compare():
+    table = read("raw_compare").round(3).round({"seconds": 1})
+    names = {"name": "Data", "num_steps": "`num_steps`", "seconds": "Seconds", "steps": "Steps"}
+    return table.rename(columns=names)
+
+
+def convergence():
+    table, labels = read("convergence"), ["under 0.003", "0.003 to 0.03", "0.03 to 0.1", "over 0.1"]
+    bins = pd.cut(table["shortfall"], [-1, 0.003, 0.03, 0.1, float("inf")], labels=labels)
+    flagged = (~table["converged"]).groupby(bins, observed=True).agg(count)
+    return flagged.reset_index().set_axis(
+        ["True shortfall per point", "Called unconverged"], axis=1
+    )
+
+
+TABLES = (raw_data, local_level, raw_panel, raw_compare, convergence)

@@ -1,0 +1,1 @@
+"""Whether a fit finishes, and knows when it has not."""
