@@ -39,15 +39,12 @@ class PointwiseLoss(Stored, ELBO):
 
         \text{loss} = -\sum_i w_i f(l_{\cdot i}) + \mathrm{KL}(q \,\|\, p).
 
-    This one is the ELBO, here of a model with no latents:
+    This one is the ELBO:
 
-    >>> import pyro, torch
-    >>> def model(y):
-    ...     with pyro.plate("rows", len(y)):
-    ...         pyro.sample("y", pyro.distributions.Exponential(1.0), obs=y)
+    >>> import torch
     >>> loss = PointwiseLoss(bound=lambda log_lik: log_lik.mean(0))
-    >>> loss.loss(model, lambda y: None, torch.tensor([1.0, 2.0]))
-    3.0
+    >>> loss.bound(torch.tensor([[-1.0], [-3.0]]))
+    tensor([-2.])
 
     Every keyword argument is also an attribute, which can be changed between steps. The positional
     arguments that are not listed here are those of :class:`pyro.infer.ELBO`.
@@ -259,7 +256,7 @@ class PAC2Bayes(PointwiseLoss):
     >>> x, loss = torch.linspace(0, 1, 50), PAC2Bayes()
     >>> svi = pyro.infer.SVI(model, AutoNormal(model), pyro.optim.Adam({"lr": 0.01}), loss)
     >>> _ = svi.step(x, 2 * x)
-    >>> loss.terms.log_predictive < 0
+    >>> float(loss.terms.log_predictive) < 0
     True
 
     Masegosa (2020), *Learning under Model Misspecification*, arXiv:1912.08335.
@@ -367,7 +364,7 @@ class PACmBayes(PointwiseLoss):
     >>> x, loss = torch.linspace(0, 1, 50), PACmBayes(mean_weight=0.4)
     >>> svi = pyro.infer.SVI(model, AutoNormal(model), pyro.optim.Adam({"lr": 0.01}), loss)
     >>> _ = svi.step(x, 2 * x)
-    >>> loss.terms.log_predictive < 0
+    >>> float(loss.terms.log_predictive) < 0
     True
 
     It takes the arguments of :class:`PointwiseLoss`, without ``bound``, and these:

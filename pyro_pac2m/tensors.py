@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 #: The methods through which Python reads a tensor's value.
@@ -10,6 +11,11 @@ READS_VALUES = {
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__),
 }
+
+
+def tensor_of(value: Any) -> Tensor:
+    """``torch.as_tensor`` would move a tensor to the default device."""
+    return value if isinstance(value, Tensor) else torch.as_tensor(value)
 
 
 def leaves_in(value: Any) -> Iterator[Any]:

@@ -84,7 +84,7 @@ def _nodes(candidate: Candidate, like: Tensor) -> tuple[Tensor, Tensor]:
         half = nodes[: _NODES // 2, candidate.span].normal_()
         nodes[_NODES // 2 + 1 :, candidate.span] = -half
         return nodes, like.new_zeros(_NODES).log_softmax(0)
-    grid = torch.linspace(-3.5, 3.5, _NODES).to(like)
+    grid = torch.linspace(-3.5, 3.5, _NODES, device="cpu").to(like)
     nodes[:, candidate.span] = grid[:, None]
     return nodes, (-grid.square() / 2).log_softmax(0)
 

@@ -57,7 +57,8 @@ class Vmap(Engine):
         try:
             with Restoring(), Quiet("There is a performance drop"):
                 return vmap.run(
-                    run_batch, torch.arange(draws.particles.start, draws.particles.stop)
+                    run_batch,
+                    torch.arange(draws.particles.start, draws.particles.stop, device="cpu"),
                 )
         finally:
             self.has_written.add(writes is not None and writes.were_needed)

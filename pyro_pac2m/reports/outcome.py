@@ -12,6 +12,7 @@ from pyro_pac2m.scoring.replicates import fresh_draw
 from pyro_pac2m.scoring.stream import Chunk
 from pyro_pac2m.structure.distributions import core, factorise, joint_mask, own_mask, widen
 from pyro_pac2m.structure.sites import Kind, Lift, Site
+from pyro_pac2m.tensors import tensor_of
 
 
 class Outcome:
@@ -45,7 +46,7 @@ class Outcome:
     def __call__(self, message: Any, site: Site, lift: Lift) -> dict[str, Tensor]:
         if site.name != self.name:
             return {}
-        fn, value = message["fn"], torch.as_tensor(message["value"])
+        fn, value = message["fn"], tensor_of(message["value"])
         inner, shape = core(fn), torch.broadcast_shapes(fn.shape(), value.shape)
         dim = 0 if self._row_dim is None else len(shape) + self._row_dim
 
@@ -64,7 +65,7 @@ class Outcome:
         elif site.kind is Kind.OBSERVED:
             elements, freed = factorise(fn)
             outer = True if message["mask"] is None else widen(message["mask"], freed)
-            mask = torch.as_tensor(joint_mask(outer, own_mask(elements, value)))
+            mask = tensor_of(joint_mask(outer, own_mask(elements, value)))
             found["observed"] = (1.0 * value).where(widen(mask, elements.event_dim), math.nan)
         return {key: by_row(tensor) for key, tensor in found.items()}
 

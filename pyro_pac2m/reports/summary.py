@@ -27,6 +27,7 @@ from pyro_pac2m.structure.points import Points
 from pyro_pac2m.structure.program import Call, Program, Tracer
 from pyro_pac2m.structure.roles import Role, Selection
 from pyro_pac2m.structure.sites import Kind, Lift, Site
+from pyro_pac2m.tensors import tensor_of
 
 # The draws for the means, those of them that also give the slopes, and the most in one run.
 _DRAWS, _SLOPE_DRAWS, _CHUNK = 4096, 512, 1024
@@ -137,7 +138,7 @@ class _KeepsValues(Tracer):
 
     def finish(self, site: Site, message: Any, lift: Lift) -> None:
         if site.name in self.names:
-            site.extras["value"] = lift(torch.as_tensor(message["value"]), 0)
+            site.extras["value"] = lift(tensor_of(message["value"]), 0)
 
 
 def _draw(sandwich: Sandwich, names: list[str]) -> tuple[dict[str, Tensor], Tensor]:

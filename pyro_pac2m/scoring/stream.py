@@ -148,7 +148,8 @@ class Stream:
 
     def check_modes(self) -> None:
         """Warn if a row's result would depend on its batch."""
-        if not self.request.eval_mode and any(map(mixes_rows, self._modules)):
+        modules = () if self.request.eval_mode else self._modules
+        if any(module.training and mixes_rows(module) for module in modules):
             warn(
                 "A batch norm is in training mode, so each point's result depends on the others in "
                 "its batch. To use the running statistics, call .eval() on its network first, or "

@@ -21,6 +21,7 @@ from pyro_pac2m.scoring.stream import Chunk, Function, Stream
 from pyro_pac2m.scoring.values import Values, prediction_stream
 from pyro_pac2m.structure.distributions import widen
 from pyro_pac2m.structure.sites import Kind, Site
+from pyro_pac2m.tensors import tensor_of
 
 #: By the key under which a tensor of a data site is kept, its group.
 _GROUPS = {"log_prob": "log_likelihood", "draw": "posterior_predictive", "value": "observed_data"}
@@ -165,7 +166,7 @@ class _Summed(Values):
     def _of(site: Site) -> dict[str, Tensor]:
         assert site.log_prob is not None
         present = True if site.present is None else site.present
-        return {"log_prob": site.log_prob.where(torch.as_tensor(present), math.nan)}
+        return {"log_prob": site.log_prob.where(tensor_of(present), math.nan)}
 
 
 def _plain(tensor: Tensor, is_whole: bool) -> Tensor:

@@ -12,6 +12,7 @@ from pyro_pac2m._internals import vmap
 from pyro_pac2m._internals.pyro_runtime import HANDLERS
 from pyro_pac2m.messages import warn
 from pyro_pac2m.structure.sites import PARTICLE_PLATE
+from pyro_pac2m.tensors import tensor_of
 
 
 class DifferentData(ValueError):
@@ -108,4 +109,4 @@ class Replay(ReplayMessenger):
 def _same(first: Any, second: Any) -> bool:
     if isinstance(first, torch.Tensor) and vmap.is_batched(first):
         return False
-    return first is second or torch.equal(torch.as_tensor(first), torch.as_tensor(second))
+    return first is second or torch.equal(tensor_of(first), tensor_of(second))

@@ -14,6 +14,7 @@ from torch import Tensor
 from pyro_pac2m._internals.pyro_runtime import ENUMERATED_BY_DIM, ENUMERATION_DIM
 from pyro_pac2m.structure.distributions import core, factorise, joint_mask, own_mask, widen
 from pyro_pac2m.structure.plates import Plate, Plates
+from pyro_pac2m.tensors import tensor_of
 
 PARTICLE_PLATE = "num_particles_vectorized"
 
@@ -204,7 +205,7 @@ def _score_parts(
 
 def _log_prob(fn: Any, value: Any, args: Any, kwargs: Any) -> Tensor:
     try:
-        return torch.as_tensor(fn.log_prob(value, *args, **kwargs))
+        return tensor_of(fn.log_prob(value, *args, **kwargs))
     except RuntimeError:
         # Some distributions need integers and others floats, and none says which.
         if not isinstance(value, Tensor) or value.is_floating_point():

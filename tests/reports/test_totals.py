@@ -130,6 +130,8 @@ def test_labels_in_another_order_are_aligned_and_bad_ones_named():
     with pytest.warns(PAC2Warning, match="by has another index"):
         totals(by=(frame[1] > 1).set_axis(range(1, 21)))
     with pytest.raises(ValueError, match="by needs one value, not missing, for each of the 20"):
+        totals(by=["north"])
+    with pytest.raises(ValueError, match="by='region' is no column or keyword of data"):
         totals(by="region")
     with pytest.raises(ValueError, match="weights must hold"):
         totals(weights=["a"] * 20)

@@ -1,5 +1,6 @@
 """Scoring beside an accelerator, as far as that can be shown without one."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pyro
@@ -26,7 +27,8 @@ class WithoutDoubles(TorchDispatchMode):
 def test_a_forecast_needs_no_float64(float32):
     with WithoutDoubles():
         options = {"past": (data()[:4],), "num_samples": 2}
-        assert predict(location, location_guide, [(data(),)], **options)["y"].shape == (2, 6)
+        guide = partial(location_guide)  # a new one, which knows no training data
+        assert predict(location, guide, [(data(),)], **options)["y"].shape == (2, 6)
 
 
 def test_a_particles_row_is_picked_on_the_tables_device():
