@@ -58,7 +58,7 @@ class Findings:
         return sentences
 
     def _harm(self) -> list[str]:
-        sentences = []
+        sentences, best = [], self.differences.get(self.best)
         for name, (site, ratio, cure) in self.harms.items():
             size = f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.3g}"
             wins = self.differences[name].is_clear and self.differences[name].gain > 0
@@ -66,18 +66,25 @@ class Findings:
                 f"{'But ' if wins else ''}{name} harms the predictive mean of '{site}': its RMSE "
                 f"is {size} times that of {self.reference}"
             )
-            if wins:
+            if wins and (best is None or best.gain < self.differences[name].gain):
                 sentences.append(f"To keep the gain without the harm, try {cure}")
         if sentences:
-            sentences.append(f"Of these rows, ship {self.best}")
+            use = " for single points" if self.best in self.levels else ""
+            sentences.append(f"Of these rows, ship {self.best}{use}")
         return sentences
 
     def _level(self) -> list[str]:
-        sentences = [
-            f"{name} predicts a total of '{site}' that is {_off(bias, mean)}, where that of "
-            f"{self.reference} is {_off(other, mean)}"
-            for name, (site, bias, other, mean) in self.levels.items()
-        ]
+        sentences = []
+        for site, shared in {level.site: level for level in self.levels.values()}.items():
+            misses = listed(
+                f"{_off(level.bias, level.mean)} under {name}"
+                for name, level in self.levels.items()
+                if level.site == site
+            )
+            sentences.append(
+                f"The predicted total of '{site}' is {misses}, against "
+                f"{_off(shared.reference, shared.mean)} under {self.reference}"
+            )
         if sentences:
             winners = (
                 n for n, found in self.differences.items() if found.is_clear and found.gain > 0

@@ -90,6 +90,14 @@ def test_the_cure_is_no_row_of_the_table_and_is_not_robustness():
     assert "try PACmBayes(mean_weight=0.7)." in verdict and "robustness" not in verdict
 
 
+def test_no_cure_is_named_when_a_sound_row_gains_as_much():
+    errors = torch.randn(200)
+    result = comparison(
+        ELBO=(noise(), errors), a=(noise() + 1, 2 * errors), b=(noise() + 2, errors)
+    )
+    assert "But a harms" in result.verdict and "try" not in result.verdict
+
+
 def levels(observed, **means):
     """Rows that each predict one mean throughout. Later rows score better."""
     rows = {n: (noise(len(observed)) + i, m - observed) for i, (n, m) in enumerate(means.items())}
@@ -101,10 +109,17 @@ def test_a_wrong_level_is_given_in_percent_with_the_best_sound_row():
     result = levels(observed, ELBO=0.101, sound=0.098, low=0.08)
     assert result.best == "low" and result.table.loc["low", "bias"] == pytest.approx(-0.02)
     assert result.verdict.endswith(
-        "low predicts a total of 'y' that is 20% too low, where that of ELBO is 1.0% too high. "
+        "The predicted total of 'y' is 20% too low under low, against 1.0% too high under ELBO. "
         "The best row with no sign of a wrong level is sound. For any row, predict_totals corrects "
         "the level."
     )
+
+
+def test_wrong_levels_share_a_sentence_and_limit_what_to_ship():
+    observed = (torch.arange(4000) % 10 == 0).double()
+    verdict = levels(observed, ELBO=0.101, ruined=0.6, low=0.08).verdict
+    assert "is 20% too low under low and 500% too high under ruined, against" in verdict
+    assert "ship low for single points." in verdict
 
 
 @pytest.mark.parametrize(
