@@ -54,7 +54,7 @@ def main(num_steps=1000, lr=0.05):
 
     print("1. An ordinary ELBO fit, and its diagnosis")
     first = fit(even_noise, AutoNormal(even_noise), train, loss=Trace_ELBO(), seed=0, **training)
-    diagnosis = first.diagnose(train)
+    diagnosis = first.diagnose(train, labels={"weight": FEATURES})
     print(diagnosis)
     save(diagnosis.plot(), "sunspots_diagnosis")
 
