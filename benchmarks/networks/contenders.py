@@ -133,12 +133,24 @@ def laplace(task):
     return best_of(task, {pair: partial(scores, *pair) for pair in grid}, start)
 
 
+def model(net, has_classes, x, y, batch=None):
+    with pyro.plate("rows", len(x), subsample_size=batch) as rows:
+        output, noise = net(x[rows]), net.log_noise.exp() + 1e-3
+        fn = likelihood(output) if has_classes else dist.Normal(output[..., 0], noise)
+        pyro.sample("y", fn, obs=y[rows])
+
+
+def guide(x, y, batch=None):
+    pass
+
+
 class Bayesian:
     """One converted network for all the splits of a set, so that it is compiled once."""
 
     def __init__(self, task):
         start, self.store = clock(), {"params": {}, "constraints": {}}
-        self.net, self.has_classes = self.fresh(task), task.has_classes
+        self.net = self.fresh(task)
+        self.model = partial(model, self.net, task.has_classes)
         self.loss = PAC2Bayes(4) if task.has_classes else PACmBayes(compile=True)
         times = []
         self.train(task, 1.0, 100, lambda *_: times.append(time.process_time()))
@@ -154,22 +166,13 @@ class Bayesian:
         net.log_noise = nn.Parameter(torch.tensor(-0.5), requires_grad=not task.has_classes)
         return to_bayesian(net)
 
-    def model(self, x, y, batch=None):
-        with pyro.plate("rows", len(x), subsample_size=batch) as rows:
-            output, noise = self.net(x[rows]), self.net.log_noise.exp() + 1e-3
-            fn = likelihood(output) if self.has_classes else dist.Normal(output[..., 0], noise)
-            pyro.sample("y", fn, obs=y[rows])
-
-    def guide(self, x, y, batch=None):
-        pass
-
     def train(self, task, kl_weight, steps, callback=None):
         self.net.load_state_dict(self.fresh(task).state_dict())
         self.loss.kl_weight = kl_weight
         options = {"num_steps": steps, "lr": task.lr, "final_lr": task.lr / FALL, "progress": False}
         options |= {"loss": self.loss, "callback": callback}
         with pyro.get_param_store().scope(self.store):
-            return fit(self.model, self.guide, (*task.train, BATCH), **options)
+            return fit(self.model, guide, (*task.train, BATCH), **options)
 
 
 _BY_SET = {}

@@ -64,11 +64,12 @@ def main():
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # decayed weights would slow the peers down
     warnings.filterwarnings("ignore", "More draws|The fit has not converged")
+    warnings.filterwarnings("error", "compile=True is set")  # eager steps would overrun the time
     jobs = [
         {"name": name, "split": split, "method": method}
-        for method in args.methods
         for name, (_, splits, _) in SETS.items()
         for split in range(splits)
+        for method in args.methods  # in turns, so that a drifting machine treats them alike
     ]
     with tempfile.TemporaryDirectory() as cache:  # so that compiling starts cold, and is timed
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TORCHINDUCTOR_COMPILE_THREADS="1")
