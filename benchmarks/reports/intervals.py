@@ -27,6 +27,7 @@ LOSSES = {
     "ELBO": lambda: PAC2Bayes(variance_weight=0),
     "PAC2Bayes": PAC2Bayes,
     "blend": lambda: PACmBayes(elbo_weight=0.1),
+    "mean term": lambda: PACmBayes(mean_weight=0.4),
 }
 #: The model of each set. The names with a space in them are simulated.
 FAMILIES = {
