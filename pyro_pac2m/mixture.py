@@ -71,6 +71,19 @@ class AutoMixture(AutoDiagonalNormal):
         for name in trace.observation_nodes:
             _warn_of_ties(trace.nodes[name])
 
+    def _init_loc(self) -> Tensor:
+        """Pyro calls this before it makes any parameter, so a refusal leaves none behind."""
+        for name, site in self.prototype_trace.iter_stochastic_nodes():
+            for frame in site["cond_indep_stack"]:
+                if frame.full_size not in (None, frame.size):
+                    self.prototype_trace = None  # so that the next call is refused too
+                    raise ValueError(
+                        f"'{name}' lies in the subsampled plate '{frame.name}', and AutoMixture "
+                        "would give every batch the same values. In an AutoGuideList, hide it "
+                        "from AutoMixture with poutine.block, and give it to AutoNormal."
+                    )
+        return super()._init_loc()
+
     def get_posterior(self, *args: Any, **kwargs: Any) -> "_Mixture":
         """The mixture over all the unconstrained latents, as one vector."""
         return self._mixture(self.loc, self.scale)

@@ -28,7 +28,7 @@ from pyro_pac2m.structure.sites import PARTICLE_PLATE
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_PREFIX, _START_SHARE = "to_bayesian", 0.05
+_PREFIX, _START_SHARE = "to_bayesian", 0.02
 # With fewer inputs or outputs than this and than rows, a layer's weights are the cheaper draw.
 _WIDE = 100
 _PREDICTIVE_PLATE = "_num_predictive_samples"
@@ -65,7 +65,8 @@ def to_bayesian(
         holds some. By default all linear layers.
     :param prior_scale: The standard deviation of the normal prior, whose mean is zero.
     :param init_scale: The posterior's standard deviation at the start, around the present values.
-        By default a twentieth of the root mean square of each layer's weights.
+        By default 2% of the root mean square of the weights that read the same input, so the
+        inputs' units do not matter.
     :return: The module.
     """
     if not isinstance(module, nn.Module):
@@ -74,10 +75,11 @@ def to_bayesian(
     init_scale = None if init_scale is None else _checked_scale("init_scale", init_scale)
     chosen, network = _chosen(module, checked_names("layers", layers)), BayesianNetwork(module)
     for name, layer in chosen.items():
-        size = layer.weight.detach().float().square().mean().sqrt().item()
-        start = init_scale or _START_SHARE * (size or layer.in_features**-0.5)
-        for part, loc in (("weight", layer.weight), ("bias", layer.bias)):
-            log_scale = None if loc is None else nn.Parameter(torch.full_like(loc, math.log(start)))
+        starts = _START_SHARE * _input_sizes(layer)
+        starts = (starts if init_scale is None else torch.full_like(starts, init_scale)).log()
+        weights, bias = starts[: layer.in_features], starts[-1]
+        for part, loc, start in (("weight", layer.weight, weights), ("bias", layer.bias, bias)):
+            log_scale = None if loc is None else nn.Parameter(torch.empty_like(loc).copy_(start))
             delattr(layer, part)
             layer.register_parameter(f"{part}_loc", loc)
             layer.register_parameter(f"{part}_log_scale", log_scale)
@@ -86,6 +88,13 @@ def to_bayesian(
     # It comes first, so that pickle meets it before any parameter.
     module.__dict__ = {"forward": network, **vars(module)}
     return module
+
+
+def _input_sizes(layer: nn.Linear) -> Tensor:
+    """The root mean square of each input's weights, and then of the bias. Zeros get the least."""
+    parts = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
+    sizes = torch.column_stack(parts).detach().cpu().double().square().mean(0).sqrt()
+    return sizes.clamp(min=min(sizes[sizes > 0].tolist(), default=layer.in_features**-0.5))
 
 
 def _checked_scale(name: str, value: Any) -> float:

@@ -113,6 +113,26 @@ def test_in_a_list_of_guides():
     assert PACmBayes().explain(model, guide, y).engine == "vmap"
 
 
+def test_a_subsampled_latent_is_refused_and_the_cure_works():
+    def model(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 3.0))
+        with pyro.plate("data", len(y), subsample_size=4) as rows:
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(mu, 1.0)), 0.1), obs=y[rows])
+
+    guide, y = AutoMixture(model), torch.arange(8.0)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="'z' lies in the subsampled plate 'data'"):
+            guide(y)
+    assert not pyro.get_param_store()
+    guide = AutoGuideList(model)
+    guide.append(AutoMixture(poutine.block(model, hide=["z"])))
+    guide.append(AutoNormal(poutine.block(model, hide=["mu"])))
+    svi = SVI(model, guide, Adam({"lr": 0.2}), Trace_ELBO())
+    for _ in range(150):
+        svi.step(y)
+    assert (guide.median()["z"] - y).abs().max() < 0.6
+
+
 @pytest.mark.filterwarnings("ignore:More draws")
 def test_it_covers_two_modes_with_one_normal_likelihood():
     y = 4.0 * (torch.arange(200) % 2) + 0.3 * data(200)

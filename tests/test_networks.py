@@ -197,7 +197,23 @@ def test_it_starts_at_the_present_weights_and_stays_noisy_under_eval(size):
     net.weight.data *= size
     before = net(x)
     assert to_bayesian(net).eval() is net
-    assert 0.02 < (net(x) - before).std() / before.std() < 0.1
+    assert 0.01 < (net(x) - before).std() / before.std() < 0.04
+
+
+def test_the_start_does_not_depend_on_the_units_of_the_inputs():
+    net, x, units = nn.Linear(WIDTH, 1), rows()[0], torch.logspace(-3, 4, WIDTH)
+    raw = copy.deepcopy(net)
+    raw.weight.data /= units
+    with torch.random.fork_rng():
+        expected = to_bayesian(net)(x)
+    torch.testing.assert_close(to_bayesian(raw)(x * units), expected)
+
+
+@pytest.mark.parametrize("zeros", [1, WIDTH])
+def test_weights_and_a_bias_of_zero_start_with_some_spread(zeros):
+    net = nn.Linear(WIDTH, 2)
+    net.weight.data[:, :zeros], net.bias.data[:] = 0, 0
+    assert all(param.isfinite().all() for param in to_bayesian(net).parameters())
 
 
 @torch.no_grad()

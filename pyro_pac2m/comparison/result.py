@@ -216,12 +216,13 @@ class Comparison(Stored):
             row[f"bias{suffix}"] = misses.mean()
         return row | metrics(self._sums(name))
 
-    def _cure(self, name: Any) -> str:
-        """A loss that guards the mean more than this row's, if the table does not hold it yet."""
-        losses = [fit.loss for fit in self.fits.values() if isinstance(fit.loss, PACmBayes)]
-        tried = {loss.mean_weight for loss in losses}
-        own = getattr(self.fits[name].loss, "mean_weight", 0.0)
-        untried = (weight for weight in _MEAN_WEIGHTS if weight > own and weight not in tried)
+    def _cure(self, name: Any) -> str | None:
+        """A loss that guards the mean more than this row's, unless a row does that well enough."""
+        tried = {n: getattr(fit.loss, "mean_weight", 0.0) for n, fit in self.fits.items()}
+        own = tried[name]
+        if any(weight > own and self.harm(n) is None for n, weight in tried.items()):
+            return None
+        untried = (weight for weight in _MEAN_WEIGHTS if weight > max(tried.values()))
         cure = next((f"PACmBayes(mean_weight={weight})" for weight in untried), None)
         return cure or "a likelihood with heavier tails"
 

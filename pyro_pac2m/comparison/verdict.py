@@ -18,8 +18,8 @@ class Findings:
     num_points: int
     #: "points", "rows" or "groups": whichever are independent.
     unit: str
-    #: The site whose mean is harmed, the ratio of the RMSEs, and the cure.
-    harms: dict[Any, tuple[str, float, str]]
+    #: The site whose mean is harmed, the ratio of the RMSEs, and any cure.
+    harms: dict[Any, tuple[str, float, str | None]]
     #: The rows whose predicted total is clearly off.
     levels: dict[Any, Level]
     #: How many points have an infinite score, by row, the reference included.
@@ -66,7 +66,7 @@ class Findings:
                 f"{'But ' if wins else ''}{name} harms the predictive mean of '{site}': its RMSE "
                 f"is {size} times that of {self.reference}"
             )
-            if wins and (best is None or best.gain < self.differences[name].gain):
+            if cure and wins and (best is None or best.gain < self.differences[name].gain):
                 sentences.append(f"To keep the gain without the harm, try {cure}")
         if sentences:
             use = " for single points" if self.best in self.levels else ""

@@ -83,11 +83,14 @@ def test_a_small_harm_needs_clear_evidence(factor, is_harm):
     assert ("harms" in result.verdict) == is_harm and result.best == ("ELBO" if is_harm else "a")
 
 
-def test_the_cure_is_no_row_of_the_table_and_is_not_robustness():
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_larger_mean_weight_is_the_cure_only_if_the_one_in_the_table_harms_too(factor):
     errors = torch.randn(200)
-    rows = {"ELBO": (noise(), errors), "a": (noise() + 2, 2 * errors), "b": (noise(), errors)}
+    rows = {"ELBO": (noise(), errors), "a": (noise() + 2, 2 * errors)}
+    rows["b"] = noise() + 1, factor * errors
     verdict = comparison(losses={"b": PACmBayes(mean_weight=0.4)}, **rows).verdict
-    assert "try PACmBayes(mean_weight=0.7)." in verdict and "robustness" not in verdict
+    assert "mean_weight=0.4" not in verdict and "robustness" not in verdict
+    assert ("try PACmBayes(mean_weight=0.7)." in verdict) == (factor == 2)
 
 
 def test_no_cure_is_named_when_a_sound_row_gains_as_much():
