@@ -294,6 +294,13 @@ def test_compare_trains_a_fresh_network_for_each_loss():
     assert (table["mlpd"] > -1.15).all()  # the start has -1.4, and the truth -0.92
 
 
+def test_none_is_no_guide_and_the_cure_works():
+    model, options = partial(regression, to_bayesian(mlp())), {"num_steps": 2, "progress": False}
+    with pytest.raises(TypeError, match="empty guide, pass lambda"):
+        fit(model, None, rows(), **options)
+    assert len(fit(model, lambda *args, **kwargs: None, rows(), **options).history) == 2
+
+
 def test_scoring_draws_whole_functions():
     model, (x, y) = partial(regression, to_bayesian(mlp(), init_scale=0.5)), rows(1)
     twins = x.expand(ROWS, -1), y.expand(ROWS)

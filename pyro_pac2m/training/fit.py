@@ -86,6 +86,8 @@ def fit(
     loss = checked_loss(PAC2Bayes() if loss is None else loss, compile)
     selection = selection_of(loss)
     batches, validator = Batches(data, "data", convert), None
+    if guide is None and isinstance(loss, ELBO):
+        raise TypeError("guide is None. For an empty guide, pass lambda *args, **kwargs: None.")
     if patience is not None and validation is None:
         raise ValueError("patience needs validation data, since the loss is no guide to stopping.")
     if eval_mode and validation is None:
