@@ -56,7 +56,7 @@ def run(counts, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sets", type=int, default=40)
+    parser.add_argument("--sets", type=int, default=20)
     args = parser.parse_args()
     torch.set_num_threads(1)
     jobs = [{"counts": counts, "seed": seed} for seed in range(args.sets) for counts in KINDS]
