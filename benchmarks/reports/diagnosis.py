@@ -81,7 +81,7 @@ def timing():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sets", type=int, default=30)
+    parser.add_argument("--sets", type=int, default=20)
     parser.add_argument("--timing", action="store_true", help="time it instead")
     args = parser.parse_args()
     torch.set_num_threads(1)
