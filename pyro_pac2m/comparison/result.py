@@ -16,7 +16,6 @@ from pyro_pac2m.comparison.plots import plot_comparison
 from pyro_pac2m.comparison.preflight import Fold
 from pyro_pac2m.comparison.runs import Run
 from pyro_pac2m.comparison.verdict import Findings
-from pyro_pac2m.losses import PACmBayes
 from pyro_pac2m.messages import listed
 from pyro_pac2m.scoring.calibration import coverage_note, curve, metrics, pooled
 from pyro_pac2m.scoring.evaluate import Evaluation
