@@ -107,16 +107,19 @@ def laplace(task):
     which is a Kronecker-factored last layer.
     """
     from laplace import Laplace
+    from laplace.curvature import GGNInterface
 
     start, (x, y) = clock(), task.train
     seconds = 0.85 * task.seconds / len(PRECISIONS)  # the rest is for the approximation
     nets = [trained_together(task, [task.network(1)], p, seconds)[0] for p in PRECISIONS]
     net = max(nets, key=lambda net: mixture_scores([net], task.validation).mean())
-    kind = ["classification"] if task.has_classes else ["regression", "all", "full"]
-    if not task.has_classes:  # in single precision, the full Hessian is not positive definite
+    if task.has_classes:
+        posterior = Laplace(net, "classification")
+    else:  # the default backend rounds to single precision, where the Hessian can be indefinite
         net, x, y = net.double(), x.double(), y.double()[:, None]
-    posterior = Laplace(net, *kind)
-    posterior.fit(DataLoader(TensorDataset(x, y), 1000))
+        posterior = Laplace(net, "regression", "all", "full", backend=GGNInterface)
+    # Small batches, because the cost of its Jacobians grows with the square of a batch.
+    posterior.fit(DataLoader(TensorDataset(x, y), 1000 if task.has_classes else BATCH))
 
     def scores(precision, factor, rows):
         posterior.prior_precision = precision
@@ -124,7 +127,8 @@ def laplace(task):
             probs = posterior(rows[0], pred_type="nn", link_approx="mc", n_samples=50)
             return dist.Categorical(probs).log_prob(rows[1])
         posterior.sigma_noise = noise = factor * residual
-        mean, variance = (part.flatten().detach() for part in posterior(rows[0].double()))
+        batches = zip(*map(posterior, rows[0].double().split(BATCH)), strict=True)
+        mean, variance = (torch.cat(parts).flatten().detach() for parts in batches)
         return dist.Normal(mean, (variance + noise**2).sqrt()).log_prob(rows[1])
 
     residual = None if task.has_classes else (net(x) - y).detach().std().item()
@@ -133,11 +137,9 @@ def laplace(task):
     return best_of(task, {pair: partial(scores, *pair) for pair in grid}, start)
 
 
-def model(net, has_classes, x, y, batch=None):
+def model(net, x, y, batch=None):
     with pyro.plate("rows", len(x), subsample_size=batch) as rows:
-        output, noise = net(x[rows]), net.log_noise.exp() + 1e-3
-        fn = likelihood(output) if has_classes else dist.Normal(output[..., 0], noise)
-        pyro.sample("y", fn, obs=y[rows])
+        pyro.sample("y", likelihood(net(x[rows])), obs=y[rows])
 
 
 def guide(x, y, batch=None):
@@ -149,8 +151,8 @@ class Bayesian:
 
     def __init__(self, task):
         start, self.store = clock(), {"params": {}, "constraints": {}}
-        self.net = self.fresh(task)
-        self.model = partial(model, self.net, task.has_classes)
+        self.net = to_bayesian(task.network(2))
+        self.model = partial(model, self.net)
         self.loss = PAC2Bayes(4) if task.has_classes else PACmBayes(compile=True)
         times = []
         self.train(task, 1.0, 100, lambda *_: times.append(time.process_time()))
@@ -160,14 +162,8 @@ class Bayesian:
             clock() - start,
         )
 
-    @staticmethod
-    def fresh(task):
-        net = task.network(1)
-        net.log_noise = nn.Parameter(torch.tensor(-0.5), requires_grad=not task.has_classes)
-        return to_bayesian(net)
-
     def train(self, task, kl_weight, steps, callback=None):
-        self.net.load_state_dict(self.fresh(task).state_dict())
+        self.net.load_state_dict(to_bayesian(task.network(2)).state_dict())
         self.loss.kl_weight = kl_weight
         options = {"num_steps": steps, "lr": task.lr, "final_lr": task.lr / FALL, "progress": False}
         options |= {"loss": self.loss, "callback": callback}
@@ -179,12 +175,12 @@ _BY_SET = {}
 
 
 def ours(task):
-    """A converted network with one learned noise level, under three weights of the KL term."""
+    """One converted network like those of the ensemble, under three weights of the KL term."""
     if task.name not in _BY_SET:
         _BY_SET[task.name] = Bayesian(task)
     bayesian, scorers = _BY_SET[task.name], {}
     start = clock() - bayesian.set_up_seconds / task.splits
-    weights = [0.3, 0.03, 0.003] if task.has_classes else [0.4, 0.15, 0.04]
+    weights = [0.3, 0.03, 0.003] if task.has_classes else [0.7, 0.4, 0.2]
     for left, kl_weight in zip((3, 2, 1), weights, strict=True):
         seconds = (0.92 * task.seconds - (clock() - start)) / left  # the rest is for validation
         steps, before = max(2, round(seconds / bayesian.step_seconds)), clock()
