@@ -16,7 +16,11 @@ TABLES = {
 
 
 def markdown(table):
-    rows = [table.columns, ["---"] * table.shape[1], *table.fillna("").to_numpy()]
+    rows = [
+        table.columns,
+        ["---"] * table.shape[1],
+        *table.astype(str).mask(table.isna(), "").values,
+    ]
     return "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
 
 

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from benchmarks.common.records import read
+from benchmarks.tables.layout import as_grid
 
 # Masegosa (2020), for MAP or the ELBO, PAC² and PAC²_T.
 PAPER_FASHION = {
@@ -102,7 +103,7 @@ def peers():
     errors = groups["mlpd"].sem().where(groups.size() >= 5, groups["se"].mean())
     cells = groups["mlpd"].mean().map("{:.3f}".format) + errors.map(" ± {:.3f}".format)
     cells += groups["seconds"].mean().map("<br>{:.0f} s".format)
-    return cells.unstack(0, sort=False).rename_axis("Data").reset_index()
+    return as_grid(cells).T.rename_axis("Data").reset_index()
 
 
 TABLES = (networks, ordinary_code, distributions, uci, uci_tune, fashion, peers)

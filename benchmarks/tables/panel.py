@@ -103,7 +103,7 @@ def panel_sets():
         errors += (", " + crps[loss].dropna().map(times)).reindex(errors.index, fill_value="")
         text = gain[loss].dropna().map("{:+.3f}".format)
         table[loss] = text + ("<br>" + errors).dropna().reindex(text.index, fill_value="")
-    return table.rename_axis("Data").reset_index()
+    return table.loc[names].rename_axis("Data").reset_index()
 
 
 def harm():

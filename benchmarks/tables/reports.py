@@ -3,6 +3,7 @@
 import pandas as pd
 
 from benchmarks.common.records import read
+from benchmarks.tables.layout import as_grid
 from benchmarks.tables.panel import count
 
 
@@ -14,7 +15,7 @@ def diagnosis():
 
 
 def diagnosis_time():
-    table = read("diagnosis_time").round(1).astype(object)
+    table = read("diagnosis_time").round(1)
     return table.set_axis(["Rows", "1,000 steps of Trace_ELBO (s)", "`diagnose` (s)"], axis=1)
 
 
@@ -23,7 +24,7 @@ def slopes():
     cells = means["covered"].map("{:.2f}".format) + means["covered_by_guide"].map(
         " ({:.2f})".format
     )
-    return cells.unstack(sort=False).rename_axis("Data").reset_index()
+    return as_grid(cells).rename_axis("Data").reset_index()
 
 
 def totals():
@@ -31,7 +32,7 @@ def totals():
     for rows in (300, 3000):
         covered, width = groups[f"covered_{rows}"].mean(), groups[f"width_{rows}"].median()
         text = covered.map("{:.2f}".format) + width.map(" / {:.2f}".format)
-        cells |= {f"{loss}, {rows:,} rows": part for loss, part in text.unstack(sort=False).items()}
+        cells |= {f"{loss}, {rows:,} rows": part for loss, part in as_grid(text).items()}
     return pd.DataFrame(cells).rename_axis("Data").reset_index()
 
 
