@@ -42,7 +42,9 @@ def race(contenders, rounds, seconds=lambda label: 0.2, warm_up=70):
             return contenders[label](count)
 
     start_up = {label: run(label, 3) for label in contenders}
-    counts = {c: max(2, round(seconds(c) * warm_up / run(c, warm_up))) for c in contenders}
+    counts = dict.fromkeys(contenders, warm_up)
+    for _ in range(3):  # the first runs have one-off costs, which would make the turns too short
+        counts = {c: max(2, round(seconds(c) * n / run(c, n))) for c, n in counts.items()}
     times = {label: [] for label in contenders}
     for _ in range(rounds):
         for label, count in counts.items():

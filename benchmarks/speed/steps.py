@@ -65,6 +65,7 @@ def main():
     args = parser.parse_args()
     use_one_core()
     warnings.simplefilter("ignore", torch.jit.TracerWarning)
+    warnings.filterwarnings("ignore", "The fit has not converged")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # so that start-up is a cold compile
         table = pd.concat([measure(name, args.rounds, not args.no_numpyro) for name in SHAPES])
