@@ -280,6 +280,7 @@ INDEX_DRAWS = {
 @pytest.mark.parametrize("vectorize", [None, False])
 @pytest.mark.parametrize("draw", INDEX_DRAWS)
 @pytest.mark.parametrize("spelling", ["obs", "subsample", "mask", "loop"])
+@pytest.mark.sweep
 def test_a_model_that_draws_its_own_batch_is_an_error(vectorize, draw, spelling):
     y = data(50)
 

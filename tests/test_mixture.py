@@ -134,6 +134,7 @@ def test_a_subsampled_latent_is_refused_and_the_cure_works():
 
 
 @pytest.mark.filterwarnings("ignore:More draws")
+@pytest.mark.slow
 def test_it_covers_two_modes_with_one_normal_likelihood():
     y = 4.0 * (torch.arange(200) % 2) + 0.3 * data(200)
     options = {"num_steps": 300, "lr": 0.1, "final_lr": 0.01, "progress": False}

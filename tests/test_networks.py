@@ -170,6 +170,7 @@ def test_the_kl_takes_kl_weight_and_shows_in_the_terms():
 
 
 @pytest.mark.parametrize("loss", [Trace_ELBO(), PAC2Bayes(8, variance_weight=0)])
+@pytest.mark.slow
 def test_svi_finds_the_exact_posterior_beside_a_guide_for_another_latent(loss, output_draws):
     x = 2 * torch.eye(2)  # orthogonal, so that the posterior has independent weights
     y, net = torch.tensor([[3.0, -1.0], [0.0, 2.0]]), nn.Linear(2, 2, bias=False)

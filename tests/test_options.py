@@ -159,6 +159,7 @@ def censored_by_masks_in_a_loop(time, rate):
     "observe",
     [censored_by_masks, censored_in_two_plates, censored_in_a_loop, censored_by_masks_in_a_loop],
 )
+@pytest.mark.sweep
 def test_densities_and_probabilities_are_weighed_apart(observe, compiles, monkeypatch):
     monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
 
@@ -211,6 +212,7 @@ def test_a_value_out_of_range_is_refused_and_changes_nothing(name, value):
     assert getattr(loss, name) == 0.5
 
 
+@pytest.mark.slow
 def test_it_warns_once_when_an_ensemble_collapses_and_the_cure_works():
     def model(y):
         mu, sigma = standard("mu"), standard("log_sigma").exp()

@@ -71,6 +71,7 @@ def test_another_thread_keeps_what_it_writes():
 
 @pytest.mark.filterwarnings("ignore:More draws")
 @pytest.mark.parametrize("draw", [np.random.rand, random.random])
+@pytest.mark.slow
 def test_another_thread_keeps_its_random_stream(draw):
     draws = beside(lambda _: draw()).results
     assert len(set(draws)) == len(draws)
@@ -137,6 +138,7 @@ def interrupted(step, at):
     ("name", "options", "is_first"),
     [("Beta_guide", {}, False), ("vae", {}, True), ("minibatch", {"particle_chunk": 2}, False)],
 )
+@pytest.mark.sweep
 def test_ctrl_c_leaves_nothing_behind(name, options, is_first):
     case, used = ZOO[name](), PAC2Bayes(4, **options)
 

@@ -77,6 +77,7 @@ def test_it_finds_the_gain_and_reports_it_in_loos_terms():
     plt.close(figure)
 
 
+@pytest.mark.slow
 def test_a_right_model_shows_no_clear_difference():
     result, _ = settled(noise=1.0)
     assert result.verdict.startswith(
@@ -145,6 +146,7 @@ def test_a_compiled_loss_gets_the_batches_of_an_unlike_one(reference, monkeypatc
     assert curves["a"].nunique() == 4 and compiled_steps(result.fits["b"].loss) == 3
 
 
+@pytest.mark.slow
 def test_the_same_seeds_give_the_same_table():
     def table(seeds):
         result = quick(make, (data(),), (data(9),), seeds=seeds, optim=Adam({"lr": 0.1}))
@@ -285,6 +287,7 @@ def test_folds_refuse_observations_that_they_cannot_split():
     assert len(result.fits["PAC2Bayes"].evaluate(arguments[1], seed=0).pointwise) == N
 
 
+@pytest.mark.slow
 def test_folds_seeds_and_weights_share_one_compilation(monkeypatch):
     built = []
     monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: built.append(0) or graph)
@@ -382,6 +385,7 @@ def test_groups_count_in_the_errors_however_rows_map_to_points(model, copies, fi
         ShuffleSplit(3, test_size=6, random_state=0),
     ],
 )
+@pytest.mark.sweep
 def test_a_splitter_and_its_pairs_give_the_same_folds(splitter):
     y = (data(12) > 0.5).double()
     labels = np.arange(12) // 2 if isinstance(splitter, GroupKFold) else None
@@ -392,6 +396,7 @@ def test_a_splitter_and_its_pairs_give_the_same_folds(splitter):
     assert len(first.pointwise) == sum(len(test) for _, test in pairs)
 
 
+@pytest.mark.slow
 def test_new_groups_across_folds_are_scored_from_the_prior():
     def model(group, y):
         with pyro.plate("groups", 4):

@@ -41,6 +41,7 @@ def losses():
 
 
 @pytest.mark.parametrize(("noise", "choice"), [(1.0, "ELBO"), (2.5, "blend")])
+@pytest.mark.slow
 def test_it_leaves_the_first_row_only_for_a_clear_gain(noise, choice):
     result = tune(make, line(noise), losses=losses(), **QUICK)
     assert result.choice == choice and set(result.comparison.table.index) == {"ELBO", "blend"}
@@ -51,6 +52,7 @@ def test_it_leaves_the_first_row_only_for_a_clear_gain(noise, choice):
     assert choice in repr(loaded) and not len(pyro.get_param_store())
 
 
+@pytest.mark.slow
 def test_it_picks_robustness_under_outliers():
     x, y = line(1.0)
     y[:3] += 40
@@ -72,6 +74,7 @@ def test_a_robust_loss_and_its_rivals_are_ranked_on_the_same_points():
     assert _choose(evidence, rows) == "plain"
 
 
+@pytest.mark.slow
 def test_by_default_it_makes_19_fits_under_one_bar_and_the_last_on_all_rows(monkeypatch):
     runs, advance = [], loop.Training.advance
 

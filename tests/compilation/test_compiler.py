@@ -76,6 +76,7 @@ def shifted(shift):
     return model
 
 
+@pytest.mark.slow
 def test_inductor_with_minibatches_new_data_and_annealing():
     def model(x, y):
         weight = standard("weight", 3, 2)
@@ -165,6 +166,7 @@ def test_inductor_without_a_compiler_runs_eagerly(tmp_path):
         *("AutoNormalMessenger", "AutoMultivariateNormal", "subsampled_groups", "matrix_product"),
     ],
 )
+@pytest.mark.sweep
 def test_idioms(name):
     case = ZOO[name]()
     twins = Twins(case.model, case.guide, PACmBayes)
@@ -296,6 +298,7 @@ def changes(monkeypatch):
 
 
 @pytest.mark.parametrize("name", changes(None))
+@pytest.mark.sweep
 def test_nothing_is_frozen(name, monkeypatch):
     shift, change = changes(monkeypatch)[name]
     twins = Twins(shifted(shift))

@@ -117,6 +117,7 @@ def test_lists_and_polars_frames_are_named(run, held, message):
 
 
 @pytest.mark.parametrize("library", [pd, polars])
+@pytest.mark.slow
 def test_a_model_can_read_a_frame(library):
     def model(table):
         location(torch.tensor(table["a"].to_list()))
@@ -280,6 +281,7 @@ def test_a_splitter_gets_the_observed_values(shape):
 
 
 @pytest.mark.parametrize("form", ["shuffled", "longer", "name"])
+@pytest.mark.sweep
 def test_a_splitter_gets_each_rows_own_label(form):
     x, y = frames()
     x["a"], spy = [2020, 2020, 1999, 1999, 7, 7, 8, 8], Spy()

@@ -32,6 +32,7 @@ def run(loss, model, guide, *args):
 
 @pytest.mark.parametrize("make", LOSSES)
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sweep
 def test_same_loss_gradient_and_random_state(make, name):
     case = ZOO[name]()
     for vectorize in (None, False):

@@ -266,6 +266,7 @@ NOISY = {
 
 @pytest.mark.parametrize("reads_latent", [True, False])
 @pytest.mark.parametrize("name", NOISY)
+@pytest.mark.sweep
 def test_noise_inside_a_layer(name, reads_latent):
     make, call = NOISY[name]
     layer, x, call = make(), data(N, 3, 4), call or (lambda layer, x: layer(x))

@@ -159,6 +159,7 @@ SLOW = [pytest.param(*case, marks=pytest.mark.slow) for case in single_departure
 
 
 @pytest.mark.parametrize(list(FACTORS), CASES + SLOW)
+@pytest.mark.sweep
 def test_the_answer_is_the_same(kind, entry, engine, batching, container, names, route, unit):
     model = Table(kind, names == "odd", unit, engine == "loop")
     rows = model.rows(1)
@@ -205,6 +206,7 @@ def test_the_answer_is_the_same(kind, entry, engine, batching, container, names,
         assert found.worst_points.index[0] in plain.worst_points.index[:6]
 
 
+@pytest.mark.slow
 def test_pickled_fits_answer_alike_in_a_new_process():
     fits, answers = [], []
     for kind in KINDS:

@@ -4,6 +4,7 @@ import sys
 
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 import torch.distributed
 import torch.multiprocessing
@@ -51,6 +52,7 @@ def worker(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_the_averaged_gradient_is_that_of_the_joined_batch(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.multiprocessing.spawn(worker, (tmp_path,), nprocs=2)

@@ -97,6 +97,7 @@ def exact_objective(formula, outcome, logits, slope):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("spelling", "count"), [("plate", 3), ("sequential", 2), ("auxiliary", 2)])
+@pytest.mark.sweep
 def test_the_expected_gradient_is_exact(name, spelling, count):
     count = count if name in ("PAC2", "custom") else 2  # only a variance needs three for a baseline
     make, formula = CASES[name]

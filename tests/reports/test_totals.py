@@ -119,6 +119,7 @@ def test_dependent_rows_are_refused(model):
         predict_totals(model, guide, (y,), train=(y,), loss=ELBO)
 
 
+@pytest.mark.slow
 def test_labels_in_another_order_are_aligned_and_bad_ones_named():
     x, y = line(20)
     guide, frame = solved_guide(x, y), pd.DataFrame(x.numpy())
@@ -167,6 +168,7 @@ def test_censored_outcomes_are_refused():
         predict_totals(model, guide, data, train=data, loss=ELBO)
 
 
+@pytest.mark.slow
 def test_a_row_that_swamps_a_total_is_named_and_clipping_cures_it():
     x, y = counts()
     train, loss = (x, y, True), PACmBayes(elbo_weight=0.1)

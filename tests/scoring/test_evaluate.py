@@ -38,6 +38,7 @@ def test_normal_predictive_with_its_intervals():
     assert result.accuracy is None and "coverage_90" in repr(result)
 
 
+@pytest.mark.slow
 def test_the_monte_carlo_error_is_the_spread_over_seeds():
     y = data(50) + 0.5
     results = [
@@ -193,6 +194,7 @@ def table_guide(y):
 @pytest.mark.parametrize(
     "kind", [AutoNormal, AutoDelta, AutoDiagonalNormal, AutoNormalMessenger, encoder, table_guide]
 )
+@pytest.mark.sweep
 def test_local_latents_come_from_their_prior(rows, kind):
     guide = kind
     if isinstance(kind, type):
@@ -274,6 +276,7 @@ IN_TIME |= {"haar_latent": "steps", "haar_observed": "steps"}
 
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.sweep
 def test_every_idiom_can_be_scored(name):
     case = ZOO[name]()
     PAC2Bayes(2, vectorize_particles=False).loss(case.model, case.guide, *case.args)

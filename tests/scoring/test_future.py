@@ -108,12 +108,14 @@ def as_columns(y):
         (Level(), level_guide, as_columns),
     ],
 )
+@pytest.mark.sweep
 def test_the_future_under_the_exact_posterior(model, guide, arguments):
     y = series()
     result = evaluate(model, guide, arguments(y), past=arguments(y[:PAST]), num_samples=20_000)
     torch.testing.assert_close(result.pointwise, kalman(y)[0], atol=0.06, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_trained_guide_through_a_reparameteriser():
     model, y = poutine.reparam(walk, {"step": LocScaleReparam(0.0)}), series()
     options = {"num_steps": 400, "lr": 0.1, "final_lr": 0.005, "progress": False}
@@ -195,6 +197,7 @@ def test_compare_scores_a_future_that_follows_its_training_data(how):
 
 @pytest.mark.parametrize("model", [walk, event_walk, loop_walk])
 @pytest.mark.parametrize("slip", ["one more", "one fewer", "a slid window", "another series"])
+@pytest.mark.sweep
 def test_a_past_that_the_fit_did_not_have_is_refused(model, slip):
     y = series()
     trained = fit(model, AutoNormal(model), (y[:PAST],), num_steps=1)

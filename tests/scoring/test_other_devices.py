@@ -36,6 +36,7 @@ def test_a_particles_row_is_picked_on_the_tables_device():
 
 
 @pytest.mark.filterwarnings("ignore:More draws")
+@pytest.mark.slow
 def test_results_do_not_lean_on_the_default_device():
     """Whatever is made on the default device would be a meta tensor, which has no values."""
     y, zero, one = 2 * data(40), torch.zeros(()), torch.ones(())

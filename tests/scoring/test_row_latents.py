@@ -46,6 +46,7 @@ def far_off(model, *args):
 @pytest.mark.filterwarnings("ignore:More draws")
 @pytest.mark.parametrize(("rows", "is_baked"), [(N, False), (N, True), (N - 2, False)])
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.sweep
 def test_a_latent_for_each_row_is_named_with_a_cure_that_works(name, rows, is_baked):
     if is_baked and name == "walk by a matrix":
         pytest.skip("with its size fixed, nothing tells it from a regression on as many weights")
@@ -154,6 +155,7 @@ def schools(group, y):
 
 @pytest.mark.parametrize("num_groups", [2, 3])
 @pytest.mark.parametrize("is_centred", [True, False])
+@pytest.mark.sweep
 def test_new_groups_against_the_closed_form(num_groups, is_centred):
     model = schools if is_centred else poutine.reparam(schools, {"effect": LocScaleReparam(0.0)})
     values = {"mu": torch.tensor(0.7), "tau": torch.tensor(1.5), "class": torch.full((3,), 30.0)}

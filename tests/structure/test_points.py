@@ -239,6 +239,7 @@ def a_mask_for_each_sign(mu, y):
 
 @losses
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.sweep
 def test_spelling(make, name):
     observe, weights, cells, plate, options = SPELLINGS[name]
     for vectorize in [None, False, True][: 2 + plate]:

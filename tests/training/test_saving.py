@@ -45,6 +45,7 @@ def score(result):
     return result.evaluate((data(4) + 3,), num_samples=20, seed=0).mlpd
 
 
+@pytest.mark.slow
 def test_a_fit_takes_its_parameters_to_another_process():
     test, fits = (data(4) + 3,), []
     pairs = [(location, location_guide), *((m, AutoNormal(m)) for m in (location, with_networks))]
@@ -75,6 +76,7 @@ def test_a_loaded_model_keeps_its_own_parameters():
 @pytest.mark.parametrize("route", [lambda f: f, copy.copy, lambda f: pickle.loads(pickle.dumps(f))])
 @pytest.mark.parametrize("clears", [False, True])
 @pytest.mark.parametrize("kind", ["hand-written", "networks"])
+@pytest.mark.sweep
 def test_later_training_changes_no_answer(kind, clears, route):
     model = with_networks if kind == "networks" else location
     guide = AutoNormal(model) if kind == "networks" else location_guide

@@ -58,6 +58,7 @@ def test_patience_needs_validation_data():
 
 
 @pytest.mark.parametrize(("shared", "converged"), [(1.0, False), (0.0, True)])
+@pytest.mark.slow
 def test_a_falling_rate_does_not_hide_an_unfinished_fit(shared, converged):
     def model(x, y):
         mean = x @ standard("weight", 30)
