@@ -16,12 +16,9 @@ TABLES = {
 
 
 def markdown(table):
-    rows = [
-        table.columns,
-        ["---"] * table.shape[1],
-        *table.astype(str).mask(table.isna(), "").values,
-    ]
-    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
+    cells = table.astype(str).mask(table.isna(), "").to_numpy()
+    rows = [table.columns.astype(str), ["---"] * table.shape[1], *cells]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def with_tables(text):
