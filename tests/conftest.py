@@ -13,7 +13,8 @@ def pytest_collection_modifyitems(items):
     seen = Counter()
     for item in items:
         if item.get_closest_marker("sweep") and not item.get_closest_marker("slow"):
-            if seen[item.function] % 3:
+            triple, place = divmod(seen[item.function], 3)
+            if place != triple % 3:  # a fixed place would miss two values of a parameter with three
                 item.add_marker(pytest.mark.slow)
             seen[item.function] += 1
 

@@ -159,7 +159,6 @@ def censored_by_masks_in_a_loop(time, rate):
     "observe",
     [censored_by_masks, censored_in_two_plates, censored_in_a_loop, censored_by_masks_in_a_loop],
 )
-@pytest.mark.sweep
 def test_densities_and_probabilities_are_weighed_apart(observe, compiles, monkeypatch):
     monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
 

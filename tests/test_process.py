@@ -138,7 +138,6 @@ def interrupted(step, at):
     ("name", "options", "is_first"),
     [("Beta_guide", {}, False), ("vae", {}, True), ("minibatch", {"particle_chunk": 2}, False)],
 )
-@pytest.mark.sweep
 def test_ctrl_c_leaves_nothing_behind(name, options, is_first):
     case, used = ZOO[name](), PAC2Bayes(4, **options)
 

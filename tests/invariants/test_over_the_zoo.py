@@ -50,7 +50,6 @@ def assert_alike(first, second, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sweep
 def test_the_loop_and_the_fastest_engine_draw_as_predictive_does(name, monkeypatch):
     case = started(name)
     call, options = (case.model, case.guide, case.args), {"num_samples": DRAWS, "past": case.args}

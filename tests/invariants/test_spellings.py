@@ -159,7 +159,6 @@ SLOW = [pytest.param(*case, marks=pytest.mark.slow) for case in single_departure
 
 
 @pytest.mark.parametrize(list(FACTORS), CASES + SLOW)
-@pytest.mark.sweep
 def test_the_answer_is_the_same(kind, entry, engine, batching, container, names, route, unit):
     model = Table(kind, names == "odd", unit, engine == "loop")
     rows = model.rows(1)

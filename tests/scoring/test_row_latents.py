@@ -155,7 +155,6 @@ def schools(group, y):
 
 @pytest.mark.parametrize("num_groups", [2, 3])
 @pytest.mark.parametrize("is_centred", [True, False])
-@pytest.mark.sweep
 def test_new_groups_against_the_closed_form(num_groups, is_centred):
     model = schools if is_centred else poutine.reparam(schools, {"effect": LocScaleReparam(0.0)})
     values = {"mu": torch.tensor(0.7), "tau": torch.tensor(1.5), "class": torch.full((3,), 30.0)}

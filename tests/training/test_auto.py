@@ -167,8 +167,8 @@ def test_an_interrupt_during_the_start_leaves_the_parameters():
     assert_unchanged(before)
 
 
-@pytest.mark.parametrize("route", ["compare", pytest.param("tune", marks=slow)])
-@pytest.mark.slow
+@pytest.mark.parametrize("route", ["compare", "tune"])
+@slow
 def test_the_rows_of_a_comparison_share_one_start(route, monkeypatch):
     starts, find_start = [], loop.find_start
     monkeypatch.setattr(loop, "find_start", lambda *args: starts.append(1) or find_start(*args))
