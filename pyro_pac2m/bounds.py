@@ -175,47 +175,52 @@ def variance_term(
     log_lik: Tensor, *, tight: bool = True, log_max: float | None = None, ddof: int = 1
 ) -> Tensor:
     """``h(α) · var(r)`` if ``tight``, else ``½ · var(r)``, where ``r = exp(l - M)``."""
-    squares, coefficient = _squares_and_coefficient(log_lik, tight, log_max)
-    return squares.sum(0) * (coefficient / (len(log_lik) - ddof))
-
-
-def variance_term_without_each(
-    log_lik: Tensor, *, tight: bool = True, log_max: float | None = None
-) -> Tensor:
-    """``[K, ...]``: row k is :func:`variance_term` of all particles but k, at the same M and h."""
-    count = len(log_lik)
-    if count < 3:
-        return torch.zeros_like(log_lik)
-    squares, coefficient = _squares_and_coefficient(log_lik, tight, log_max)
-    return coefficient * (squares.sum(0) - squares * count / (count - 1)) / (count - 2)
-
-
-def _squares_and_coefficient(
-    log_lik: Tensor, tight: bool, log_max: float | None
-) -> tuple[Tensor, Tensor | float]:
-    """The squared deviations of the likelihoods, relative to the best particle's, and their weight.
-
-    ``r`` is that ratio times ``exp(gap)``. Moving this factor into the coefficient keeps both
-    finite where ``r`` would underflow and ``h`` overflow. M and h get no gradient: the method
-    depends on that.
-    """
     best = log_lik.detach().amax(0).clamp(min=torch.finfo(log_lik.dtype).min)
     ratio = (log_lik - best).exp_()
     # Spelled out, because Tensor.var is several times slower along the first dimension, and so
     # that the backward pass divides and negates sums rather than all K rows.
     minus_mean = ratio.sum(0) / -len(log_lik)
-    squares = (ratio + minus_mean).square()
+    coefficient = _coefficient(best, -minus_mean.detach(), len(log_lik), tight, log_max)
+    return (ratio + minus_mean).square().sum(0) * (coefficient / (len(log_lik) - ddof))
+
+
+def variance_term_without_each(
+    log_lik: Tensor, *, tight: bool = True, log_max: float | None = None
+) -> Tensor:
+    """``[K, ...]``: row k is :func:`variance_term` of all particles but k, with their own M and h.
+
+    A baseline that read particle k, even through those, would bias its gradient.
+    """
+    others = len(log_lik) - 1
+    if others < 2:
+        return torch.zeros_like(log_lik)
+    first, second = log_lik.topk(2, dim=0).values.clamp(min=torch.finfo(log_lik.dtype).min)
+    best = torch.where(log_lik == first, second, first)
+    mean = (log_mean_exp_without_each(log_lik) - best).exp()
+    mean_square = (log_mean_exp_without_each(2 * log_lik) / 2 - best).exp().square()
+    variance = (mean_square - mean.square()) * others / (others - 1)
+    return variance * _coefficient(best, mean, others, tight, log_max)
+
+
+def _coefficient(
+    best: Tensor, mean_ratio: Tensor, count: int, tight: bool, log_max: float | None
+) -> Tensor | float:
+    """The weight of the variance of the likelihoods, where these are relative to the best one.
+
+    ``r`` is that ratio times ``exp(gap)``. Moving this factor into the coefficient keeps both
+    finite where ``r`` would underflow and ``h`` overflow. M and h get no gradient: the method
+    depends on that.
+    """
     if log_max is None and not tight:
-        return squares, 0.5 * math.exp(-2 * MARGIN)
+        return 0.5 * math.exp(-2 * MARGIN)
     gap = -MARGIN if log_max is None else (best - log_max).clamp(max=0)
     if not tight:
-        return squares, 0.5 * torch.as_tensor(2 * gap).exp()
-    # The clamp acts only where every particle has zero likelihood.
-    mean_ratio = (-minus_mean.detach()).clamp(min=1 / len(log_lik))
+        return 0.5 * torch.as_tensor(2 * gap).exp()
+    mean_ratio = mean_ratio.clamp(min=1 / count)  # acts only where all likelihoods are zero
     alpha = mean_ratio.log() + gap
     if log_max is None:
-        return squares, _scaled_h(alpha) * math.exp(-MARGIN) / mean_ratio
-    return squares, _scaled_h_near_zero_too(alpha) * torch.as_tensor(gap).exp() / mean_ratio
+        return _scaled_h(alpha) * math.exp(-MARGIN) / mean_ratio
+    return _scaled_h_near_zero_too(alpha) * torch.as_tensor(gap).exp() / mean_ratio
 
 
 def _scaled_h(alpha: Tensor) -> Tensor:

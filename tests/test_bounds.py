@@ -83,6 +83,6 @@ def test_leaving_one_out_matches_brute_force():
     others = [torch.cat([log_lik[:k], log_lik[k + 1 :]]) for k in range(5)]
     want = torch.stack([bounds.log_mean_exp(rest) for rest in others])
     torch.testing.assert_close(bounds.log_mean_exp_without_each(log_lik), want)
-    top = log_lik.amax(0) + 0.1
-    want = torch.stack([0.5 * (rest - top).exp().var(0) for rest in others])
-    torch.testing.assert_close(bounds.variance_term_without_each(log_lik, tight=False), want)
+    for options in ({}, {"tight": False}, {"log_max": 901.0}):
+        want = torch.stack([bounds.variance_term(rest, **options) for rest in others])
+        torch.testing.assert_close(bounds.variance_term_without_each(log_lik, **options), want)

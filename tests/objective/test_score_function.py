@@ -24,6 +24,7 @@ def risk_averse(log_lik):
 CASES = {
     "custom": (partial(PointwiseLoss, bound=risk_averse), risk_averse),
     "mean": (partial(PAC2Bayes, variance_weight=0), torch.mean),
+    "default": (PAC2Bayes, FORMULAS[PAC2Bayes]),
     "PAC2": (
         partial(PAC2Bayes, tight=False, log_max=3.0),
         partial(paper_formula, tight=False, log_max=3.0),
@@ -97,9 +98,9 @@ def exact_objective(formula, outcome, logits, slope):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("spelling", "count"), [("plate", 3), ("sequential", 2), ("auxiliary", 2)])
-@pytest.mark.sweep
 def test_the_expected_gradient_is_exact(name, spelling, count):
-    count = count if name in ("PAC2", "custom") else 2  # only a variance needs three for a baseline
+    if name not in ("default", "PAC2", "custom"):
+        count = 2  # only a variance needs three for a baseline
     make, formula = CASES[name]
     model, guide, params = make_problem(spelling)
     loss = make(count, vectorize_particles=False, kl_weight=0.5)
