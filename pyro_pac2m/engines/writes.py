@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -21,9 +22,9 @@ class Writes:
     """
 
     def __init__(self, count: int) -> None:
-        self._count, self._made = count, set[int]()
+        self._count, self._made = count, WeakSet[Any]()
         #: By the memory that has missed a write: the tensor as it was, and as it is now.
-        self._left: dict[int, tuple[Tensor, Tensor]] = {}
+        self._left: dict[Any, tuple[Tensor, Tensor]] = {}
 
     @property
     def were_needed(self) -> bool:
@@ -55,9 +56,9 @@ class Writes:
 
 
 def _memory(value: Any) -> Any:
-    """An id serves, since whatever takes it over later was made during the run too."""
+    """The storage itself, since an older one may get a new wrapper with the id of a dead one."""
     is_plain = isinstance(value, Tensor) and not vmap.is_batched(value)
-    return id(value.untyped_storage()) if is_plain and value.layout is torch.strided else None
+    return value.untyped_storage() if is_plain and value.layout is torch.strided else None
 
 
 @cache
