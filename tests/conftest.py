@@ -1,5 +1,6 @@
 import gc
-from collections import Counter
+import zlib
+from collections import defaultdict
 
 import pyro
 import pytest
@@ -10,13 +11,24 @@ torch.set_num_threads(1)
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    seen = Counter()
+    """Of a cross product, the quick suite runs a diagonal, and each test has its own.
+
+    So every value of each parameter is run, and tests that share a list see different pairs.
+    """
+    cases = defaultdict(list)
     for item in items:
         if item.get_closest_marker("sweep") and not item.get_closest_marker("slow"):
-            triple, place = divmod(seen[item.function], 3)
-            if place != triple % 3:  # a fixed place would miss two values of a parameter with three
+            cases[item.function].append(item)
+    for function, own in cases.items():
+        names = list(own[0].callspec.params)
+        values = {n: list(dict.fromkeys(id(i.callspec.params[n]) for i in own)) for n in names}
+        lengths = sorted(map(len, values.values()))
+        assert len(own) > lengths[-1], f"{function.__name__} is a list, and no cross product"
+        offset, step = zlib.crc32(function.__name__.encode()), min(3, lengths[-2])
+        for item in own:
+            places = (values[name].index(id(item.callspec.params[name])) for name in names)
+            if (sum(places) + offset) % step:
                 item.add_marker(pytest.mark.slow)
-            seen[item.function] += 1
 
 
 def pytest_collection_finish():

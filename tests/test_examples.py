@@ -76,7 +76,6 @@ def test_a_pages_code_does_what_the_page_says(page, capsys):
 )
 @pytest.mark.filterwarnings("ignore:More draws")
 @pytest.mark.filterwarnings("ignore:The fit is unfinished", "ignore:The errors of")
-@pytest.mark.sweep
 def test_a_short_run_of_an_example_shows_its_gain(name, lr, least_gain, monkeypatch):
     toys, example, results = importlib.import_module("toys"), importlib.import_module(name), []
 

@@ -97,7 +97,6 @@ class RandomModel:
 
 @pytest.mark.filterwarnings("ignore:All the data")
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.sweep
 def test_the_loss(seed):
     case, make = RandomModel(seed), LOSSES[seed % len(LOSSES)]
     loss = make(K, vectorize_particles=[None, True, False][seed % 3])
@@ -110,7 +109,6 @@ def test_the_loss(seed):
 
 @pytest.mark.filterwarnings("ignore:More draws")
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.sweep
 def test_the_score(seed):
     case = RandomModel(seed)
     cells = [cell for cell in case.cells(range(case.sizes[0])) if case.observations(cell)]

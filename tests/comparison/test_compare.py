@@ -385,7 +385,6 @@ def test_groups_count_in_the_errors_however_rows_map_to_points(model, copies, fi
         ShuffleSplit(3, test_size=6, random_state=0),
     ],
 )
-@pytest.mark.sweep
 def test_a_splitter_and_its_pairs_give_the_same_folds(splitter):
     y = (data(12) > 0.5).double()
     labels = np.arange(12) // 2 if isinstance(splitter, GroupKFold) else None

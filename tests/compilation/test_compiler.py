@@ -166,7 +166,6 @@ def test_inductor_without_a_compiler_runs_eagerly(tmp_path):
         *("AutoNormalMessenger", "AutoMultivariateNormal", "subsampled_groups", "matrix_product"),
     ],
 )
-@pytest.mark.sweep
 def test_idioms(name):
     case = ZOO[name]()
     twins = Twins(case.model, case.guide, PACmBayes)
@@ -298,7 +297,6 @@ def changes(monkeypatch):
 
 
 @pytest.mark.parametrize("name", changes(None))
-@pytest.mark.sweep
 def test_nothing_is_frozen(name, monkeypatch):
     shift, change = changes(monkeypatch)[name]
     twins = Twins(shifted(shift))

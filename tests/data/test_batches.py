@@ -281,7 +281,6 @@ def test_a_splitter_gets_the_observed_values(shape):
 
 
 @pytest.mark.parametrize("form", ["shuffled", "longer", "name"])
-@pytest.mark.sweep
 def test_a_splitter_gets_each_rows_own_label(form):
     x, y = frames()
     x["a"], spy = [2020, 2020, 1999, 1999, 7, 7, 8, 8], Spy()

@@ -53,7 +53,6 @@ def trained(model, data, guide=AutoNormal, num_steps=60):
         (poisson, lambda x, link, e: torch.poisson((link + 0.7 * e).exp()), "weight[0]"),
     ],
 )
-@pytest.mark.sweep
 def test_a_planted_fault_comes_first_and_a_right_model_has_none(model, simulate, first, float32):
     torch.manual_seed(1)  # the test has a level of 5%, and seed 0 gives such a false alarm
     x, link, noise = features()
@@ -64,7 +63,6 @@ def test_a_planted_fault_comes_first_and_a_right_model_has_none(model, simulate,
 
 
 @pytest.mark.parametrize("guide", [AutoNormal, AutoDelta, AutoMultivariateNormal])
-@pytest.mark.sweep
 def test_gain_and_spread_match_the_closed_form_under_any_guide(guide):
     def model(y):
         mean = standard("mean")

@@ -84,7 +84,6 @@ def score_term(make, traces, log_lik, corrections, weights):
     return total - total.detach()
 
 
-@pytest.mark.sweep
 def test_the_loss_is_the_elbo_less_each_points_correction(case):
     elbo = TraceEnum_ELBO(max_plate_nesting=2) if case.enumerates else Trace_ELBO()
     for vectorize, engine in engines(case).items():

@@ -23,11 +23,14 @@ NOT_FOR_PREDICTIVE = {
     *("subsampled_bernoulli", "enumerated_hidden_markov", "create_plates"),
     *("sites_that_come_and_go", "random_number_of_latents", "derivative_in_the_model"),
 }
-# Every eighth is in ``make test``.
-NAMES = [
-    pytest.param(name, marks=[pytest.mark.slow] * (number % 8 > 0))
-    for number, name in enumerate(ZOO)
-]
+
+
+def some_names(offset, names=ZOO):
+    """Models by routes are a cross product: ``make test`` gives each route its own sixth."""
+    return [
+        pytest.param(name, marks=[pytest.mark.slow] * (number % 6 != offset))
+        for number, name in enumerate(names)
+    ]
 
 
 def started(name):
@@ -49,7 +52,7 @@ def assert_alike(first, second, name):
     assert not gap.numel() or gap.max() < math.sqrt(math.log(2e6) / DRAWS), name
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", some_names(0))
 def test_the_loop_and_the_fastest_engine_draw_as_predictive_does(name, monkeypatch):
     case = started(name)
     call, options = (case.model, case.guide, case.args), {"num_samples": DRAWS, "past": case.args}
@@ -91,7 +94,10 @@ def outcome(model, guide, case):
 
 
 # Pyro itself cannot rename the sites under a messenger guide, or those of an enumerated chain.
-@pytest.mark.parametrize("name", [n for n in NAMES if not re.search("Messe|hidden", n.values[0])])
+RENAMABLE = [name for name in ZOO if not re.search("Messe|hidden", name)]
+
+
+@pytest.mark.parametrize("name", some_names(3, RENAMABLE))
 def test_other_names_give_the_same_scores_or_the_same_refusal(name):
     case, names = started(name), {}
     plain = outcome(case.model, case.guide, case)

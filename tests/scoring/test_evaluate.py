@@ -276,7 +276,6 @@ IN_TIME |= {"haar_latent": "steps", "haar_observed": "steps"}
 
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.sweep
 def test_every_idiom_can_be_scored(name):
     case = ZOO[name]()
     PAC2Bayes(2, vectorize_particles=False).loss(case.model, case.guide, *case.args)

@@ -108,7 +108,6 @@ def as_columns(y):
         (Level(), level_guide, as_columns),
     ],
 )
-@pytest.mark.sweep
 def test_the_future_under_the_exact_posterior(model, guide, arguments):
     y = series()
     result = evaluate(model, guide, arguments(y), past=arguments(y[:PAST]), num_samples=20_000)

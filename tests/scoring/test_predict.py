@@ -79,7 +79,6 @@ def test_new_groups_come_from_the_prior():
 
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.filterwarnings("ignore::pyro_pac2m.PAC2Warning")
-@pytest.mark.sweep
 def test_what_fit_trains_predict_runs(name):
     case = ZOO[name]()
     if case.warns:
