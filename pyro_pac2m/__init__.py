@@ -19,7 +19,7 @@ from pyro_pac2m.training.fit import fit
 
 register_old_modules()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AutoEnsemble",
