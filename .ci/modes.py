@@ -7,19 +7,19 @@ import sys
 from torch.overrides import TorchFunctionMode
 
 import pyro_pac2m
-from pyro_pac2m._internals.dispatch import DispatchMode
+from pyro_pac2m._runtime.dispatch import DispatchMode
 
 ALLOWED = {
-    "compilation.assumptions",
+    "engines.compiling.assumptions",
     "engines.noise",
     "engines.precision",
-    "isolation.random_state",
-    "isolation.sandbox",
-    "reports.derivatives",
-    "reports.mirrored",
-    "structure.program",
-    "structure.recorder",
-    "structure.tape",
+    "_runtime.random_state",
+    "_runtime.sandbox",
+    "tools.reports.derivatives",
+    "tools.reports.mirrored",
+    "points.program",
+    "points.recorder",
+    "points.tape",
 }
 
 

@@ -11,16 +11,20 @@ from pyro.infer.enum import get_importance_trace
 from torch import Tensor
 
 from pyro_pac2m import bounds
-from pyro_pac2m._internals.stored import Stored
-from pyro_pac2m.arguments import checked_count, checked_number, checked_share, checked_weight
+from pyro_pac2m._runtime.arguments import (
+    checked_count,
+    checked_number,
+    checked_share,
+    checked_weight,
+)
+from pyro_pac2m._runtime.stored import Stored
 from pyro_pac2m.engines.choice import Settings
-from pyro_pac2m.messages import warn
 from pyro_pac2m.objective.step import Objective
+from pyro_pac2m.objective.stepper import Stepper
 from pyro_pac2m.objective.terms import Summands, Terms
-from pyro_pac2m.stepper import Stepper
-from pyro_pac2m.structure.explanation import Explanation
-from pyro_pac2m.structure.program import Call
-from pyro_pac2m.structure.roles import Selection
+from pyro_pac2m.points.explanation import Explanation
+from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.roles import Selection
 
 Function = Callable[..., Any]
 #: Checked as they are set, so that a refused value leaves the old one.
@@ -66,7 +70,6 @@ class PointwiseLoss(Stored, ELBO):
 
     bound: Any
     _is_changed: bool
-    robustness = 0.0  # for losses that were stored without one
 
     def __init__(
         self,
@@ -88,11 +91,6 @@ class PointwiseLoss(Stored, ELBO):
         particle_chunk: int | None = None,
         robustness: float = 0.0,
     ) -> None:
-        if hasattr(self, "_bound"):
-            raise TypeError(
-                f"{type(self).__name__} defines _bound, which is never called. Pass the function "
-                "as PointwiseLoss(bound=...)."
-            )
         super().__init__(
             checked_count("num_particles", num_particles),
             max_plate_nesting,
@@ -111,7 +109,6 @@ class PointwiseLoss(Stored, ELBO):
         self.data_plates, self.data_sites = Selection.of(data_plates, data_sites)
         self.compile, self.particle_chunk = compile, particle_chunk
         self._restore({})
-        self._warn_of_hidden_settings()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Every setting passes through here, so that none can go stale."""
@@ -167,17 +164,6 @@ class PointwiseLoss(Stored, ELBO):
         """The traces of one particle, as ELBO requires."""
         return get_importance_trace("flat", self.max_plate_nesting, model, guide, args, kwargs)
 
-    def _warn_of_hidden_settings(self) -> None:
-        subclasses = (cls for cls in type(self).__mro__ if cls.__module__ != __name__)
-        stated = {name: value for cls in subclasses for name, value in vars(cls).items()}
-        for name in sorted(stated.keys() & vars(self).keys()):
-            value = getattr(self, name)
-            if isinstance(stated[name], int | float) and stated[name] != value:
-                warn(
-                    f"{type(self).__name__} has the class attribute {name}={stated[name]!r}, but "
-                    f"the loss uses its argument {name}={value!r}. Pass the value to __init__."
-                )
-
     def _checked_bound(self) -> bounds.Bound:
         bound = getattr(self, "bound", None)
         if not callable(bound) or isinstance(bound, type):
@@ -211,12 +197,6 @@ class PointwiseLoss(Stored, ELBO):
         stepper = state.pop("_stepper")
         summands = stepper.summands and tuple(stepper.summands)
         return state | {"_summands": summands, "_has_advised": stepper.has_advised}
-
-    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
-        del state["_plans"], state["_graphs"]
-        renamed = {"_parts": "_summands", "_kl_weight": "kl_weight"}
-        renamed["_variance_weight"] = "variance_weight"
-        return {renamed.get(name, name): value for name, value in state.items()}
 
     def _restore(self, state: dict[str, Any]) -> None:
         summands, has_advised = state.pop("_summands", None), state.pop("_has_advised", False)
@@ -374,8 +354,6 @@ class PACmBayes(PointwiseLoss):
         variance. For classes, factors, heavy tails or local latents it acts as
         ``elbo_weight=a/4``, and :meth:`explain` says so.
     """
-
-    elbo_weight = mean_weight = 0.0  # for losses that were stored without them
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from pyro_pac2m import PAC2Bayes, PACmBayes
 from pyro_pac2m.engines import runner
 from pyro_pac2m.engines.draws import RecordedDraws
 from pyro_pac2m.engines.noise import ReplayedNoise
-from pyro_pac2m.structure.program import params_in
+from pyro_pac2m.points.program import params_in
 
 K = 4
 ENGINES = {"vmap": None, "plate": True, "loop": False}

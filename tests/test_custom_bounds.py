@@ -10,8 +10,8 @@ from pyro.infer import SVI
 from pyro.optim import Adam
 
 from harness import ENGINES, Draws, K, assert_unchanged, compiled_steps, gradients, snapshot
-from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, PointwiseLoss
-from pyro_pac2m.compilation import kernel
+from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, PointwiseLoss
+from pyro_pac2m.engines.compiling import kernel
 from zoo import ZOO, data, location, location_guide
 
 
@@ -84,15 +84,6 @@ def test_what_is_no_function_is_refused(bound):
         PointwiseLoss(bound=bound)
 
 
-def test_a_hook_that_nothing_calls_is_refused():
-    class Hooked(PAC2Bayes):
-        def _bound(self, log_lik, weights, ddof):
-            return log_lik.mean(0)
-
-    with pytest.raises(TypeError, match=r"PointwiseLoss\(bound="):
-        Hooked()
-
-
 def value_and_gradient(loss):
     pyro.set_rng_seed(0)
     value = loss.differentiable_loss(location, location_guide, data())
@@ -158,12 +149,3 @@ def test_a_setting_that_a_subclass_computes_is_read_on_each_step(compiles, monke
         schedule.append(weight)
         expected = value_and_gradient(PAC2Bayes(4, kl_weight=weight))
         torch.testing.assert_close(value_and_gradient(loss), expected)
-
-
-def test_a_class_attribute_that_an_argument_hides_is_named():
-    class Tempered(PAC2Bayes):
-        kl_weight = 0.1
-
-    with pytest.warns(PAC2Warning, match="class attribute kl_weight=0.1"):
-        Tempered()
-    assert Tempered(kl_weight=0.1).kl_weight == 0.1

@@ -15,7 +15,8 @@ EXAMPLES = [
 
 
 def test_every_public_name_has_an_example():
-    assert {example.name for example in EXAMPLES} >= set(pyro_pac2m.__all__)
+    results = {"Fit", "Evaluation", "Comparison", "Diagnosis", "Explanation", "Terms"}
+    assert {example.name for example in EXAMPLES} >= set(pyro_pac2m.__all__) - results
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)

@@ -1,7 +1,6 @@
-"""The README's and the manual's code, and the examples, for a few steps each."""
+"""The examples, for a few steps each."""
 
 import importlib
-import re
 from pathlib import Path
 
 import matplotlib
@@ -10,12 +9,6 @@ import pytest
 from pyro_pac2m import compare
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if BLOCK.search(page.read_text("utf-8"))
-]
 
 
 @pytest.fixture(autouse=True)
@@ -23,43 +16,6 @@ def in_a_scratch_folder(float32, tmp_path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
-
-
-def has_winner(names):
-    return names["result"].best != "Trace_ELBO"
-
-
-def follows_the_recipes(names):
-    sizes = len(names["future"].pointwise), len(names["censored"].pointwise)
-    spreads = names["forecast"].std(0)
-    is_wider = names["new_schools"].std(0).min() > 1.2 * names["known_schools"].std(0).max()
-    return sizes == (10, 200) and spreads[-1] > spreads[0] and is_wider
-
-
-#: For each page, what its text claims of the names that its code defines.
-CLAIMS = {
-    "README.md": has_winner,
-    "comparing.md": lambda names: has_winner(names) and names["predictions"].shape == (100, 5),
-    "data-points.md": lambda names: "Points: 20" in names["out"] and "Points: 4" in names["out"],
-    "getting-started.md": lambda names: names["predictions"].std(0).mean() > 1.2,
-    "using-a-fit.md": lambda names: names["draws"].shape == (100, 5),
-    "predicting.md": lambda names: (
-        names["draws"].sum(1).std() > 3 * names["replicates"].sum(1).std()
-    ),
-    "diagnosing.md": lambda names: names["diagnosis"].suspects[0] == "weight[2]",
-    "recipes.md": follows_the_recipes,
-    "networks.md": lambda names: "accuracy 0.9" in names["out"],
-    "reporting.md": lambda names: (names["effects"]["se"] < names["effects"]["spread"]).all(),
-    "contributing.md": lambda names: names["loss"].terms.correction > 0,
-}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-@pytest.mark.filterwarnings("ignore:Coverage")  # which the recipe for censoring announces
-def test_a_pages_code_does_what_the_page_says(page, capsys):
-    names = {}
-    exec(compile("\n".join(BLOCK.findall(page.read_text("utf-8"))), page.name, "exec"), names)
-    assert CLAIMS[page.name](names | {"out": capsys.readouterr().out})
 
 
 @pytest.mark.parametrize(

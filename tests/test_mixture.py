@@ -13,7 +13,7 @@ from pyro.optim import Adam
 
 from harness import ENGINES, Draws, K, compiled_steps, gradients
 from pyro_pac2m import AutoMixture, PAC2Bayes, PAC2Warning, PACmBayes, evaluate, fit
-from pyro_pac2m.compilation import kernel
+from pyro_pac2m.engines.compiling import kernel
 from zoo import data, location
 
 
@@ -96,7 +96,7 @@ def test_it_starts_where_it_is_told_and_survives_a_pickle():
     assert abs(median["mu"] - 7) < 1e-3 and abs(median["sigma"] - 2) < 1e-3
     stored = pickle.dumps(guide)
     pyro.clear_param_store()
-    assert b"pyro_pac2m.mixture" not in stored
+    assert b"pyro_pac2m.guides.mixture" not in stored
     torch.testing.assert_close(pickle.loads(stored).median(), median)
     draws = Predictive(model, guide=pickle.loads(stored), num_samples=5, parallel=True)(data())
     assert (draws["mu"] - 7).abs().max() < 1e-2

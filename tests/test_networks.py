@@ -19,9 +19,9 @@ from torch.distributions import kl_divergence
 
 from harness import compiled_steps, gradients, load_store
 from pyro_pac2m import PAC2Bayes, PACmBayes, compare, fit, log_likelihood, predict
-from pyro_pac2m.compilation import kernel
-from pyro_pac2m.networks import BayesianLinear, to_bayesian
-from pyro_pac2m.reports.rows import predict_rows
+from pyro_pac2m.engines.compiling import kernel
+from pyro_pac2m.guides.networks import BayesianLinear, to_bayesian
+from pyro_pac2m.scoring.predict_rows import predict_rows
 
 ROWS, WIDTH = 4, 8
 
@@ -280,7 +280,7 @@ def test_a_fit_and_a_network_survive_pickling():
     stored = pickle.dumps(model.net), pickle.dumps(result)
     pyro.clear_param_store()
     net, loaded = map(pickle.loads, stored)
-    assert b"pyro_pac2m.networks" not in b"".join(stored)
+    assert b"pyro_pac2m.guides.networks" not in b"".join(stored)
     torch.testing.assert_close(net.state_dict(), model.net.state_dict())
     torch.testing.assert_close(loaded.evaluate(args, num_samples=8, seed=0).pointwise, score)
 

@@ -12,7 +12,7 @@ from pyro.optim import Adam
 
 from harness import ENGINES, FORMULAS, LOSSES, Draws, K, compiled_steps, gradients
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, fit
-from pyro_pac2m.compilation import kernel
+from pyro_pac2m.engines.compiling import kernel
 from zoo import ZOO, N, data, location, location_guide, standard
 
 SCALES = [0.0, 1.0, 2.0, 0.5, 1.0, 3.0]

@@ -16,7 +16,7 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--no-index", "--target", target, source], check=True)
     program = (
-        "import sys, pyro_pac2m; lazy = {'matplotlib', 'pyro_pac2m.compilation.compiler'}\n"
+        "import sys, pyro_pac2m; lazy = {'matplotlib', 'pyro_pac2m.engines.compiling.compiler'}\n"
         "print(pyro_pac2m.__file__, bool(lazy & set(sys.modules)))"
     )
     output = subprocess.check_output([sys.executable, "-c", program], cwd=target, text=True)
@@ -30,4 +30,5 @@ def test_the_public_names():
     functions = {"fit", "log_likelihood", "evaluate", "compare"}
     functions |= {"predict", "to_arviz", "tune", "diagnose"}
     functions |= {"summary", "predict_rows", "predict_totals", "to_bayesian", "AutoMixture"}
-    assert set(pyro_pac2m.__all__) == losses | functions
+    results = {"Fit", "Evaluation", "Comparison", "Diagnosis", "Explanation", "Terms"}
+    assert set(pyro_pac2m.__all__) == losses | functions | results

@@ -15,7 +15,7 @@ from benchmarks.common.records import write
 from benchmarks.common.timing import race, use_one_core
 from benchmarks.common.workloads import BATCH, BayesianLinear, make_data
 from pyro_pac2m import PAC2Bayes, PACmBayes
-from pyro_pac2m.networks import to_bayesian
+from pyro_pac2m.guides.networks import to_bayesian
 
 SHAPES = [(784, 400, 10), (784, 400, 400, 10)]
 BASELINE = "PyroSample, Trace_ELBO, 1 particle"

@@ -11,11 +11,11 @@ import pandas as pd
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from pyro_pac2m.containers import arrays_in
+from pyro_pac2m._runtime.containers import arrays_in
+from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.conversion import Batch, Columns, as_arguments, converted
 from pyro_pac2m.data.loaders import unshuffled
 from pyro_pac2m.data.spool import Spool
-from pyro_pac2m.isolation.random_state import Seeded
 
 _ARRAYS = (Tensor, np.ndarray, pd.DataFrame, pd.Series, pd.api.extensions.ExtensionArray)
 # A generator that has given more than this is taken to be endless, and is no longer kept.

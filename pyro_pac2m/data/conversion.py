@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from pandas.api.types import is_numeric_dtype
 
-from pyro_pac2m.messages import warn
+from pyro_pac2m._runtime.messages import warn
 
 #: For each argument that was a frame, by its position or keyword: the frame's columns.
 Columns = dict[int | str, list[Any]]

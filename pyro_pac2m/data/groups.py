@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.messages import warn
 
 
 def named_column(argument: str, name: str, data: Batches, num_rows: int) -> Any:

@@ -14,9 +14,9 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from pyro_pac2m.isolation.random_state import Seeded
-from pyro_pac2m.messages import warn
-from pyro_pac2m.tensors import leaves_in
+from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m._runtime.random_state import Seeded
+from pyro_pac2m._runtime.tensors import leaves_in
 
 
 def unshuffled(loader: DataLoader[Any], name: str) -> tuple[DataLoader[Any], bool]:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_pac2m.containers import arrays_in, digest, map_arrays
+from pyro_pac2m._runtime.containers import arrays_in, digest, map_arrays
+from pyro_pac2m._runtime.reachable import ORIGIN_ATTRIBUTE
+from pyro_pac2m._runtime.tensors import leaves_in, tensors_in
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.rows import joined, longest
-from pyro_pac2m.isolation.reachable import ORIGIN_ATTRIBUTE
-from pyro_pac2m.tensors import leaves_in, tensors_in
+from pyro_pac2m.data.table import joined, longest
 
 #: Plain data: ``convert``, the frames' ``columns``, and the ``hashes`` of the data, if known.
 Origin = dict[str, Any]

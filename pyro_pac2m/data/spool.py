@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_pac2m.tensors import map_tensors, tensors_in
+from pyro_pac2m._runtime.tensors import map_tensors, tensors_in
 
 _MEMORY_BYTES = 32_000_000
 # What a batch is taken to hold beside its arrays.

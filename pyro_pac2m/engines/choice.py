@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from pyro_pac2m._internals import vmap
+from pyro_pac2m._runtime import vmap
+from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m._runtime.random_state import OtherState
 from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate
 from pyro_pac2m.engines.guard import Disagreement, Objection, check_engine, draws_outside_torch
 from pyro_pac2m.engines.obstacles import obstacle
 from pyro_pac2m.engines.vmap import Vmap
-from pyro_pac2m.isolation.random_state import OtherState
-from pyro_pac2m.messages import warn
-from pyro_pac2m.structure.program import Call, Program, Run
-from pyro_pac2m.structure.roles import Selection
+from pyro_pac2m.points.program import Call, Program, Run
+from pyro_pac2m.points.roles import Selection
 
 _LOG = logging.getLogger("pyro_pac2m")
 # vmap keeps particles apart by construction, so a few show all that many would.

@@ -5,16 +5,16 @@ from contextlib import ExitStack
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from pyro_pac2m._internals.dispatch import DispatchMode
-from pyro_pac2m._internals.interrupts import Restoring
-from pyro_pac2m._internals.pyro_runtime import HANDLERS
+from pyro_pac2m._runtime.dispatch import DispatchMode
+from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.pyro_runtime import HANDLERS
+from pyro_pac2m._runtime.random_state import OtherState, TorchState
+from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.engines.draws import ChunkDraws
 from pyro_pac2m.engines.engine import Engine, Loop, joined
 from pyro_pac2m.engines.guard import close
-from pyro_pac2m.isolation.random_state import OtherState, TorchState
-from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.structure.minibatch import Minibatch
-from pyro_pac2m.structure.program import Call, Program, Run
+from pyro_pac2m.points.minibatch import Minibatch
+from pyro_pac2m.points.program import Call, Program, Run
 
 
 def run_in_chunks(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from pyro_pac2m.isolation.random_state import PrivateStream
+from pyro_pac2m._runtime.random_state import PrivateStream
 
 #: Accepts any leading dims on its inputs, and keeps them.
 Sampler = Callable[..., Tensor]

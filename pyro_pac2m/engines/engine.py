@@ -10,8 +10,8 @@ from pyro.poutine.messenger import Messenger
 
 from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.noise import FreshNoise
-from pyro_pac2m.structure.program import Call, Program, Run, particle_plate
-from pyro_pac2m.structure.stacking import stack
+from pyro_pac2m.points.program import Call, Program, Run, particle_plate
+from pyro_pac2m.points.stacking import stack
 
 
 @dataclass(frozen=True)

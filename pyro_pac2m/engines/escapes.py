@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from pyro_pac2m._internals import vmap
-from pyro_pac2m.isolation.reachable import Reachable, Slot, Snapshot
-from pyro_pac2m.structure.program import Call
-from pyro_pac2m.tensors import map_tensors, tensors_in
+from pyro_pac2m._runtime import vmap
+from pyro_pac2m._runtime.reachable import Reachable, Slot, Snapshot
+from pyro_pac2m._runtime.tensors import map_tensors, tensors_in
+from pyro_pac2m.points.program import Call
 
 
 class Escapes:

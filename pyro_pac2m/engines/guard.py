@@ -5,20 +5,20 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from pyro_pac2m._internals.autograd import leaves_of, quiet_gradients
+from pyro_pac2m._runtime.autograd import leaves_of, quiet_gradients
+from pyro_pac2m._runtime.messages import is_out_of_memory
+from pyro_pac2m._runtime.random_state import OtherState
+from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.engines.draws import RecordedDraws
 from pyro_pac2m.engines.engine import Engine, ParticlePlate, joined
 from pyro_pac2m.engines.noise import ReplayedNoise
 from pyro_pac2m.engines.obstacles import obstacle
 from pyro_pac2m.engines.precision import Precision, WithoutAutocast, is_coarse
-from pyro_pac2m.isolation.random_state import OtherState
-from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.messages import is_out_of_memory
-from pyro_pac2m.structure.analysis import analyse
-from pyro_pac2m.structure.minibatch import Minibatch
-from pyro_pac2m.structure.program import Call, Program
-from pyro_pac2m.structure.reruns import reruns
-from pyro_pac2m.structure.sites import Site
+from pyro_pac2m.points.analysis import analyse
+from pyro_pac2m.points.minibatch import Minibatch
+from pyro_pac2m.points.program import Call, Program
+from pyro_pac2m.points.reruns import reruns
+from pyro_pac2m.points.sites import Site
 
 # In bfloat16, a ReLU that rounds to the other side of zero moves a right gradient by up to a tenth.
 _COARSE_GRADIENT_ERROR = 0.15

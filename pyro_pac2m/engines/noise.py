@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from pyro_pac2m._internals import vmap
-from pyro_pac2m._internals.attention import attention_weights, opened
-from pyro_pac2m._internals.dispatch import GAMMA_SAMPLERS, without_function_modes
+from pyro_pac2m._runtime import vmap
+from pyro_pac2m._runtime.attention import attention_weights, opened
+from pyro_pac2m._runtime.dispatch import GAMMA_SAMPLERS, without_function_modes
+from pyro_pac2m._runtime.tensors import map_tensors
 from pyro_pac2m.engines.draws import Draws, Sampler
 from pyro_pac2m.engines.substitutes import FUNCTIONS, RECURRENT
 from pyro_pac2m.engines.writes import Writes
-from pyro_pac2m.tensors import map_tensors
 
 _FILLS = "normal uniform exponential cauchy log_normal geometric random bernoulli"
 _FACTORIES: dict[Any, Any] = {torch.rand: torch.rand_like, torch.randn: torch.randn_like}

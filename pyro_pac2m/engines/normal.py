@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Independent
 
-from pyro_pac2m._internals import vmap
-from pyro_pac2m._internals.pyro_runtime import validates
+from pyro_pac2m._runtime import vmap
+from pyro_pac2m._runtime.pyro_runtime import validates
 from pyro_pac2m.engines.noise import FreshNoise
 
 _LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)

@@ -7,8 +7,8 @@ from types import FrameType
 
 from torch.distributions import Distribution
 
+from pyro_pac2m._runtime.messages import first_line, is_library
 from pyro_pac2m.engines.writes import OLDER_TENSOR, STALE_VIEW
-from pyro_pac2m.messages import first_line, is_library
 
 #: Torch raises a plain RuntimeError for all of these, so only its words tell them apart.
 _CAUSES = {

@@ -11,16 +11,16 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyro_pac2m._internals.pyro_runtime import HANDLERS
-from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.structure.analysis import analyse
-from pyro_pac2m.structure.enumeration import sum_out
-from pyro_pac2m.structure.minibatch import Minibatch
-from pyro_pac2m.structure.points import assemble
-from pyro_pac2m.structure.program import Call, Program
-from pyro_pac2m.structure.roles import Selection, assign_roles
-from pyro_pac2m.structure.sites import aligned
-from pyro_pac2m.structure.tape import MANY, Tape
+from pyro_pac2m._runtime.pyro_runtime import HANDLERS
+from pyro_pac2m._runtime.sandbox import sandbox
+from pyro_pac2m.points.analysis import analyse
+from pyro_pac2m.points.enumeration import sum_out
+from pyro_pac2m.points.minibatch import Minibatch
+from pyro_pac2m.points.points import assemble
+from pyro_pac2m.points.program import Call, Program
+from pyro_pac2m.points.roles import Selection, assign_roles
+from pyro_pac2m.points.sites import aligned
+from pyro_pac2m.points.tape import MANY, Tape
 
 
 class OutputDraws(Messenger):

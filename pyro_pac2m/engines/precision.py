@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_pac2m._internals.dispatch import DispatchMode, traits_of
-from pyro_pac2m.tensors import tensors_in
+from pyro_pac2m._runtime.dispatch import DispatchMode, traits_of
+from pyro_pac2m._runtime.tensors import tensors_in
 
 #: The operations that torch may round, by the name of their setting.
 _KINDS = {

@@ -10,17 +10,17 @@ from typing import Any
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from pyro_pac2m._runtime.messages import NotCompilable, is_out_of_memory
+from pyro_pac2m._runtime.random_state import OtherState, PrivateStream, TorchState
 from pyro_pac2m.engines.choice import Choice, Chooser, Settings
 from pyro_pac2m.engines.chunks import run_in_chunks
 from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate, joined
-from pyro_pac2m.isolation.random_state import OtherState, PrivateStream, TorchState
-from pyro_pac2m.messages import NotCompilable, is_out_of_memory
-from pyro_pac2m.structure.analysis import Analyses, Description, may_have_locals
-from pyro_pac2m.structure.minibatch import Minibatch
-from pyro_pac2m.structure.program import Call, Outdated, Program, Run, Tracer
-from pyro_pac2m.structure.reruns import check_same_data
-from pyro_pac2m.structure.sites import Site
+from pyro_pac2m.points.analysis import Analyses, Description, may_have_locals
+from pyro_pac2m.points.minibatch import Minibatch
+from pyro_pac2m.points.program import Call, Outdated, Program, Run, Tracer
+from pyro_pac2m.points.reruns import check_same_data
+from pyro_pac2m.points.sites import Site
 
 _MAX_RELATIVES, _MAX_RUNNERS = 3, 16
 _PLAIN = Tracer()

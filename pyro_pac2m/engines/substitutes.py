@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_pac2m._internals import vmap
-from pyro_pac2m._internals.pyro_runtime import DIRICHLET, SAFE_LOG
-from pyro_pac2m._internals.vmap import decomposed
-from pyro_pac2m.messages import calling_module
-from pyro_pac2m.tensors import map_tensors, tensors_in
+from pyro_pac2m._runtime import vmap
+from pyro_pac2m._runtime.messages import calling_module
+from pyro_pac2m._runtime.pyro_runtime import DIRICHLET, SAFE_LOG
+from pyro_pac2m._runtime.tensors import map_tensors, tensors_in
+from pyro_pac2m._runtime.vmap import decomposed
 
 _VALIDATORS = {f"torch.distributions.{n}" for n in ("distribution", "constraints", "geometric")}
 RECURRENT = ("gru", "lstm", "rnn_tanh", "rnn_relu")

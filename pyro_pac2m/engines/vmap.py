@@ -9,9 +9,10 @@ import torch
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyro_pac2m._internals import vmap
-from pyro_pac2m._internals.interrupts import Restoring
-from pyro_pac2m._internals.pyro_runtime import HANDLERS, UnderVmap
+from pyro_pac2m._runtime import vmap
+from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.pyro_runtime import HANDLERS, UnderVmap
+from pyro_pac2m._runtime.sandbox import Quiet
 from pyro_pac2m.engines import normal
 from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Engine, NoNewParams
@@ -20,8 +21,7 @@ from pyro_pac2m.engines.noise import FreshNoise
 from pyro_pac2m.engines.output_draws import OutputDraws
 from pyro_pac2m.engines.substitutes import AUTOGRAD_FUNCTIONS
 from pyro_pac2m.engines.writes import Writes
-from pyro_pac2m.isolation.sandbox import Quiet
-from pyro_pac2m.structure.program import Call, Program, Run
+from pyro_pac2m.points.program import Call, Program, Run
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from pyro_pac2m._internals import vmap
-from pyro_pac2m.tensors import tensors_in
+from pyro_pac2m._runtime import vmap
+from pyro_pac2m._runtime.tensors import tensors_in
 
 STALE_VIEW = "another view of this tensor has been written to"
 OLDER_TENSOR = "this tensor is older than the run"

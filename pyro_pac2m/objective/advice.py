@@ -2,16 +2,16 @@
 
 import torch
 
+from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m.bounds import log_mean_exp
 from pyro_pac2m.engines.choice import Settings
-from pyro_pac2m.messages import first_line
 from pyro_pac2m.objective.mean_term import ELBO_PER_MEAN_WEIGHT
 from pyro_pac2m.objective.step import Estimate, Objective
 from pyro_pac2m.objective.terms import Summands
-from pyro_pac2m.structure.analysis import analyse
-from pyro_pac2m.structure.program import Call
-from pyro_pac2m.structure.roles import Role
-from pyro_pac2m.structure.sites import Kind, Site
+from pyro_pac2m.points.analysis import analyse
+from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.roles import Role
+from pyro_pac2m.points.sites import Kind, Site
 
 # Robust weights are too concentrated if their effective number falls below this share.
 _LEAST_SHARE, _LEAST_POINTS = 0.1, 8

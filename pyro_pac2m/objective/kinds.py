@@ -5,9 +5,9 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from pyro_pac2m.structure.plates import cell_shape, project
-from pyro_pac2m.structure.points import Points
-from pyro_pac2m.structure.roles import GroupKey, Placement, Role
+from pyro_pac2m.points.plates import cell_shape, project
+from pyro_pac2m.points.points import Points
+from pyro_pac2m.points.roles import GroupKey, Placement, Role
 
 
 def kinds_of(points: Points) -> Tensor | None:

@@ -7,11 +7,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyro_pac2m.structure.distributions import core, factorise, joint_mask, own_mask, widen
-from pyro_pac2m.structure.points import Points, assemble
-from pyro_pac2m.structure.program import Tracer
-from pyro_pac2m.structure.roles import Layout, Placement, Role
-from pyro_pac2m.structure.sites import Kind, Lift, Site
+from pyro_pac2m.points.distributions import core, factorise, joint_mask, own_mask, widen
+from pyro_pac2m.points.points import Points, assemble
+from pyro_pac2m.points.program import Tracer
+from pyro_pac2m.points.roles import Layout, Placement, Role
+from pyro_pac2m.points.sites import Kind, Lift, Site
 
 #: Where the term cannot be had, each unit of ``mean_weight`` adds this much ``elbo_weight``.
 ELBO_PER_MEAN_WEIGHT = 0.25

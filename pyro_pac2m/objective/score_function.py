@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m.bounds import Bound, mean_without_each
-from pyro_pac2m.structure.description import Description
-from pyro_pac2m.structure.plates import Plates, cell_shape, compact, project
-from pyro_pac2m.structure.points import Points, assemble
-from pyro_pac2m.structure.roles import Layout, Placement
-from pyro_pac2m.structure.sites import Kind
+from pyro_pac2m.points.description import Description
+from pyro_pac2m.points.plates import Plates, cell_shape, compact, project
+from pyro_pac2m.points.points import Points, assemble
+from pyro_pac2m.points.roles import Layout, Placement
+from pyro_pac2m.points.sites import Kind
 
 
 def score_surrogate(

@@ -19,11 +19,11 @@ from pyro_pac2m.objective.mean_term import (
 )
 from pyro_pac2m.objective.score_function import score_surrogate
 from pyro_pac2m.objective.terms import Summands
-from pyro_pac2m.structure.enumeration import sum_out
-from pyro_pac2m.structure.points import Points, assemble
-from pyro_pac2m.structure.program import Call, Tracer
-from pyro_pac2m.structure.roles import Selection, assign_roles
-from pyro_pac2m.structure.sites import aligned
+from pyro_pac2m.points.enumeration import sum_out
+from pyro_pac2m.points.points import Points, assemble
+from pyro_pac2m.points.program import Call, Tracer
+from pyro_pac2m.points.roles import Selection, assign_roles
+from pyro_pac2m.points.sites import aligned
 
 # A log-probability of zero can come out a little above it.
 _LOG_MAX_SLACK = 1e-5

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from pyro_pac2m._internals.stored import by_public_name
+from pyro_pac2m._runtime.stored import by_public_name
 from pyro_pac2m.bounds import log_mean_exp
 
 

@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_pac2m.points.points import Points, per_point
+from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring.stream import Chunk
-from pyro_pac2m.structure.points import Points, per_point
-from pyro_pac2m.structure.sites import Site
 
 _LEVELS = torch.linspace(0, 1, 21, dtype=torch.float64, device="cpu")
 _BINS = 10

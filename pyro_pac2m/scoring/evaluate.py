@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
-from pyro_pac2m._internals.interrupts import Restoring
-from pyro_pac2m._internals.stored import Stored
+from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m._runtime.random_state import Seeded
+from pyro_pac2m._runtime.stored import Stored
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.origin import batches_for
-from pyro_pac2m.isolation.random_state import Seeded
-from pyro_pac2m.messages import warn
 from pyro_pac2m.scoring.calibration import Calibration, Sums, coverage_note, curve, metrics
 from pyro_pac2m.scoring.densities import Matrix, Scores
 from pyro_pac2m.scoring.request import Request
@@ -87,9 +87,6 @@ class Evaluation(Stored):
         """Whether more draws would move the score by a quarter of ``se`` and 0.01 per point."""
         tolerance = max(0.01 * len(self.pointwise), 0.25 * self.se)
         return abs(self.mc_bias) + self.mcse > tolerance
-
-    def _from_format_1(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {"sums": vars(state.pop("_calibration"))["_sums"], "errors": {}, **state}
 
     def _by_site(self, measure: Callable[[Tensor], Tensor]) -> float | dict[str, float] | None:
         found = {name: float(measure(errors)) for name, errors in self.errors.items()}

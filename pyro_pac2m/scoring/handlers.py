@@ -9,9 +9,9 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyro_pac2m._internals.pyro_runtime import ENUMERATED_BY_DIM, BeforeReparam, widen_plate
-from pyro_pac2m.structure.distributions import core
-from pyro_pac2m.structure.recorder import Recorder
+from pyro_pac2m._runtime.pyro_runtime import ENUMERATED_BY_DIM, BeforeReparam, widen_plate
+from pyro_pac2m.points.distributions import core
+from pyro_pac2m.points.recorder import Recorder
 
 
 class PlateDoesNotFit(ValueError):

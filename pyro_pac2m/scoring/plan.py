@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pyro_pac2m.structure.description import Description, Names
-from pyro_pac2m.structure.enumeration import sum_out
-from pyro_pac2m.structure.roles import Layout, Role, Selection, assign_roles
-from pyro_pac2m.structure.sites import Kind, Site, aligned
+from pyro_pac2m.points.description import Description, Names
+from pyro_pac2m.points.enumeration import sum_out
+from pyro_pac2m.points.roles import Layout, Role, Selection, assign_roles
+from pyro_pac2m.points.sites import Kind, Site, aligned
 
 
 class Located(NamedTuple):

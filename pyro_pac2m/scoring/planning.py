@@ -9,16 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
-from pyro_pac2m.messages import first_line
+from pyro_pac2m._runtime.messages import first_line
+from pyro_pac2m.points.description import Description, Names
+from pyro_pac2m.points.distributions import core
+from pyro_pac2m.points.roles import Layout, Role
+from pyro_pac2m.points.sites import Kind, Site, parts_of
 from pyro_pac2m.scoring import row_latents, splicing
+from pyro_pac2m.scoring.following import grown_sites, locate, row_dims
 from pyro_pac2m.scoring.plan import NewGroups, Plan, scored_layout
 from pyro_pac2m.scoring.recording import Recording
 from pyro_pac2m.scoring.request import Request, Rows
-from pyro_pac2m.scoring.rows import grown_sites, locate, row_dims
-from pyro_pac2m.structure.description import Description, Names
-from pyro_pac2m.structure.distributions import core
-from pyro_pac2m.structure.roles import Layout, Role
-from pyro_pac2m.structure.sites import Kind, Site, parts_of
 
 # What one chunk may allocate in all. Little of it is alive at one time.
 _CHUNK_BYTES = 200_000_000

@@ -6,14 +6,14 @@ from typing import Any
 import pyro
 from torch import Tensor
 
-from pyro_pac2m._internals.interrupts import Restoring
-from pyro_pac2m.arguments import checked_names
-from pyro_pac2m.isolation.random_state import Seeded
-from pyro_pac2m.messages import warn
+from pyro_pac2m._runtime.arguments import checked_names
+from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m._runtime.random_state import Seeded
+from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.scoring.values import Values, prediction_stream
-from pyro_pac2m.structure.sites import Kind, Site
 
 # Pyro's name for a model's return value, and the site that stands in for it here.
 _RETURN, _RETURNED = "_RETURN", "_returned"

@@ -9,12 +9,12 @@ import pyro
 from pyro.infer.autoguide import AutoGuide
 from torch import nn
 
-from pyro_pac2m._internals.pyro_runtime import copy_of_autoguide, without_sites
-from pyro_pac2m.isolation.random_state import PrivateStream
-from pyro_pac2m.isolation.reachable import Reachable
+from pyro_pac2m._runtime.pyro_runtime import copy_of_autoguide, without_sites
+from pyro_pac2m._runtime.random_state import PrivateStream
+from pyro_pac2m._runtime.reachable import Reachable
+from pyro_pac2m.points.program import Call
 from pyro_pac2m.scoring.recording import record
 from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.structure.program import Call
 
 
 def set_up(call: Call, request: Request) -> None:

@@ -9,20 +9,20 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
-from pyro_pac2m.containers import arrays_in
+from pyro_pac2m._runtime.containers import arrays_in
+from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.rows import doubled
-from pyro_pac2m.isolation.sandbox import sandbox
+from pyro_pac2m.data.table import doubled
+from pyro_pac2m.points.analysis import described
+from pyro_pac2m.points.description import Description, Names
+from pyro_pac2m.points.minibatch import Minibatch
+from pyro_pac2m.points.program import Call, Program
+from pyro_pac2m.points.recorder import Recorder, place
+from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.handlers import PlateDoesNotFit
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.replay import Given, Replay
 from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.structure.analysis import described
-from pyro_pac2m.structure.description import Description, Names
-from pyro_pac2m.structure.minibatch import Minibatch
-from pyro_pac2m.structure.program import Call, Program
-from pyro_pac2m.structure.recorder import Recorder, place
-from pyro_pac2m.structure.sites import Kind, Site
 
 
 class Recording(NamedTuple):

@@ -11,7 +11,10 @@ from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyro_pac2m._internals.pyro_runtime import on_known_sites
+from pyro_pac2m._runtime.pyro_runtime import on_known_sites
+from pyro_pac2m.points.program import Call, Context, Tracer, current_particles, traced
+from pyro_pac2m.points.recorder import Recorder
+from pyro_pac2m.points.sites import Kind, Lift, Site, read_site
 from pyro_pac2m.scoring import replicates, splicing
 from pyro_pac2m.scoring.handlers import (
     GuideFinished,
@@ -24,9 +27,6 @@ from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.shared_draws import SharedDraws
 from pyro_pac2m.scoring.splicing import Splice, StandIns
-from pyro_pac2m.structure.program import Call, Context, Tracer, current_particles, traced
-from pyro_pac2m.structure.recorder import Recorder
-from pyro_pac2m.structure.sites import Kind, Lift, Site, read_site
 
 #: In place of a guide: from the index of the particles to the latents' values.
 Given = Callable[[Tensor | int], dict[str, Tensor]]

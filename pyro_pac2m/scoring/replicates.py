@@ -8,8 +8,8 @@ from pyro.distributions import DirichletMultinomial
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Multinomial, OneHotCategorical, StudentT
 
-from pyro_pac2m.structure.distributions import core, factorise
-from pyro_pac2m.structure.sites import Lift
+from pyro_pac2m.points.distributions import core, factorise
+from pyro_pac2m.points.sites import Lift
 
 
 def can_draw(message: Any, as_given: bool) -> bool:

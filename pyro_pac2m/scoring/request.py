@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pyro_pac2m.arguments import checked_names
+from pyro_pac2m._runtime.arguments import checked_names
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.origin import batches_for
-from pyro_pac2m.data.rows import joined
-from pyro_pac2m.structure.roles import Selection
-from pyro_pac2m.structure.sites import Lift, Site
+from pyro_pac2m.data.table import joined
+from pyro_pac2m.points.roles import Selection
+from pyro_pac2m.points.sites import Lift, Site
 
 #: From a site's message, the site and the run's lift, to more tensors for ``Site.extras``.
 Keep = Callable[[Any, Site, Lift], dict[str, Tensor]]

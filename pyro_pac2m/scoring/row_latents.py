@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 import torch
 
+from pyro_pac2m.points.plates import cell_shape
+from pyro_pac2m.points.roles import Layout, Role
+from pyro_pac2m.points.sites import Site
+from pyro_pac2m.scoring.following import grown_sites
 from pyro_pac2m.scoring.recording import Recording
 from pyro_pac2m.scoring.request import Rows
-from pyro_pac2m.scoring.rows import grown_sites
-from pyro_pac2m.structure.plates import cell_shape
-from pyro_pac2m.structure.roles import Layout, Role
-from pyro_pac2m.structure.sites import Site
 
 
 class TrainingLatents(ValueError):

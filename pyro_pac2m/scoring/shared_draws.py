@@ -8,8 +8,8 @@ import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
 
-from pyro_pac2m.isolation.random_state import PrivateStream, TorchState
-from pyro_pac2m.structure.program import current_particles
+from pyro_pac2m._runtime.random_state import PrivateStream, TorchState
+from pyro_pac2m.points.program import current_particles
 
 
 class SharedDraws(Messenger):

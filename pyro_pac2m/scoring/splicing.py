@@ -10,12 +10,12 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
 
-from pyro_pac2m._internals.pyro_runtime import BeforeReparam
+from pyro_pac2m._runtime.pyro_runtime import BeforeReparam
+from pyro_pac2m.points.distributions import core, factorise, widen
+from pyro_pac2m.points.roles import Layout, Role
+from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.plan import NewGroups
 from pyro_pac2m.scoring.replicates import fresh_draw
-from pyro_pac2m.structure.distributions import core, factorise, widen
-from pyro_pac2m.structure.roles import Layout, Role
-from pyro_pac2m.structure.sites import Kind, Site
 
 
 class Splice(BeforeReparam):

@@ -9,15 +9,18 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from pyro_pac2m.arguments import checked_count
+from pyro_pac2m._runtime.arguments import checked_count
+from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.origin import recall, was_trained_on
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner
-from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.messages import warn
+from pyro_pac2m.points.points import assemble
+from pyro_pac2m.points.program import Call, Program
+from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring.plan import Plan, scored_layout
 from pyro_pac2m.scoring.planning import make_plan
 from pyro_pac2m.scoring.preparing import in_eval_mode, in_training, mixes_rows, set_up
@@ -26,9 +29,6 @@ from pyro_pac2m.scoring.replay import Given, Replay
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.row_latents import TrainingLatents
 from pyro_pac2m.scoring.shared_draws import SharedDraws
-from pyro_pac2m.structure.points import assemble
-from pyro_pac2m.structure.program import Call, Program
-from pyro_pac2m.structure.sites import Site
 
 Function = Callable[..., Any]
 

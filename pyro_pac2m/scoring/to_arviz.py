@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_pac2m._internals.interrupts import Restoring
+from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m._runtime.random_state import Seeded
+from pyro_pac2m._runtime.tensors import tensor_of
 from pyro_pac2m.data.origin import recall
-from pyro_pac2m.isolation.random_state import Seeded
-from pyro_pac2m.messages import warn
+from pyro_pac2m.points.distributions import widen
+from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.replay import row_of
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.stream import Chunk, Function, Stream
 from pyro_pac2m.scoring.values import Values, prediction_stream
-from pyro_pac2m.structure.distributions import widen
-from pyro_pac2m.structure.sites import Kind, Site
-from pyro_pac2m.tensors import tensor_of
 
 #: By the key under which a tensor of a data site is kept, its group.
 _GROUPS = {"log_prob": "log_likelihood", "draw": "posterior_predictive", "value": "observed_data"}

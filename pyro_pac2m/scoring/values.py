@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_pac2m._runtime.messages import listed, warn
 from pyro_pac2m.data.origin import are_the_same, as_training_call, batches_for, recall
-from pyro_pac2m.data.rows import joined, longest
-from pyro_pac2m.messages import listed, warn
+from pyro_pac2m.data.table import joined, longest
+from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.row_latents import TrainingLatents
 from pyro_pac2m.scoring.stream import Chunk, Function, Stream, check_past
-from pyro_pac2m.structure.program import Call
-from pyro_pac2m.structure.sites import Site
 
 #: What is kept of a site, by "log_prob" or the key of its extras. Each has the particles first.
 Pick = Callable[[Site], dict[str, Tensor]]

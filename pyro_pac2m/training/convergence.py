@@ -8,14 +8,14 @@ import pandas as pd
 import torch
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO
 
+from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.bounds import Bound
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runners
-from pyro_pac2m.isolation.sandbox import sandbox
 from pyro_pac2m.losses import PointwiseLoss
 from pyro_pac2m.objective.step import Objective, Step
-from pyro_pac2m.structure.program import Call
-from pyro_pac2m.structure.roles import Selection
+from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.training.shortfall import Drift
 
 _DRAWS = 16

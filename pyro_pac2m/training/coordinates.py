@@ -12,7 +12,7 @@ from pyro.infer.autoguide.effect import AutoMessenger
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
-from pyro_pac2m.ensemble import AutoEnsemble
+from pyro_pac2m.guides.ensemble import AutoEnsemble
 
 _POSITIVE = (type(constraints.positive), type(pyro.distributions.constraints.softplus_positive))
 _PROBES, _MAX_PASSES, _MAX_CHANGE = 4, 8, 30.0

@@ -14,15 +14,16 @@ from pyro import poutine
 from pyro.infer import ELBO
 from torch import Tensor
 
-from pyro_pac2m._internals.autograd import has_hooks
+from pyro_pac2m._runtime.autograd import has_hooks
+from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.origin import origin_of, remember
 from pyro_pac2m.losses import PointwiseLoss
-from pyro_pac2m.messages import warn
+from pyro_pac2m.points.program import Call, params_in
+from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.stream import Function
-from pyro_pac2m.structure.program import Call, params_in
-from pyro_pac2m.structure.roles import Selection
+from pyro_pac2m.tools.fitted import Fit
 from pyro_pac2m.training.auto import WINDOW, AutoUpdate
 from pyro_pac2m.training.convergence import (
     MAX_SHORTFALL,
@@ -32,7 +33,6 @@ from pyro_pac2m.training.convergence import (
     is_divergence,
 )
 from pyro_pac2m.training.coordinates import GuideParts
-from pyro_pac2m.training.result import Fit
 from pyro_pac2m.training.start import Start, find_start, initialised
 from pyro_pac2m.training.stores import Parameters, note_fit
 from pyro_pac2m.training.updates import Adam, Update

@@ -4,8 +4,8 @@ from typing import Any
 
 from pyro.optim import PyroOptim
 
-from pyro_pac2m._internals.pyro_runtime import fresh_copy
-from pyro_pac2m.arguments import checked_count, checked_number
+from pyro_pac2m._runtime.arguments import checked_count, checked_number
+from pyro_pac2m._runtime.pyro_runtime import fresh_copy
 from pyro_pac2m.training.auto import MAX_STEPS, AutoUpdate
 from pyro_pac2m.training.updates import Adam, PyroUpdate, TorchUpdate, Update
 

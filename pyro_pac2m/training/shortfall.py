@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_pac2m._internals.autograd import quiet_gradients
-from pyro_pac2m.isolation.sandbox import sandbox
+from pyro_pac2m._runtime.autograd import quiet_gradients
+from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.objective.step import Step
-from pyro_pac2m.structure.program import Call
+from pyro_pac2m.points.program import Call
 
 #: The parts of the training over which the parameters are averaged. The drift joins the two means.
 _WINDOWS = ((0.3, 0.65), (0.65, 1.0))

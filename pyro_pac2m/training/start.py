@@ -15,15 +15,15 @@ from pyro import poutine
 from pyro.infer.autoguide import init_to_median
 from torch import Tensor
 
-from pyro_pac2m._internals.autograd import quiet_gradients
-from pyro_pac2m._internals.interrupts import Restoring
+from pyro_pac2m._runtime.autograd import quiet_gradients
+from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.random_state import OtherState, Seeded, TorchState
+from pyro_pac2m._runtime.sandbox import Quiet
+from pyro_pac2m._runtime.tensors import map_tensors
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.isolation.random_state import OtherState, Seeded, TorchState
-from pyro_pac2m.isolation.sandbox import Quiet
 from pyro_pac2m.losses import PointwiseLoss
-from pyro_pac2m.structure.minibatch import SeededBatches
-from pyro_pac2m.structure.program import Call, Program, params_in
-from pyro_pac2m.tensors import map_tensors
+from pyro_pac2m.points.minibatch import SeededBatches
+from pyro_pac2m.points.program import Call, Program, params_in
 from pyro_pac2m.training.convergence import elbo_step
 from pyro_pac2m.training.coordinates import Coordinates, GuideParts, measured_units
 from pyro_pac2m.training.stores import buffers_of

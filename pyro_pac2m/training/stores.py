@@ -13,11 +13,11 @@ from pyro.params.param_store import ParamStoreDict, StateDict, user_param_name
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pyro_pac2m._internals.stored import Stored
-from pyro_pac2m.isolation.reachable import Reachable
-from pyro_pac2m.isolation.sandbox import sandbox
-from pyro_pac2m.messages import warn
-from pyro_pac2m.structure.program import Call, Program
+from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m._runtime.reachable import Reachable
+from pyro_pac2m._runtime.sandbox import sandbox
+from pyro_pac2m._runtime.stored import Stored
+from pyro_pac2m.points.program import Call, Program
 
 #: A tensor that a program uses, and the value that it is to have.
 Pairs = list[tuple[Tensor, Tensor]]

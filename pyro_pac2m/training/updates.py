@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.adam import adam
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from pyro_pac2m._internals.adam import fused_adam
+from pyro_pac2m._runtime.adam import fused_adam
 
 
 class Update:

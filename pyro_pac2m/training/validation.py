@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.messages import first_line
+from pyro_pac2m.points.program import Call
 from pyro_pac2m.scoring.densities import Scores
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.row_latents import TrainingLatents
 from pyro_pac2m.scoring.stream import Stream
-from pyro_pac2m.structure.program import Call
 from pyro_pac2m.training.stores import buffers_of
 
 _DRAWS = 200

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from harness import assert_unchanged, compiled_steps, snapshot
 from pyro_pac2m import PAC2Bayes, PACmBayes, compare, evaluate
-from pyro_pac2m.comparison import runs
-from pyro_pac2m.compilation import kernel
+from pyro_pac2m.engines.compiling import kernel
+from pyro_pac2m.tools.comparison import runs
 from zoo import N, Network, data, groups, location, location_guide, regression, standard
 
 

@@ -12,8 +12,8 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 
 from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, compare, tune
-from pyro_pac2m.comparison.evidence import paired
-from pyro_pac2m.comparison.tune import _choose
+from pyro_pac2m.tools.comparison.evidence import paired
+from pyro_pac2m.tools.comparison.tune import _choose
 from pyro_pac2m.training import loop
 from zoo import standard
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from pyro_pac2m import PACmBayes
-from pyro_pac2m.comparison.folds import Split
-from pyro_pac2m.comparison.preflight import Fold
-from pyro_pac2m.comparison.result import Comparison
-from pyro_pac2m.comparison.runs import Run
 from pyro_pac2m.scoring.evaluate import Evaluation
-from pyro_pac2m.training.result import Fit
+from pyro_pac2m.tools.comparison.folds import Split
+from pyro_pac2m.tools.comparison.preflight import Fold
+from pyro_pac2m.tools.comparison.result import Comparison
+from pyro_pac2m.tools.comparison.runs import Run
+from pyro_pac2m.tools.fitted import Fit
 
 
 def comparison(observed=None, losses=None, **rows):

@@ -18,9 +18,9 @@ from pyro.infer.autoguide import AutoNormal
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from pyro_pac2m import PAC2Warning, compare, evaluate, fit
+from pyro_pac2m._runtime.reachable import Reachable
 from pyro_pac2m.data import batches, spool
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.isolation.reachable import Reachable
 from zoo import data, location, location_guide, regression, standard
 
 QUICK = {"num_steps": 3, "lr": 0.5, "progress": False}

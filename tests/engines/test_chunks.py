@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from harness import LOSSES, gradients
 from pyro_pac2m import AutoEnsemble, PAC2Bayes
-from pyro_pac2m._internals.vmap import unbatch
+from pyro_pac2m._runtime.vmap import unbatch
 from zoo import ZOO, N, data, location, location_guide, standard
 
 NAMES = [

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import ENGINES, LOSSES, Draws, compiled_steps
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, evaluate, fit
-from pyro_pac2m.compilation import kernel
+from pyro_pac2m.engines.compiling import kernel
 from zoo import ZOO, N, data, location_guide, standard
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

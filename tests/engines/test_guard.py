@@ -17,7 +17,7 @@ from torch import nn
 
 from harness import Draws, K, load_store
 from pyro_pac2m import PAC2Bayes, PAC2Warning
-from pyro_pac2m._internals.vmap import is_batched, unbatch
+from pyro_pac2m._runtime.vmap import is_batched, unbatch
 from pyro_pac2m.engines import guard
 from zoo import GUIDES, ZOO, N, data, location, location_guide, regression, schools, standard
 

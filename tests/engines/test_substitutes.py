@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import Draws, K, compiled_steps
 from pyro_pac2m import PAC2Bayes, predict
-from pyro_pac2m._internals.vmap import is_batched
-from pyro_pac2m.compilation import kernel
+from pyro_pac2m._runtime.vmap import is_batched
+from pyro_pac2m.engines.compiling import kernel
 from pyro_pac2m.engines.noise import Noise
 from zoo import N, data, location_guide, normal_guide, standard
 

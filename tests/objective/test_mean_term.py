@@ -11,7 +11,7 @@ from pyro.infer.autoguide import AutoNormal
 
 from harness import ENGINES, Draws, K, compiled_steps, gradients
 from pyro_pac2m import AutoEnsemble, PACmBayes, fit
-from pyro_pac2m.compilation import kernel
+from pyro_pac2m.engines.compiling import kernel
 from pyro_pac2m.objective.mean_term import FAMILIES
 from zoo import ZOO, N, location_guide, standard
 

@@ -10,7 +10,7 @@ from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 from scipy.optimize import root
 
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, PointwiseLoss, fit
-from pyro_pac2m.reports.summary import summary
+from pyro_pac2m.tools.reports.summary import summary
 from regressions import counts, least_squares, line, regression, solved_guide
 
 ELBO = Trace_ELBO()

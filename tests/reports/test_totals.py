@@ -11,7 +11,7 @@ from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 
 from pyro_pac2m import PAC2Warning, PACmBayes, fit
-from pyro_pac2m.reports.totals import predict_totals
+from pyro_pac2m.tools.reports.totals import predict_totals
 from regressions import counts, least_squares, line, regression, solved_guide
 
 ELBO, Z = Trace_ELBO(), 1.6449

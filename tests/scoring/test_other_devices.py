@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyro_pac2m import diagnose, evaluate, predict
-from pyro_pac2m.isolation import random_state
+from pyro_pac2m._runtime import random_state
 from pyro_pac2m.scoring.replay import row_of
 from zoo import data, location, location_guide
 

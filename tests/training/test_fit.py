@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, fit
-from pyro_pac2m.compilation import kernel
 from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.engines.compiling import kernel
 from pyro_pac2m.training.convergence import has_settled
 from zoo import N, data, location, location_guide, regression
 

@@ -13,7 +13,7 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 
 from pyro_pac2m import PAC2Warning, compare, fit
-from pyro_pac2m.training.result import Fit
+from pyro_pac2m.tools.fitted import Fit
 from zoo import data, location, location_guide, standard
 
 pytestmark = pytest.mark.filterwarnings("ignore:More draws")

@@ -1,1 +1,0 @@
-"""Every private name of torch and Pyro that the package uses, and the names of stored objects."""

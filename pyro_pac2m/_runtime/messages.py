@@ -1,0 +1,82 @@
+"""The package's warning, and how it is raised."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import pyro
+import torch
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep
+    for path in (os.path.dirname(__file__), pyro.__file__, torch.__file__)
+)
+_RELAYS = ("pyro_pac2m.", "torch.overrides", "torch._tensor", "torch.utils._device", "torch.fx.")
+
+
+class PAC2Warning(UserWarning):
+    """The result is right, but probably not what you wanted. The message says what to change.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", PAC2Warning)  # such warnings now raise
+    """
+
+
+class NotCompilable(Exception):
+    """Why a step must run eagerly."""
+
+
+def is_library(frame: FrameType) -> bool:
+    """Whether the frame runs code of torch, Pyro, this package, or a context manager's wrapper."""
+    module = frame.f_globals.get("__name__", "").partition(".")[0]
+    return frame.f_code.co_filename.startswith(_LIBRARIES) or module == "contextlib"
+
+
+def warn(message: str, category: type[Warning] = PAC2Warning) -> None:
+    """Warn, pointing at the user's own line."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
+
+
+def calling_module() -> str:
+    """From inside a torch function mode: the module whose code called the function."""
+    frame: Any = inspect.currentframe()
+    while (name := frame.f_globals.get("__name__", "")).startswith(_RELAYS):
+        frame = frame.f_back
+    return name
+
+
+def listed(names: Iterable[Any]) -> str:
+    """As in "a, b and c". Names that hold commas are set apart by semicolons."""
+    *most, last = map(str, names)
+    separator = "; " if any("," in name for name in (*most, last)) else ", "
+    return f"{separator.join(most)} and {last}" if most else last
+
+
+def first_line(error: BaseException) -> str:
+    """An error in a few words, for use inside a reason."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return (lines[0] if lines else type(error).__name__)[:200].rstrip(".:")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch raises a plain RuntimeError for that."""
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or (isinstance(error, RuntimeError) and "t allocate memory" in str(error))
+
+
+def pyplot() -> Any:
+    """Imported when asked for, since it is an extra."""
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError as error:
+        raise ImportError(
+            "Plotting needs matplotlib, the `plot` extra of pyro-pac2m: pip install matplotlib"
+        ) from error
+    return plt

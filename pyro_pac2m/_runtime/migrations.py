@@ -1,0 +1,128 @@
+"""Brings what earlier releases stored up to today's format, one format at a time."""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+FORMAT = 4
+State = dict[str, Any]
+
+
+def migrated(cls: type, state: State, number: int) -> State:
+    """The state of an instance of ``cls`` that was stored in format ``number``."""
+    for old in range(number, FORMAT):
+        for base in cls.__mro__:
+            if base.__module__.startswith("pyro_pac2m.") and (base.__name__, old) in _STEPS:
+                state = _STEPS[base.__name__, old](state)
+    return state
+
+
+def _loss_1(state: State) -> State:
+    del state["_plans"], state["_graphs"]
+    renamed = {"_parts": "_summands", "_kl_weight": "kl_weight"}
+    renamed["_variance_weight"] = "variance_weight"
+    return {renamed.get(name, name): value for name, value in state.items()}
+
+
+def _loss_3(state: State) -> State:
+    return {"robustness": 0.0} | state
+
+
+def _pacm_3(state: State) -> State:
+    """A loss that was stored before a setting existed trained without it."""
+    return {"elbo_weight": 0.0, "mean_weight": 0.0} | state
+
+
+def _evaluation_1(state: State) -> State:
+    return {"sums": vars(state.pop("_calibration"))["_sums"], "errors": {}, **state}
+
+
+def _comparison_1(state: State) -> State:
+    runs = {name: list(map(vars, own)) for name, own in state["_runs"].items()}
+    groups = state.pop("_groups")
+    units = None if groups is None else groups.loc[state["pointwise"].index].to_numpy()
+    del state["_calibrations"], state["_failures"]
+    unit = "points" if units is None else "groups"
+    return state | {"_runs": runs, "_units": units, "_unit": unit}
+
+
+def _fit_1(state: State) -> State:
+    return state | {"_selection": tuple(state["_selection"]), "_details": {}}
+
+
+def _fit_2(state: State) -> State:
+    details = state.pop("_details")
+    store = getattr(state["guide"], "own_store", None) or details.get("params")
+    is_level = _had_settled(state["history"]) and not details.get("shortfall", 0.0) > 0.003
+    return state | {
+        "converged": details.get("stopped_early") or is_level,
+        "_origin": details.get("origin") or {"convert": True, "columns": {}},
+        "_parameters": store and {"store": store, "tensors": [], "changed": []},
+    }
+
+
+def _had_settled(history: Any) -> bool:
+    """Formats 1 and 2 computed ``converged`` from the history, by this rule."""
+    curve = history["log_predictive"].dropna().to_numpy()
+    if len(curve) < 10:
+        return not len(curve)
+    before, after = curve[-10:-5].mean(), curve[-5:].mean()
+    noise = float(np.std(np.diff(curve[-10:], n=2))) * math.sqrt(2 / 30)
+    is_within = curve[-20:-5].min() <= after <= curve[-20:-5].max()
+    return bool(is_within or abs(after - before) <= max(0.01, 3 * noise))
+
+
+#: By class and format, the step to the next format.
+_STEPS: dict[tuple[str, int], Callable[[State], State]] = {
+    ("PointwiseLoss", 1): _loss_1,
+    ("PointwiseLoss", 3): _loss_3,
+    ("PACmBayes", 3): _pacm_3,
+    ("Evaluation", 1): _evaluation_1,
+    ("Comparison", 1): _comparison_1,
+    ("Fit", 1): _fit_1,
+    ("Fit", 2): _fit_2,
+}
+
+
+class _Fields(tuple):
+    """A named tuple that has lost its class."""
+
+    def __new__(cls, *fields: Any) -> "_Fields":
+        return super().__new__(cls, fields)
+
+
+#: Format 1 named classes by their modules. None means that the class still exists.
+_MODULES_OF_FORMAT_1: dict[str, dict[str, Any]] = {
+    **{package: {} for package in ("particles", "compilation", "evaluation")},
+    "ensemble": {"AutoEnsemble": None},
+    "objective": {"Terms": None, "Parts": _Fields},
+    "explanation": {"Explanation": None},
+    "particles.plan": {"Plans": dict},
+    "particles.minibatch": {"DifferentData": ValueError},
+    "compilation.cache": {"GraphCache": dict},
+    "evaluation.calibration": {"Calibration": SimpleNamespace},
+    "evaluation.fitting": {"Fit": None},
+    "evaluation.report": {"Comparison": None, "Run": SimpleNamespace},
+    "evaluation.scoring": {"Evaluation": None},
+    "evaluation.stores": {"InStore": None},
+    "evaluation.whole_data": {"PlateDoesNotFit": ValueError},
+}
+
+
+def register_old_modules(find_class: Callable[[str], Any]) -> None:
+    """Let pickle find the classes of format 1 under the names that it stored."""
+
+    def old_class(classes: dict[str, Any], name: str) -> Any:
+        if name not in classes:
+            raise AttributeError(name)
+        return classes[name] or find_class(name)
+
+    for path, classes in _MODULES_OF_FORMAT_1.items():
+        name = f"pyro_pac2m.{path}"
+        module: Any = sys.modules.setdefault(name, ModuleType(name))
+        module.__getattr__ = partial(old_class, classes)

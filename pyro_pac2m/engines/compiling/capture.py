@@ -1,0 +1,78 @@
+"""Traces one step, from the arguments to the loss and its gradients, into a graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from pyro_pac2m._runtime.autograd import quiet_gradients
+from pyro_pac2m._runtime.messages import NotCompilable
+from pyro_pac2m._runtime.tracing import make_fx
+from pyro_pac2m.engines.compiling.assumptions import Assumptions
+
+
+def capture(
+    step: Callable[[list[Tensor]], tuple[Tensor, list[Tensor], list[Tensor]]],
+    inputs: list[Tensor],
+    num_differentiable: int,
+) -> GraphModule:
+    """Trace ``step``, which returns a loss, tensors to report, and conditions that must hold.
+
+    The graph returns ``[conditions hold, loss]`` as one tensor, the gradients for the first
+    ``num_differentiable`` inputs, and the reported tensors.
+    """
+
+    def traced(*tensors: Tensor) -> tuple[Tensor, ...]:
+        with Assumptions() as assumptions, assumptions.hidden_reads:
+            loss, reported, conditions = step(list(tensors))
+        gradients = quiet_gradients(loss, tensors[:num_differentiable])
+        # A NaN loss, or a gradient that is not finite, is for the eager path to deal with.
+        holds = (loss.detach() == loss.detach()) & (sum((g * 0).sum() for g in gradients) == 0)
+        for condition in conditions + assumptions.conditions():
+            holds = holds & condition.to(holds.device)
+        summary = torch.stack([holds.to(loss.dtype), loss.detach()])
+        return summary, *(g.contiguous() for g in gradients), *reported
+
+    graph = make_fx(traced, _REWRITES)(*inputs)
+    for node in graph.graph.nodes:
+        if _has_dynamic_shape(node):
+            raise NotCompilable(f"the shape of a result of {node.target} depends on the data")
+    return graph
+
+
+def _bmm_with_shared_operand(left: Tensor, right: Tensor) -> Any:
+    """vmap multiplies shared data by each particle's weights in turn. One product is faster."""
+    if left.stride(0) == 0:
+        product = right.mT.reshape(-1, right.shape[1]) @ left[0].T
+        return product.view(len(right), right.shape[2], left.shape[1]).mT.contiguous()
+    if right.stride(0) == 0:
+        return (left.reshape(-1, left.shape[2]) @ right[0]).view(*left.shape[:2], right.shape[2])
+    return NotImplemented
+
+
+def _tall_mm(left: Tensor, right: Tensor) -> Any:
+    """vmap's ``x @ w`` puts the particles last, and all that follows wants them first."""
+    if len(left) > 4 * right.shape[1] and right.stride(0) == 1 and right.stride(1) != 1:
+        return (right.T @ left.T).T.contiguous()
+    return NotImplemented
+
+
+def _bernoulli(probs: Tensor, generator: Any = None) -> Tensor:
+    """Spelled so that inductor keeps torch's sampler, and with it the eager step's draws."""
+    return probs.new_empty(probs.shape).bernoulli_(probs, generator=generator)
+
+
+_REWRITES: Any = {
+    torch.ops.aten.bernoulli.default: _bernoulli,
+    torch.ops.aten.bmm.default: _bmm_with_shared_operand,
+    torch.ops.aten.mm.default: _tall_mm,
+}
+
+
+def _has_dynamic_shape(node: torch.fx.Node) -> bool:
+    if node.target is torch.ops.aten.index.Tensor:
+        indices: Any = node.args[1]
+        return any(i is not None and i.meta["val"].dtype is torch.bool for i in indices)
+    return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())

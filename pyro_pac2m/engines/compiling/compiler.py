@@ -1,0 +1,185 @@
+"""Finds the graph that fits a call, makes one when that pays, and otherwise says why not."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyro_pac2m._runtime.messages import NotCompilable, first_line, warn
+from pyro_pac2m._runtime.pyro_runtime import HANDLERS
+from pyro_pac2m._runtime.random_state import TorchState
+from pyro_pac2m._runtime.reachable import SCALARS
+from pyro_pac2m.engines.compiling.graph import Graph, KnownGradients, TensorStep
+from pyro_pac2m.engines.compiling.watch import Watch
+from pyro_pac2m.points.minibatch import SeededBatches
+from pyro_pac2m.points.program import Call
+
+_MAX_GRAPHS = 8
+# Calls in a row without a graph, before the warning, and before we stop trying.
+_PATIENCE, _GIVE_UP = 5, 64
+_MAX_BROKEN_ASSUMPTIONS = 3
+
+
+@dataclass(eq=False)
+class _Entry:
+    """The graphs for one signature: one for each state of the model, such as train and eval."""
+
+    signature: list[Any]
+    graphs: list[Graph] = field(default_factory=list)
+    candidate: Watch | None = None
+
+
+class Compiler:
+    """The graphs of one loss object."""
+
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+        self._num_graphs = self._misses = 0
+        self._is_closed = self._has_warned = False
+        #: How many steps have run compiled.
+        self.compiled_steps = 0
+
+    def step(
+        self,
+        call: Call,
+        form: Any,
+        weights: dict[str, float],
+        make_step: Callable[[Call], TensorStep | None],
+    ) -> KnownGradients | None:
+        """Run the call compiled, or return None to have it run eagerly.
+
+        :param form: Equal for steps that differ in their ``weights`` alone.
+        :param make_step: Gives the function to compile, or None if it is too early for that.
+        """
+        if not torch.is_grad_enabled():
+            return None
+        others = [handler for handler in HANDLERS if not getattr(handler, "param_only", False)]
+        if others and list(map(type, others)) != [SeededBatches]:
+            self._warn("a Pyro handler around the step could change the model")
+            return None
+        tensors: list[Tensor] = []
+        objects: list[Any] = []
+        signature = [call.model, call.guide, form, len(others), torch.get_default_dtype()]
+        signature += [torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
+        signature += [torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()]
+        signature.append(dist.is_validation_enabled())
+        try:
+            _describe((call.args, call.kwargs), signature, tensors, objects)
+            graph, entry = self._find(signature)
+            if entry is not None and (step := make_step(call)) is not None:
+                graph = self._compile(entry, step, call, weights, tensors, [form, *objects])
+            result = None if graph is None else self._run(graph, call, tensors, weights)
+        except Exception as error:
+            self._entries, self._is_closed = [], True
+            self._warn(str(error) if isinstance(error, NotCompilable) else _failure(error))
+            return None
+        return result
+
+    def _run(
+        self, graph: Graph, call: Call, tensors: list[Tensor], weights: dict[str, float]
+    ) -> KnownGradients | None:
+        graph.runs += 1
+        start = TorchState()
+        if graph.runs & (graph.runs - 1) == 0:
+            result = graph.run_and_verify(call, tensors, weights)
+        else:
+            result = graph.run(tensors, weights)
+        if result is None:
+            # The eager step gets the same draws, and raises the real error if there is one.
+            start.restore()
+            graph.misses += 1
+            if graph.misses > max(_MAX_BROKEN_ASSUMPTIONS, graph.runs // 2):
+                raise NotCompilable(
+                    "the model reads a tensor's value in Python, and that value changes"
+                )
+            return None
+        graph.announce_params()
+        self._misses = 0
+        self.compiled_steps += 1
+        return result
+
+    def _find(self, signature: list[Any]) -> tuple[Graph | None, _Entry | None]:
+        """The graph that fits, or else the entry to compile for, or neither."""
+        entry = next((entry for entry in self._entries if entry.signature == signature), None)
+        change: str | None = "the shape or value of an argument"
+        for graph in entry.graphs if entry else ():
+            change = graph.change()
+            if change is None:
+                return graph, None
+        if self._is_closed:
+            return None, None
+        self._misses += 1
+        if self._misses > _PATIENCE or self._num_graphs == _MAX_GRAPHS:
+            self._warn(f"{change} keeps changing (pass what changes as a tensor argument)")
+            self._is_closed = self._misses > _GIVE_UP or self._num_graphs == _MAX_GRAPHS
+        if entry is None:  # its first step is eager, and initialises and checks the model
+            self._entries.append(_Entry(signature))
+            unused = [entry for entry in self._entries if not entry.graphs]
+            self._entries = [e for e in self._entries if e.graphs or e in unused[-_GIVE_UP:]]
+        return None, None if self._is_closed else entry
+
+    def _compile(
+        self,
+        entry: _Entry,
+        step: TensorStep,
+        call: Call,
+        weights: dict[str, float],
+        tensors: list[Tensor],
+        objects: list[Any],
+    ) -> Graph | None:
+        # After a change, wait for one eager step: a value that changes on each is not worth it.
+        watch = entry.candidate
+        if watch is None or watch.change() is not None:
+            try:
+                watch = entry.candidate = Watch(lambda: step(call, weights), call, objects)
+            except NotCompilable:
+                raise
+            except Exception:
+                return None  # such as a cleared parameter store: the eager step mends or reports it
+            if entry.graphs:
+                return None
+        entry.graphs.insert(0, Graph(step, call, weights, tensors, watch))
+        entry.candidate = None
+        self._num_graphs += 1
+        return entry.graphs[0]
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"compile=True is set, but steps run eagerly, because {reason}.")
+
+
+def _failure(error: Exception) -> str:
+    cause = getattr(error, "inner_exception", error)
+    return f"compilation failed ({type(cause).__name__}: {first_line(cause)})"
+
+
+class _Same:
+    """Equal to nothing but a wrapper of the same object."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.item is self.item
+
+
+def _describe(value: Any, signature: list[Any], tensors: list[Tensor], objects: list[Any]) -> None:
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided:
+            raise NotCompilable("an argument is a sparse tensor")
+        tensors.append(value)
+        signature += (value.shape, value.stride(), value.dtype, value.device, value.requires_grad)
+    elif type(value) in (tuple, list, dict):
+        is_dict = type(value) is dict
+        signature += (type(value), list(value) if is_dict else len(value))
+        for item in value.values() if is_dict else value:
+            _describe(item, signature, tensors, objects)
+    elif isinstance(value, SCALARS):
+        signature += (type(value), value)
+    else:
+        signature.append(_Same(value))
+        objects.append(value)

@@ -1,0 +1,184 @@
+"""One compiled step, and its checks against the eager one."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_pac2m._runtime.autograd import leaves_of, quiet_gradients
+from pyro_pac2m._runtime.messages import NotCompilable
+from pyro_pac2m._runtime.pyro_runtime import HANDLERS
+from pyro_pac2m._runtime.random_state import TorchState
+from pyro_pac2m._runtime.sandbox import sandbox
+from pyro_pac2m._runtime.tensors import map_tensors
+from pyro_pac2m.engines.compiling.capture import capture
+from pyro_pac2m.engines.compiling.kernel import Kernel
+from pyro_pac2m.engines.compiling.watch import Watch
+from pyro_pac2m.engines.guard import is_coarse
+from pyro_pac2m.points.minibatch import SeededBatches
+from pyro_pac2m.points.program import Call
+
+#: From a call and weights to a loss, tensors to report, and conditions that must hold.
+TensorStep = Callable[[Call, dict[str, Any]], tuple[Tensor, list[Tensor], list[Tensor]]]
+
+
+@dataclass
+class KnownGradients:
+    """A loss whose gradients are already known."""
+
+    value: float
+    summary: Tensor
+    reported: list[Tensor]
+    inputs: list[Tensor]
+    gradients: list[Tensor]
+    #: The first of the inputs, which are Pyro's parameters, by name.
+    params: dict[str, Tensor]
+
+    def backward(self, retain_graph: bool | None) -> None:
+        """Add the gradients to ``.grad``, through any hooks."""
+        torch.autograd.backward(self.inputs, self.gradients, retain_graph=retain_graph)
+
+    def differentiable_loss(self) -> Tensor:
+        """The loss as a tensor with these gradients."""
+        return _WithGradients.apply(self.summary[1], self.gradients, *self.inputs)
+
+
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(outer * gradient for gradient in ctx.gradients)
+
+
+class Graph:
+    """Its inputs are the parameters, the tensor arguments (trainable ones first), the weights,
+    and the rows that a comparison gives each subsampled plate.
+    """
+
+    def __init__(
+        self,
+        step: TensorStep,
+        call: Call,
+        weights: dict[str, float],
+        tensors: list[Tensor],
+        watch: Watch,
+    ) -> None:
+        self._watch, self.runs, self.misses = watch, 0, 0
+        self._step, self._weights = step, weights
+        self._order = sorted(range(len(tensors)), key=lambda i: not tensors[i].requires_grad)
+
+        def rebuild(arguments: list[Tensor]) -> Call:
+            in_order = (arguments[self._order.index(i)] for i in range(len(arguments)))
+            return Call(call.model, call.guide, *map_tensors(lambda _: next(in_order), call[2:]))
+
+        # Copies, so that an argument is not mistaken for the same tensor in a closure.
+        arguments = [_cut(tensors[i]) for i in self._order]
+        with sandbox(call):
+            example = step(rebuild(arguments), weights)[0]
+        self._params = [p for p in leaves_of([example]) if all(p is not a for a in arguments)]
+        names = {param: name for name, param in watch.params.items()}
+        self._params.sort(key=lambda param: param not in names)
+        self._named = {names[param]: param for param in self._params if param in names}
+        if not self._params:
+            raise NotCompilable("the loss has no parameter to train")
+        self._num_differentiable = len(self._params) + sum(t.requires_grad for t in tensors)
+        self._weight_tensors = [example.new_tensor(w) for w in self._weights.values()]
+        first, last = len(self._params), len(self._params) + len(arguments)
+
+        batches = SeededBatches.active()
+        self._plates = dict(batches.drawn) if batches else {}
+
+        def flat_step(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+            if batches:
+                batches.indices.update(
+                    zip(self._plates, inputs[last + len(weights) :], strict=True)
+                )
+            return step(
+                rebuild(inputs[first:last]), dict(zip(weights, inputs[last:], strict=False))
+            )
+
+        with sandbox(call):
+            carried = [slot.now() for slot in watch.rewritten]
+            inputs = [*self._params, *arguments, *self._weight_tensors, *self._rows()]
+            graph = capture(flat_step, inputs, self._num_differentiable)
+        constants = {id(t) for t in (*graph.buffers(), *graph.parameters(), *vars(graph).values())}
+        for slot, value in zip(watch.rewritten, carried, strict=True):
+            if isinstance(value, Tensor) and id(value) in constants:
+                raise NotCompilable(f"the model carries '{slot.key}' from one run to the next")
+        self._kernel = Kernel(graph, self._params, inputs[first:], example.is_cuda)
+        self._param_sites = [_param_site(name, param) for name, param in watch.params.items()]
+
+    def change(self) -> str | None:
+        """What has changed since the graph was captured, if anything."""
+        return self._watch.change() if self._kernel.fits() else "a tensor's shape, dtype or device"
+
+    def run(self, tensors: list[Tensor], weights: dict[str, float]) -> KnownGradients | None:
+        """The step, or None if something that the graph assumes does not hold for it."""
+        if weights != self._weights:
+            self._weights = weights
+            for tensor, weight in zip(self._weight_tensors, weights.values(), strict=True):
+                tensor.fill_(weight)
+        arguments = [tensors[i] for i in self._order]
+        summary, *rest = self._kernel(arguments + self._weight_tensors + self._rows())
+        count = self._num_differentiable
+        holds, value = summary.tolist()
+        if not holds:
+            return None
+        inputs = (self._params + arguments)[:count]
+        return KnownGradients(value, summary, rest[count:], inputs, rest[:count], self._named)
+
+    def _rows(self) -> list[Tensor]:
+        batches = SeededBatches.active() if self._plates else None
+        return [batches.rows(*plate) for plate in self._plates.items()] if batches else []
+
+    def announce_params(self) -> None:
+        """SVI learns from its trace which parameters to step."""
+        handler: Any
+        for handler in HANDLERS:
+            for site in self._param_sites if hasattr(handler, "trace") else ():
+                handler.trace.add_node(site["name"], **site)
+
+    def run_and_verify(
+        self, call: Call, tensors: list[Tensor], weights: dict[str, float]
+    ) -> KnownGradients | None:
+        """:meth:`run`, which raises :class:`NotCompilable` unless the eager step agrees."""
+        start = TorchState()
+        known = self.run(tensors, weights)
+        if known is None:
+            return None
+        with sandbox(call, start):
+            loss, reported, _ = self._step(call, weights)
+            expected = quiet_gradients(loss, known.inputs)
+        is_rough = is_coarse(loss)
+        # Terms that cancel in the loss still round. Rows of particles are averaged.
+        sizes = [t.abs().sum() / (len(t) if t.dim() > 1 else 1) for t in (loss.detach(), *reported)]
+        rounding = (1e-2 if is_rough else 1e-4) * (1 + float(max(sizes)))
+        agrees = not abs(known.value - loss.item()) > rounding and all(
+            not (got - want).norm() > (0.1 if is_rough else 0.01) * want.norm() + rounding / 10
+            for got, want in zip(known.gradients, expected, strict=True)
+        )
+        if not agrees:
+            start.restore()
+            raise NotCompilable(
+                "the compiled step no longer matches the eager one, so the model reads some state "
+                "that the graph has frozen"
+            )
+        return known
+
+
+def _cut(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _param_site(name: str, param: Tensor) -> dict[str, Any]:
+    value: Any = torch.empty(0)
+    value.unconstrained = weakref.ref(param)
+    return {"name": name, "type": "param", "value": value}

@@ -1,0 +1,1 @@
+"""Guides and networks that suit these losses."""

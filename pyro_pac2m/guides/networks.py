@@ -1,0 +1,313 @@
+"""Makes the linear layers of a network Bayesian."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import chain, count
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, ref
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.mask_messenger import MaskMessenger
+from pyro.poutine.messenger import Messenger, block_messengers
+from pyro.poutine.plate_messenger import PlateMessenger
+from pyro.poutine.scale_messenger import ScaleMessenger
+from pyro.poutine.trace_messenger import TraceMessenger
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pyro_pac2m._runtime.arguments import checked_names, checked_number
+from pyro_pac2m._runtime.pyro_runtime import HANDLERS
+from pyro_pac2m._runtime.stored import Stored
+from pyro_pac2m.engines.output_draws import OutputDraws
+from pyro_pac2m.points.sites import PARTICLE_PLATE
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_PREFIX, _START_SHARE = "to_bayesian", 0.02
+# With fewer inputs or outputs than this and than rows, a layer's weights are the cheaper draw.
+_WIDE = 100
+_PREDICTIVE_PLATE = "_num_predictive_samples"
+#: For each trace, each network's :class:`_Run`.
+_RUNS: WeakKeyDictionary[Any, dict[Any, "_Run"]] = WeakKeyDictionary()
+#: For each parameter, the network that has registered it under each prefix.
+_OWNERS = WeakIdKeyDictionary()
+#: What a prefix in the store can be to a network, from its first choice to its last.
+_OURS, _LOADED, _FREE, _TAKEN = range(4)
+
+
+def to_bayesian(
+    module: Module,
+    layers: Iterable[str] | None = None,
+    *,
+    prior_scale: float = 1.0,
+    init_scale: float | None = None,
+) -> Module:
+    """Give each weight and bias of the linear layers a normal posterior, in place.
+
+    The module is then its own guide. Called in a model, it draws its weights, also under
+    ``eval()``, adds their KL divergence to the loss, and registers its trainable parameters.
+    Where that leaves the expected loss as it is, this package's losses draw a layer's outputs
+    instead (Kingma, Salimans and Welling 2015), which makes particles cheap.
+
+    >>> import torch
+    >>> from pyro_pac2m import to_bayesian
+    >>> net = to_bayesian(torch.nn.Sequential(torch.nn.Linear(4, 3)))
+    >>> x = torch.ones(2, 4)
+    >>> torch.equal(net(x), net(x))
+    False
+
+    :param layers: Names from ``module.named_modules()``, each of a linear layer or of a part that
+        holds some. By default all linear layers.
+    :param prior_scale: The standard deviation of the normal prior, whose mean is zero.
+    :param init_scale: The posterior's standard deviation at the start, around the present values.
+        By default 2% of the root mean square of the weights that read the same input, so the
+        inputs' units do not matter.
+    :return: The module.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be an instance of torch.nn.Module, not {module!r}.")
+    prior_scale = _checked_scale("prior_scale", prior_scale)
+    init_scale = None if init_scale is None else _checked_scale("init_scale", init_scale)
+    chosen, network = _chosen(module, checked_names("layers", layers)), BayesianNetwork(module)
+    for name, layer in chosen.items():
+        starts = _START_SHARE * _input_sizes(layer)
+        starts = (starts if init_scale is None else torch.full_like(starts, init_scale)).log()
+        weights, bias = starts[: layer.in_features], starts[-1]
+        for part, loc, start in (("weight", layer.weight, weights), ("bias", layer.bias, bias)):
+            log_scale = None if loc is None else nn.Parameter(torch.empty_like(loc).copy_(start))
+            delattr(layer, part)
+            layer.register_parameter(f"{part}_loc", loc)
+            layer.register_parameter(f"{part}_log_scale", log_scale)
+        layer.__class__ = BayesianLinear
+        vars(layer).update(network=network, name=name, prior_scale=prior_scale)
+    # It comes first, so that pickle meets it before any parameter.
+    module.__dict__ = {"forward": network, **vars(module)}
+    return module
+
+
+def _input_sizes(layer: nn.Linear) -> Tensor:
+    """The root mean square of each input's weights, and then of the bias. Zeros get the least."""
+    parts = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
+    sizes = torch.column_stack(parts).detach().cpu().double().square().mean(0).sqrt()
+    return sizes.clamp(min=min(sizes[sizes > 0].tolist(), default=layer.in_features**-0.5))
+
+
+def _checked_scale(name: str, value: Any) -> float:
+    if checked_number(name, value) <= 0:
+        raise ValueError(f"{name} must be above zero, not {value!r}.")
+    return float(value)
+
+
+def _chosen(module: nn.Module, names: tuple[str, ...] | None) -> dict[str, Any]:
+    if "forward" in vars(module) or any(isinstance(m, BayesianLinear) for m in module.modules()):
+        raise ValueError(
+            "This module has been converted already, in whole or in part, or its forward has been "
+            "replaced. Build it anew, and name all its Bayesian layers in one call of to_bayesian."
+        )
+    parts = dict(module.named_modules(remove_duplicate=False))
+    linears = {name: m for name, m in module.named_modules() if isinstance(m, nn.Linear)}
+    if not linears:
+        raise ValueError("The module holds no torch.nn.Linear. Use PyroSample for other layers.")
+    wanted: set[nn.Module] = set()
+    for name in names or [""]:
+        inside = set(parts[name].modules() if name in parts else ())
+        if inside.isdisjoint(linears.values()):
+            raise ValueError(
+                f"layers names '{name}', but the module has no linear layer there. Choose from "
+                f"{list(linears)}."
+            )
+        wanted |= inside
+    chosen = {name: layer for name, layer in linears.items() if layer in wanted}
+    every = [p for m in module.modules() for p in m.parameters(recurse=False)]
+    for name, layer in chosen.items():
+        own = dict(layer.named_parameters(recurse=False))
+        is_plain = type(layer).forward is nn.Linear.forward and "weight" in own
+        if not is_plain or ("bias" not in own and layer.bias is not None):
+            why = "has its own forward, or weights that are no plain parameters"
+        elif isinstance(layer.weight, nn.UninitializedParameter):
+            why = "has no weights until the module has been called once"
+        elif any(sum(p is other for other in every) > 1 for p in own.values()):
+            why = "shares a parameter with another layer"
+        else:
+            continue
+        raise ValueError(f"The layer '{name}' {why}. To leave it out, name the others in layers.")
+    return chosen
+
+
+@dataclass
+class _Run:
+    """What a network keeps during one run of the model."""
+
+    prefix: str
+    #: Which of its parts are in training mode, in which a batch norm mixes the rows.
+    modes: Hashable
+    #: The weight and bias of each layer that has been used, or None if it drew its outputs.
+    drawn: dict[nn.Module, list[Any] | None] = field(default_factory=dict)
+
+
+class BayesianNetwork(Stored):
+    """Takes the place of a converted module's ``forward``."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    @property
+    def __wrapped__(self) -> Any:
+        return type(self.module).forward.__get__(self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.run():
+            return self.__wrapped__(*args, **kwargs)
+
+    @contextmanager
+    def run(self) -> Iterator[_Run]:
+        """A run lasts as long as the model's trace or, if there is none, as this call."""
+        tracers = [h for h in HANDLERS if isinstance(h, TraceMessenger) and not h.param_only]
+        with nullcontext(tracers[-1]) if tracers else TraceMessenger() as tracer:
+            runs = _RUNS.setdefault(tracer.trace, {})
+            if self not in runs:
+                runs[self] = _Run(
+                    self._register(), tuple(m.training for m in self.module.modules())
+                )
+            yield runs[self]
+
+    def _register(self) -> str:
+        """As in a PyroModule, parameters that have been loaded into the store replace our own."""
+        if any(getattr(handler, "name", None) == _PREDICTIVE_PLATE for handler in HANDLERS):
+            raise ValueError(
+                "Under Predictive(parallel=True), all draws would share the weights of a network "
+                "from to_bayesian. Use pyro_pac2m.predict, or parallel=False."
+            )
+        prefix, loaded = self._prefix(), {}
+        for path, own in self.module.named_parameters():
+            if own.requires_grad:
+                stored = pyro.param(f"{prefix}.{path}", own).unconstrained()  # type: ignore[attr-defined]
+                if stored.shape != own.shape:
+                    raise ValueError(
+                        f"The stored parameter '{prefix}.{path}' has the shape "
+                        f"{tuple(stored.shape)}, not {tuple(own.shape)}. Call "
+                        "pyro.clear_param_store()."
+                    )
+                _OWNERS.setdefault(stored, {})[prefix] = ref(self)
+                if stored is not own:
+                    loaded[own] = stored
+        for part in self.module.modules() if loaded else ():
+            held = vars(part)["_parameters"]
+            held.update({key: loaded.get(own, own) for key, own in held.items()})
+        return prefix
+
+    def _prefix(self) -> str:
+        """Where the store has our parameters, or else some that were loaded, or else has none."""
+        own, ranks = set(self.module.parameters()), dict[str, int]()
+        for name, param in pyro.get_param_store().named_parameters():
+            if (prefix := name.partition(".")[0]).startswith(_PREFIX):
+                owner = _OWNERS.get(param, {}).get(prefix)
+                is_ours = owner() is self if owner else param in own
+                rank = _OURS if is_ours else _TAKEN if owner else _LOADED
+                ranks.setdefault(prefix, rank)
+        every = chain([_PREFIX], (f"{_PREFIX}_{number}" for number in count(2)))
+        ranks[next(prefix for prefix in every if prefix not in ranks)] = _FREE
+        return min(ranks, key=ranks.__getitem__)
+
+    def _stored_state(self) -> dict[str, Any]:
+        for param in self.module.parameters():
+            vars(param).pop("unconstrained", None)  # a weak reference, left by pyro.param
+        return vars(self)
+
+
+class BayesianLinear(Stored, nn.Linear):
+    """A linear layer whose ``weight`` and ``bias`` are drawn once in each run."""
+
+    network: BayesianNetwork
+    name: str
+    prior_scale: float
+    weight_loc: Tensor
+    weight_log_scale: Tensor
+    bias_loc: Tensor | None
+    bias_log_scale: Tensor | None
+
+    weight = property(lambda self: self._lend()[0])
+    bias = property(lambda self: self._lend()[1])
+
+    def forward(self, input: Tensor) -> Tensor:
+        outputs, rows = OutputDraws.active(), input.numel() // self.in_features
+        with self.network.run() as run:
+            pays = min(*self.weight_loc.shape) >= min(rows, _WIDE) > 1 and not _is_half(input)
+            if self not in run.drawn and pays and outputs.allows((self, run.modes)):
+                run.drawn[self] = None
+                return self._draw_outputs(input, run)
+            output = linear(input, *self._draw(run))
+            outputs.note((self, run.modes), output)
+            return output
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, prior_scale={self.prior_scale:g}"
+
+    def _lend(self) -> list[Any]:
+        """For code that reads the weights without calling the layer, as attention does."""
+        with self.network.run() as run:
+            OutputDraws.active().note((self, run.modes), None)
+            return self._draw(run)
+
+    def _draw(self, run: _Run) -> list[Any]:
+        if self not in run.drawn:
+            parts = self._parts()
+            scales = [log_scale.exp() for _, log_scale in parts]
+            self._add_kl([scale.square() for scale in scales], run)
+            pairs = zip(parts, scales, strict=True)
+            run.drawn[self] = [loc + scale * torch.randn_like(loc) for (loc, _), scale in pairs]
+        if (drawn := run.drawn[self]) is None:  # the runner then chooses again
+            raise RuntimeError(f"the layer '{self.name}' is now used more than once")
+        return [*drawn, None][:2]
+
+    def _draw_outputs(self, input: Tensor, run: _Run) -> Tensor:
+        variances = [(2 * log_scale).exp_() for _, log_scale in self._parts()]
+        self._add_kl(variances, run)
+        mean = linear(input, self.weight_loc, self.bias_loc)
+        # The root's slope is infinite at zero, which a row of zeros would give without a bias.
+        floor = sum(variances[1:], torch.finfo(mean.dtype).tiny)
+        spread = linear(input * input, variances[0]).add_(floor).sqrt_()
+        # With a sign of its own, each row's noise is standard normal and uncorrelated with the
+        # others', for far fewer random numbers.
+        signs = (torch.rand_like(mean[..., :1]) < 0.5).to(mean.dtype) * 2 - 1
+        noise = signs * torch.randn_like(mean.new_empty(self.out_features))
+        return (spread * noise).add_(mean)
+
+    def _parts(self) -> list[tuple[Any, Any]]:
+        weight, bias = (
+            (self.weight_loc, self.weight_log_scale),
+            (self.bias_loc, self.bias_log_scale),
+        )
+        return [weight] if self.bias_loc is None else [weight, bias]
+
+    def _add_kl(self, variances: list[Tensor], run: _Run) -> None:
+        kl: Any = 0.0
+        for (loc, log_scale), variance in zip(self._parts(), variances, strict=True):
+            squares = (loc * loc).sum() + variance.sum()
+            constant = loc.numel() * (math.log(self.prior_scale) - 0.5)
+            kl = kl + squares / (2 * self.prior_scale**2) - log_scale.sum() + constant
+        name, factor = ".".join(filter(None, [run.prefix, self.name, "kl"])), dist.Unit(-kl)
+        # As pyro.factor, with a note that the draws which follow are the same for all batches.
+        infer: Any = {"is_auxiliary": True, "shared_noise": True}
+        with block_messengers(_is_for_rows):
+            pyro.sample(name, factor, obs=factor.sample(), infer=infer)
+
+
+def _is_for_rows(handler: Messenger) -> bool:
+    """Whether it would repeat or weigh a site for each row, where the weights exist only once."""
+    if isinstance(handler, MaskMessenger | ScaleMessenger):
+        value = handler.mask if isinstance(handler, MaskMessenger) else handler.scale
+        return isinstance(value, Tensor) and value.dim() > 0
+    return isinstance(handler, PlateMessenger) and handler.name != PARTICLE_PLATE
+
+
+def _is_half(tensor: Tensor) -> bool:
+    """Small variances would round to zero."""
+    device = tensor.device.type
+    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return (torch.get_autocast_dtype(device) if casts else tensor.dtype) is torch.float16

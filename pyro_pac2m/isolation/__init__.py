@@ -1,1 +1,0 @@
-"""Extra runs of a model that disturb neither the model nor the process."""

@@ -1,0 +1,145 @@
+"""Takes the steps of one loss object, eagerly or compiled."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.messages import is_out_of_memory, warn
+from pyro_pac2m._runtime.random_state import PrivateStream
+from pyro_pac2m.bounds import Bound, SecondOrder
+from pyro_pac2m.engines.choice import Settings
+from pyro_pac2m.engines.runner import Runner, Runners
+from pyro_pac2m.objective import advice
+from pyro_pac2m.objective.step import Objective, Step
+from pyro_pac2m.objective.terms import Summands
+from pyro_pac2m.points.explanation import Explanation, site_table
+from pyro_pac2m.points.program import Call
+
+if TYPE_CHECKING:
+    from pyro_pac2m.engines.compiling.compiler import Compiler
+    from pyro_pac2m.engines.compiling.graph import KnownGradients, TensorStep
+
+
+class Stepper:
+    """What a loss remembers between steps: its runners, its graphs and its last summands."""
+
+    def __init__(self, objective: Objective, settings: Settings) -> None:
+        self.summands: Summands | None = None
+        self.has_advised = False
+        self.compiler: Compiler | None = None
+        self._runners = Runners()
+        self._steps = 0
+        self._is_ensemble = self._has_warned_in_training = False
+        self.configure(objective, settings, compiles=False)
+
+    def configure(self, objective: Objective, settings: Settings, compiles: bool) -> None:
+        """Use these from the next step on."""
+        self.objective, self.settings, self._compiles = objective, settings, compiles
+        self._weights = objective.weights()
+        #: All that shapes a graph. The weights do not, since they are among its inputs.
+        self._form = objective.with_weights(dict.fromkeys(self._weights)), settings
+
+    def step_for(self, call: Call) -> Step:
+        """The eager step, for calls like this one."""
+        return Step(self.objective, self._runner(call).run)
+
+    def _runner(self, call: Call) -> Runner:
+        return self._runners.get(call, self.settings, self.objective.tracer)
+
+    def eager(
+        self, call: Call, backward: bool = False, retain_graph: bool | None = None
+    ) -> tuple[Tensor, float]:
+        """The loss as a tensor and as a number."""
+        try:
+            loss, value = self._forward(call)
+            if backward and loss.requires_grad:
+                loss.backward(retain_graph=retain_graph)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise torch.OutOfMemoryError(advice.memory_message(error, self.settings)) from error
+            raise
+        return loss, value
+
+    def _forward(self, call: Call) -> tuple[Tensor, float]:
+        with Restoring():
+            estimate = self.step_for(call)(call)
+            has_correction = type(self.objective.bound) is not Bound
+            if not self.has_advised and estimate.particles.count > 1 and has_correction:
+                message, self.has_advised = advice.why_no_gain(call, estimate), True
+                if message:
+                    warn(message)
+
+        # One read from the device, and before any gradient is touched.
+        loss = estimate.loss
+        if estimate.is_too_likely is None:
+            value = loss.item()
+        else:
+            is_broken = estimate.is_too_likely.any().to(loss)
+            value, fails = torch.stack([loss.detach(), is_broken]).tolist()
+            if fails:
+                raise ValueError(
+                    advice.log_max_message(estimate, self.objective.bound.log_max or 0.0)
+                )
+        if math.isnan(value):
+            warn(advice.nan_message(estimate.particles.sites), UserWarning)
+        self._is_ensemble = (estimate.particles.program.ensemble_size or 0) > 1
+        self._keep(estimate.summands)
+        return loss, value
+
+    def compiled(self, call: Call) -> "KnownGradients | None":
+        """The step from a compiled graph, or None if it must run eagerly."""
+        if not self._compiles:
+            return None
+        if self.compiler is None:
+            try:
+                from pyro_pac2m.engines.compiling.compiler import Compiler
+            except ImportError as error:
+                self._compiles = False
+                warn(f"compile=True is set, but steps run eagerly in this torch ({error}).")
+                return None
+            self.compiler = Compiler()
+        with Restoring():
+            result = self.compiler.step(call, self._form, self._weights, self._fixed_step)
+        if result is not None:
+            self._keep(Summands(*result.reported))
+        return result
+
+    def _keep(self, summands: Summands) -> None:
+        self.summands = summands
+        steps = self._steps = self._steps + 1
+        is_due = steps & (steps - 1) == 0 or steps % 256 == 0  # the checks wait for the device
+        if not is_due or self._has_warned_in_training:
+            return
+        objective, message = self.objective, None
+        if objective.is_robust:
+            message = advice.concentration_message(summands, float(objective.robustness))
+        if self._is_ensemble and type(objective.bound) is SecondOrder and steps >= 256:
+            message = message or advice.collapse_message(summands)
+        if message:
+            self._has_warned_in_training = True
+            warn(message)
+
+    def _fixed_step(self, call: Call) -> "TensorStep | None":
+        """The step on the engine that has been chosen, or None while there is none."""
+        run = self._runner(call).fixed()
+        return None if run is None else Step(self.objective, run).tensors
+
+    def explain(self, call: Call) -> Explanation:
+        """How the call is read, found without moving the random state."""
+        with Restoring(), PrivateStream():
+            estimate = self.step_for(call)(call)
+            points, count = estimate.points, estimate.particles.count
+            warning = advice.why_no_gain(call, estimate) if count > 1 else None
+            warning = warning or advice.stand_in_message(estimate, self.objective)
+        return Explanation(
+            sites=site_table(points),
+            num_points=int((points.weight > 0).sum()),
+            total_weight=float(points.weight.detach().sum()),
+            num_particles=count,
+            engine=estimate.particles.choice.engine.name,
+            reason=estimate.particles.choice.reason,
+            warning=warning,
+        )

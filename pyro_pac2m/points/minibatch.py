@@ -1,0 +1,112 @@
+"""One minibatch for all particles."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.replay_messenger import ReplayMessenger
+from pyro.poutine.util import site_is_subsample
+
+from pyro_pac2m._runtime import vmap
+from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m._runtime.pyro_runtime import HANDLERS
+from pyro_pac2m._runtime.tensors import tensor_of
+from pyro_pac2m.points.sites import PARTICLE_PLATE
+
+
+class DifferentData(ValueError):
+    """The particles of one step saw different data."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(
+            f"The particles saw different data at {where}, but the loss compares them point by "
+            "point. The model or guide probably draws its own minibatch. Let Pyro draw it, with "
+            "`pyro.plate(name, size, subsample_size=...) as index`, or draw it outside and pass "
+            "it in as an argument."
+        )
+
+
+class Minibatch(Messenger):
+    """Gives each plate the indices that it first had."""
+
+    def __init__(self, like: "Minibatch | None" = None) -> None:
+        super().__init__()
+        self.indices: dict[tuple[str, int, int | None], Any] = dict(like.indices) if like else {}
+        #: The plates that have used their random numbers. A rerun forgets them, to use the same.
+        self.drawn: set[tuple[str, int, int | None]] = set()
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if not site_is_subsample(msg) or msg["name"] == PARTICLE_PLATE:
+            return
+        fn, given = msg["fn"], msg["value"]
+        size = fn.subsample_size
+        key = (msg["name"], int(fn.size), None if size is None else int(size))
+        if given is not None:
+            if not msg["done"] and not _same(given, self.indices.setdefault(key, given)):
+                raise DifferentData(f"plate '{msg['name']}'")
+            return
+        if key not in self.drawn:
+            self.drawn.add(key)
+            self.indices.setdefault(key, vmap.outside(fn.sample))
+        msg["value"], msg["done"] = self.indices[key], True
+
+
+class SeededBatches(Messenger):
+    """Makes a step's minibatch depend on the seed and the step alone, whatever the loss."""
+
+    def __init__(self, seed: int, step: int) -> None:
+        super().__init__()
+        self._seed = hash((seed, step)) % 2**63
+        self._generator: torch.Generator | None = None
+        self.indices: dict[str, Any] = {}
+        #: For each plate whose rows were drawn here: its size, its subsample_size and its device.
+        self.drawn: dict[str, tuple[int, int, Any]] = {}
+
+    @classmethod
+    def active(cls) -> "SeededBatches | None":
+        """The one around the current step, if any."""
+        return next((handler for handler in HANDLERS if isinstance(handler, cls)), None)
+
+    def rows(self, name: str, plate: tuple[int, int, Any]) -> torch.Tensor:
+        """The plate's minibatch."""
+        if name not in self.indices:
+            size, batch_size, device = self.drawn[name] = plate
+            self._generator = self._generator or torch.Generator().manual_seed(self._seed)
+            draw = partial(torch.randperm, size, generator=self._generator, device="cpu")
+            self.indices[name] = vmap.outside(draw)[:batch_size].to(device)
+        return self.indices[name]
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if not site_is_subsample(msg):
+            return
+        name, size, batch_size = msg["name"], msg["fn"].size, msg["fn"].subsample_size
+        if msg["value"] is not None and not msg["done"]:  # the user's own indices
+            self.indices[name] = msg["value"]
+            return
+        if batch_size is not None and batch_size < size:
+            self.rows(name, (size, batch_size, msg["fn"].device))
+        if name in self.indices and (msg["done"] or batch_size is not None):
+            msg["value"], msg["done"] = self.indices[name], True
+
+
+class Replay(ReplayMessenger):
+    """Pyro's replay, with a warning where the guide's minibatch overrides the model's."""
+
+    def _pyro_sample(self, msg: Any) -> None:
+        given = msg["value"]
+        super()._pyro_sample(msg)
+        is_replaced = given is not None and msg["value"] is not given and site_is_subsample(msg)
+        if is_replaced and not vmap.is_active() and not _same(given, msg["value"]):
+            warn(
+                f"The model gives plate '{msg['name']}' its rows, but the guide draws other rows "
+                "for it, and those override the model's. The latents then belong to other rows "
+                "than the data. Give the guide's plate the same subsample: for an autoguide, pass "
+                "create_plates, a function of the model's arguments that returns the plate."
+            )
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and vmap.is_batched(first):
+        return False
+    return first is second or torch.equal(tensor_of(first), tensor_of(second))

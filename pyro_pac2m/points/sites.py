@@ -1,0 +1,261 @@
+"""A sample site of a trace, reduced to what the loss needs."""
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions.util import is_identically_zero, scale_and_mask
+from torch import Tensor
+
+from pyro_pac2m._runtime.pyro_runtime import ENUMERATED_BY_DIM, ENUMERATION_DIM
+from pyro_pac2m._runtime.tensors import tensor_of
+from pyro_pac2m.points.distributions import core, factorise, joint_mask, own_mask, widen
+from pyro_pac2m.points.plates import Plate, Plates
+
+PARTICLE_PLATE = "num_particles_vectorized"
+
+#: Gives a run's tensor, with this many event dims, a leading particle dim (of size 1 if shared).
+Lift = Callable[[Tensor, int], Tensor]
+#: Given a message, its distribution and whether it is the guide's: a quicker log-prob, or None.
+Shortcut = Callable[[Any, Any, bool], Tensor | None]
+
+
+class Kind(enum.Enum):
+    """What a sample statement is, whatever role it then gets."""
+
+    LATENT = enum.auto()
+    ENUMERATED = enum.auto()
+    OBSERVED = enum.auto()
+    FACTOR = enum.auto()
+    #: An observed Delta or a summed-out prior: never data, but it may carry a density.
+    DENSITY = enum.auto()
+
+
+@dataclass
+class Site:
+    """Every tensor has the particles on dim 0 (size 1 if they agree), then Pyro's batch dims."""
+
+    name: str
+    in_guide: bool
+    kind: Kind
+    plates: Plates
+    #: Masked but not scaled. None where the site has no density.
+    log_prob: Tensor | None = None
+    scale: Tensor | float = 1.0
+    #: Where the site is not masked, in the shape of ``log_prob``. None means everywhere.
+    present: Tensor | None = None
+    #: The observed value, and whether it or its mask differs between particles.
+    value: Tensor | None = None
+    varies: bool = False
+    #: The value's shape without the particle dim and the event dims.
+    value_shape: torch.Size | None = None
+    #: Pyro's own record of the plates, which a site without a density has too.
+    frames: Sequence[Any] = ()
+    #: The numbers of batch and event dims of the site's distribution.
+    batch_dims: int = 0
+    event_dims: int = 0
+    #: The shape of one run's value.
+    shape: tuple[int, ...] = ()
+    is_point_mass: bool = False
+    #: In a forecast: whether the run on the past had this site too.
+    has_past: bool = False
+    #: Whether a reparameteriser or ``obs_mask`` made it, for the next site that is no part.
+    is_part: bool = False
+    #: Pyro's score parts, for a guide site that is not fully reparameterised.
+    score_function: Tensor | None = None
+    entropy_term: Tensor | None = None
+    #: The enumerated variables on the leading batch dims of size over 1, from the left.
+    enum_ids: tuple[int, ...] = ()
+    #: The sites that were contracted into this one.
+    members: tuple[str, ...] = ()
+    #: Why this site cannot serve as data, if its shape is not the one that its plates declare.
+    shape_fault: str | None = None
+    #: What scoring keeps beside the density, such as draws from the site's distribution.
+    extras: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """The number of elements of one run's value."""
+        return math.prod(self.shape)
+
+    @property
+    def is_data(self) -> bool:
+        """Whether it counts as data unless ``data_sites`` says otherwise."""
+        is_plated_factor = self.kind is Kind.FACTOR and bool(self.plates)
+        return not self.in_guide and (self.kind is Kind.OBSERVED or is_plated_factor)
+
+    def scaled(self, tensor: Tensor | None = None) -> Tensor:
+        """``tensor`` (by default the log-prob) times the site's scale."""
+        tensor = self.log_prob if tensor is None else tensor
+        assert tensor is not None
+        return scale_and_mask(tensor, self.scale)
+
+
+def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | None = None) -> Site:
+    """Compute a traced site's log-prob, and keep it with the site's plates, scale and mask."""
+    fn, value = message["fn"], message["value"]
+    frames = [f for f in message["cond_indep_stack"] if f.name != PARTICLE_PLATE]
+    site = Site(message["name"], in_guide, _kind(message, in_guide), ())
+    site.frames, site.is_part = frames, message.get("is_part", False)
+    site.batch_dims = len(getattr(fn, "batch_shape", ()))
+    site.event_dims = len(getattr(fn, "event_shape", ()))
+    site.shape = value.shape if isinstance(value, Tensor) else ()
+    site.is_point_mass = isinstance(core(fn), dist.Delta)
+    if site.kind is Kind.DENSITY and own_mask(fn, value) is False:
+        return site
+
+    mask = True if message["mask"] is None else message["mask"]
+    scale, freed = message["scale"], 0
+    enum_dims = {} if in_guide else message["infer"].get(ENUMERATED_BY_DIM, {})
+    if site.kind is Kind.OBSERVED and not (in_guide or frames or _uses(enum_dims, fn)):
+        fn, freed = factorise(fn)
+        mask, scale = widen(mask, freed), widen(scale, freed)
+    if site.kind is Kind.ENUMERATED:
+        mask = True  # a masked variable must still sum to one
+
+    quick = shortcut(message, fn, in_guide) if shortcut else None
+    unmasked, score_function, entropy_term = (
+        _score_parts(message, fn, in_guide) if quick is None else (quick, None, None)
+    )
+    if not unmasked.is_floating_point():  # as a factor's may be
+        unmasked = unmasked.to(torch.get_default_dtype())
+    log_prob = scale_and_mask(unmasked, mask=None if mask is True else mask)
+    if isinstance(scale, Tensor):
+        log_prob, scale = torch.broadcast_tensors(log_prob, scale.to(log_prob))
+    depth = max((-f.dim for f in frames if f.dim is not None), default=0)
+
+    def lifted(tensor: Tensor) -> Tensor:
+        tensor = lift(tensor, freed)
+        missing = depth + 1 - tensor.dim()
+        return tensor[(slice(None),) + (None,) * missing] if missing > 0 else tensor
+
+    site.log_prob = lifted(log_prob)
+    site.scale = lifted(scale) if isinstance(scale, Tensor) else float(scale)
+    site.plates = tuple(_plate(frame, site.log_prob) for frame in frames)
+    if not freed:
+        used = [d for d in sorted(enum_dims) if -d <= log_prob.dim() and log_prob.shape[d] > 1]
+        site.enum_ids = tuple(enum_dims[d] for d in used)
+    if score_function is not None:
+        site.score_function = lifted(score_function)
+    if entropy_term is not None:
+        site.entropy_term = lifted(scale_and_mask(entropy_term, mask=mask).expand(log_prob.shape))
+    if not in_guide and site.kind in (Kind.OBSERVED, Kind.FACTOR):
+        present = joint_mask(mask, own_mask(fn, value))
+        if present is not True:
+            present = torch.as_tensor(present, device=log_prob.device)
+            site.varies = len(lift(present, freed)) > 1
+            site.present = lifted(present.expand(log_prob.shape))
+        if site.kind is Kind.OBSERVED and isinstance(value, Tensor):
+            event_dims = len(getattr(fn, "event_shape", ()))
+            site.value = lift(value, freed + event_dims)
+            site.varies |= len(site.value) > 1
+            site.value_shape = site.value.shape[1 : max(1, site.value.dim() - event_dims)]
+        site.shape_fault = _shape_fault(site)
+    return site
+
+
+def parts_of(name: str, sites: Sequence[Site]) -> list[Site]:
+    """The model's sites to which a reparameteriser or ``obs_mask`` has moved this one."""
+    parts: list[Site] = []
+    for site in (site for site in sites if not site.in_guide):
+        if site.name == name:
+            return parts if site.kind is Kind.DENSITY and not site.is_part else []
+        parts = [*parts, site] if site.is_part else []
+    return []
+
+
+def _kind(message: Any, in_guide: bool) -> Kind:
+    if not message["is_observed"]:
+        enumerated = not in_guide and message["infer"].get(ENUMERATION_DIM) is not None
+        return Kind.ENUMERATED if enumerated else Kind.LATENT
+    inner = core(message["fn"])
+    if isinstance(inner, dist.Unit):
+        return Kind.FACTOR
+    return Kind.DENSITY if isinstance(inner, dist.Delta) else Kind.OBSERVED
+
+
+def _uses(enum_dims: dict[int, int], fn: Any) -> bool:
+    shape = getattr(fn, "batch_shape", ())
+    return any(-dim <= len(shape) and shape[dim] > 1 for dim in enum_dims)
+
+
+def _score_parts(
+    message: Any, fn: Any, in_guide: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The log-prob; then, unless the site is reparameterised, its score and entropy terms."""
+    value, args, kwargs = message["value"], message["args"], message["kwargs"]
+    if in_guide and type(fn) is dist.Delta and message.get("drawn_from_fn"):
+        return fn.log_density, None, None  # spares autoguides a comparison of each value to itself
+    try:
+        if not in_guide:
+            return _log_prob(fn, value, args, kwargs), None, None
+        log_prob, score, entropy = fn.score_parts(value, *args, **kwargs)
+    except ValueError as error:
+        raise ValueError(
+            f"Error while computing log_prob at site '{message['name']}':\n{error}"
+        ) from error
+    if is_identically_zero(score):
+        return log_prob, None, None
+    return log_prob, score, None if is_identically_zero(entropy) else entropy
+
+
+def _log_prob(fn: Any, value: Any, args: Any, kwargs: Any) -> Tensor:
+    try:
+        return tensor_of(fn.log_prob(value, *args, **kwargs))
+    except RuntimeError:
+        # Some distributions need integers and others floats, and none says which.
+        if not isinstance(value, Tensor) or value.is_floating_point():
+            raise
+    return fn.log_prob(value.to(torch.get_default_dtype()), *args, **kwargs)
+
+
+def aligned(sites: list[Site]) -> list[Site]:
+    """The sites, changed in place to lie on one device and have at least single precision.
+
+    Torch lets a scalar on the CPU join tensors on any device, but with a particle dim it is no
+    scalar. Autocast's types lose the variance.
+    """
+    devices = {site.log_prob.device for site in sites if site.log_prob is not None}
+    device = max(devices, key=lambda device: device.type != "cpu") if len(devices) > 1 else None
+    for site in sites:
+        if site.log_prob is not None and site.log_prob.element_size() < 4:
+            site.log_prob = site.log_prob.float()
+        for name, value in vars(site).items() if device else ():
+            if isinstance(value, Tensor):
+                setattr(site, name, value.to(device))
+    return sites
+
+
+def _plate(frame: Any, log_prob: Tensor) -> Plate:
+    size = int(frame.size)
+    ratio = float(frame.full_size or size) / size
+    if frame.dim is None:
+        # The counter runs on when one plate object is iterated again.
+        return Plate(frame.name, iteration=(frame.counter - 1) % size, ratio=ratio)
+    return Plate(frame.name, log_prob.shape[frame.dim], dim=frame.dim, ratio=ratio)
+
+
+def _shape_fault(site: Site) -> str | None:
+    assert site.log_prob is not None
+    shape, value_shape = site.log_prob.shape, site.value_shape
+    declared = [plate.dim for plate in site.plates if plate.dim is not None]
+    large = [dim for dim in range(1 - len(shape), 0) if shape[dim] > 1][len(site.enum_ids) :]
+    stray = [dim for dim in large if dim not in declared]
+    if not stray:
+        return None
+    repeats_value = value_shape is not None and any(
+        -dim > len(value_shape) or value_shape[dim] == 1 for dim in large
+    )
+    if not repeats_value and not (declared and stray[0] < min(declared)):
+        return None
+    observed = "" if value_shape is None else f" for a value of batch shape {tuple(value_shape)}"
+    return (
+        f"At site '{site.name}', the log-prob has shape {tuple(shape[large[0] :])}{observed}, "
+        f"and no plate declares dim {stray[0]}. If that comes from broadcasting, such as an "
+        "(n, 1) mean against (n,) data, squeeze the mean. Otherwise declare the dim with "
+        "pyro.plate or .to_event()."
+    )

@@ -1,0 +1,1 @@
+"""What users call to get an answer: fit, compare, tune, diagnose, summary and totals."""

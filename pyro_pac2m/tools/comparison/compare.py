@@ -1,0 +1,189 @@
+"""Trains models under several losses, on equal terms."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import islice
+from numbers import Integral
+from typing import Any, Literal
+
+from pyro.infer import Trace_ELBO
+
+from pyro_pac2m._runtime.arguments import LIMITS, checked_count
+from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m.losses import PAC2Bayes, PACmBayes
+from pyro_pac2m.points.roles import Selection
+from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.tools.comparison.folds import make_splits
+from pyro_pac2m.tools.comparison.preflight import Fold, Make, checked_folds, observed_values
+from pyro_pac2m.tools.comparison.result import Comparison
+from pyro_pac2m.tools.comparison.runs import Protocol, Run, run_fold
+from pyro_pac2m.tools.fit import checked_loss, progress_bar
+from pyro_pac2m.training.schedule import Schedule
+
+
+def compare(
+    make: Make | Mapping[str, Make],
+    train: Any,
+    test: Any = None,
+    *,
+    folds: Any = None,
+    groups: Any = None,
+    losses: Mapping[str, Any] | None = None,
+    reference: str | None = None,
+    num_steps: int | Literal["auto"] = 2000,
+    seeds: int | Iterable[int] = 1,
+    num_particles: int = 16,
+    optim: Any = None,
+    lr: float | None = None,
+    final_lr: float | None = None,
+    num_samples: int = 1000,
+    local: str = "prior",
+    data_plates: Iterable[str] | None = None,
+    data_sites: Iterable[str] | None = None,
+    progress: bool = True,
+    compile: bool = False,
+    from_prior: Iterable[str] | None = None,
+    convert: bool = True,
+    eval_mode: bool = False,
+) -> Comparison:
+    """Train under each loss from the same start, on the same batches, and score held-out data.
+
+    Each run has a parameter store of its own. Yours, and your random state, stay as they were.
+    After Ctrl-C, the exception's ``.comparison`` holds the runs that had finished.
+
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x = torch.linspace(1, 2, 200)
+    >>> y = x * (1 + 3 * torch.randn(200))  # the slope varies from row to row
+    >>> train, test = (x[::2], y[::2]), (x[1::2], y[1::2])
+    >>> result = compare(lambda: (model, AutoNormal(model)), train, test, num_steps="auto")
+    >>> result.winners
+    ['PACmBayes', 'PAC2Bayes']
+
+    :param make: Returns a fresh ``(model, guide)`` each time. A dict of such functions gives a row
+        for each with each loss, named as in ``"Poisson with PAC2Bayes"``.
+    :param train: The model's arguments, as for :func:`fit`, like ``test``.
+    :param folds: In place of ``test``, cross-validate over the rows of the longest arrays. This is
+        a number, a scikit-learn splitter, or pairs of train and test positions.
+    :param groups: A label for each row, or the name of a column or keyword of ``train``. A Series
+        is matched by its index. Rows with the same label stay in one fold, unless you give the
+        folds, and count as one unit in the errors.
+    :param losses: By name. By default the ELBO (``"Trace_ELBO"``, run on the fast engine),
+        ``"PAC2Bayes"`` and ``"PACmBayes"``, each with ``num_particles``.
+    :param reference: The row that others are measured against. By default the first model under
+        the loss that is, or is named, Trace_ELBO, or else under the first.
+    :param num_steps: Under ``"auto"``, the rows of each model share one start from the ELBO, and
+        each then trains until it has settled.
+    :param seeds: The seeds, or their number.
+    :param eval_mode: Score without dropout. Batch norm uses its running statistics in any case.
+
+    The other arguments are those of :func:`fit` and :func:`evaluate`.
+    """
+    schedule = Schedule(num_steps, optim, lr, final_lr)
+    num_samples = checked_count("num_samples", num_samples)
+    request = Request.of(local, data_plates, data_sites, from_prior, eval_mode=eval_mode)
+    check_particles_are_used(num_particles, losses)
+    losses = _default_losses(num_particles, request.selection) if losses is None else losses
+    rows = crossed(make, losses, compile)
+    reference = _reference(rows, losses, reference)
+    seed_list = checked_seeds(seeds)
+    makes = make if isinstance(make, Mapping) else {None: make}
+    observed = partial(observed_values, next(iter(makes.values())), request=request)
+    splits = make_splits(train, test, folds, groups, convert, observed)
+    plan = checked_folds(makes, splits, request, seed_list[0], is_whole=isinstance(folds, Integral))
+    cells = [(seed, number) for seed in seed_list for number in range(len(plan))]
+    runs: list[Run] = []
+    steps = schedule.known_steps
+    with progress_bar(steps and steps * len(cells) * len(rows), progress) as bar:
+        protocol = Protocol(schedule, request.selection, compile, bar)
+        try:
+            for seed, number in cells:
+                for run in run_fold(rows, plan[number], number, seed, protocol, num_samples):
+                    runs.append(run)
+        except KeyboardInterrupt as interrupt:
+            _attach_finished(interrupt, runs, plan, list(rows), reference)
+            raise
+    if runs[0].error is not None and all(run.error is not None for run in runs):
+        raise runs[0].error
+    return Comparison(runs, plan, list(rows), reference)
+
+
+def crossed(make: Any, losses: Any, compile: bool) -> dict[Any, tuple[Make, Any]]:
+    """Each model with each loss, by the name of its row."""
+    if not isinstance(losses, Mapping) or not losses:
+        raise TypeError(
+            "losses must be a dict such as {'ELBO': Trace_ELBO(), 'ours': PAC2Bayes()}."
+        )
+    ready = {name: checked_loss(loss, compile) for name, loss in losses.items()}
+    if not isinstance(make, Mapping):
+        return {name: (make, loss) for name, loss in ready.items()}
+    if not make:
+        raise ValueError("make is an empty dict. Give it one function for each model.")
+    return {f"{a} with {b}": (fn, loss) for a, fn in make.items() for b, loss in ready.items()}
+
+
+def check_particles_are_used(num_particles: int, losses: Any) -> None:
+    """Warn if the argument ``num_particles`` would have no effect."""
+    if losses is not None and num_particles != 16:
+        warn(
+            "num_particles sets the default losses only, so with losses= it is not used. Give it "
+            "to each loss, as in PAC2Bayes(num_particles)."
+        )
+
+
+def checked_seeds(seeds: int | Iterable[int]) -> list[int]:
+    """The argument ``seeds`` as a list."""
+    if not isinstance(seeds, Iterable):
+        return list(range(checked_count("seeds", seeds)))
+    listed = [
+        checked_count("Each of seeds", s, least=0) for s in islice(seeds, LIMITS["seeds"] + 1)
+    ]
+    if not listed or len(set(listed)) < len(listed):
+        raise ValueError(f"seeds must be one or more different numbers, not {listed}.")
+    checked_count("seeds", len(listed))
+    return listed
+
+
+def _default_losses(num_particles: int, selection: Selection) -> dict[str, Any]:
+    shared: Any = {"data_plates": selection.plates, "data_sites": selection.sites}
+    return {
+        # Trace_ELBO's value and gradient, without its loop over the particles.
+        "Trace_ELBO": PAC2Bayes(num_particles, variance_weight=0, **shared),
+        "PAC2Bayes": PAC2Bayes(num_particles, **shared),
+        "PACmBayes": PACmBayes(num_particles, **shared),
+    }
+
+
+def _reference(rows: Mapping[Any, Any], losses: Mapping[Any, Any], reference: Any) -> Any:
+    if reference is None:
+        elbos = (n for n, loss in losses.items() if n == "Trace_ELBO" or type(loss) is Trace_ELBO)
+        reference = next(elbos, next(iter(losses)))
+    if reference not in rows and reference in losses:
+        return list(rows)[list(losses).index(reference)]  # the first model's rows come first
+    if reference not in rows:
+        raise ValueError(f"reference={reference!r} is not among the rows: {list(rows)}.")
+    return reference
+
+
+def _attach_finished(
+    interrupt: Any, runs: list[Run], plan: list[Fold], names: list[Any], reference: Any
+) -> None:
+    """Keep whole seeds if there are any, or else whole folds, or else the first fold's runs."""
+    whole = (len(runs) // size * size for size in (len(names) * len(plan), len(names), 1))
+    runs = runs[: next(filter(None, whole), 0)]
+    interrupt.comparison = None
+    if any(run.fit for run in runs):
+        names = [name for name in names if any(run.name == name for run in runs)]
+        plan = plan[: 1 + max(run.fold for run in runs)]
+        interrupt.comparison = Comparison(
+            runs, plan, names, reference if reference in names else names[0]
+        )
+        interrupt.args = (
+            f"{len(runs)} finished runs are in this exception's .comparison, which in a notebook "
+            "is sys.last_value.comparison.",
+        )

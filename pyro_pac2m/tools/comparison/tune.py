@@ -1,0 +1,128 @@
+"""Chooses a loss by cross-validation, and refits it on all the data."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.losses import PAC2Bayes, PACmBayes
+from pyro_pac2m.points.roles import Selection
+from pyro_pac2m.tools.comparison.compare import (
+    check_particles_are_used,
+    checked_seeds,
+    compare,
+    crossed,
+)
+from pyro_pac2m.tools.comparison.preflight import Make
+from pyro_pac2m.tools.comparison.result import Comparison
+from pyro_pac2m.tools.comparison.runs import Contender, Protocol, blocks
+from pyro_pac2m.tools.fit import progress_bar, selection_of
+from pyro_pac2m.tools.fitted import Fit
+from pyro_pac2m.training.schedule import Schedule
+
+# The share of points, at each end, that is set aside when a robust loss is judged. The outliers
+# that it ignores are among the held-out rows too, and would count against it.
+_TRIMMED = 0.02
+
+
+def tune(
+    make: Make | Mapping[str, Make],
+    data: Any,
+    *,
+    folds: Any = 3,
+    losses: Mapping[str, Any] | None = None,
+    num_steps: int | Literal["auto"] = 2000,
+    lr: float | None = None,
+    final_lr: float | None = None,
+    num_particles: int = 16,
+    progress: bool = True,
+    **options: Any,
+) -> Fit:
+    """Cross-validate some losses, and return the chosen one's fit on all the data.
+
+    The choice is the first row, unless another is clearly better or the first harms the predictive
+    mean. The fit's ``choice`` names it, and its ``comparison`` holds the evidence. Like those of
+    :func:`compare`, the fit has a parameter store of its own.
+
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(x, y=None):
+    ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
+    ...     with pyro.plate("rows", len(x)):
+    ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
+    >>> x = torch.linspace(1, 2, 200)
+    >>> y = x * (1 + 3 * torch.randn(200))  # the slope varies from row to row
+    >>> losses = {"ELBO": PAC2Bayes(variance_weight=0), "mean term": PACmBayes(mean_weight=0.4)}
+    >>> make = lambda: (model, AutoNormal(model))
+    >>> tune(make, (x, y), folds=2, losses=losses, num_steps="auto").choice
+    'mean term'
+
+    :param losses: By name. By default six, which with three folds make 19 fits: first
+        ``PACmBayes(mean_weight=0.4)``; then it with robustness, and with a larger ``mean_weight``;
+        plain ``PACmBayes`` with two smaller values of ``kl_weight``; and the ELBO.
+
+    The other arguments are those of :func:`compare`.
+    """
+    if "test" in options:
+        raise TypeError(
+            "tune cross-validates. To choose on given rows, pass folds=[(train, test)]."
+        )
+    if unknown := options.keys() - inspect.signature(compare).parameters.keys():
+        raise TypeError(
+            f"tune takes the arguments of compare, such as losses and seeds, not {min(unknown)}."
+        )
+    shared = {name: options.get(name) for name in ("data_plates", "data_sites")}
+    check_particles_are_used(num_particles, losses)
+    losses = _default_losses(num_particles, shared) if losses is None else losses
+    schedule = Schedule(num_steps, options.get("optim"), lr, final_lr)
+    seeds, compile = checked_seeds(options.get("seeds", 1)), options.get("compile", False)
+    options |= {"num_steps": num_steps, "lr": lr, "final_lr": final_lr, "seeds": seeds}
+    rows = crossed(make, losses, compile)
+    with progress_bar(schedule.known_steps, progress) as bar:
+        evidence = compare(make, data, folds=folds, losses=losses, progress=bar, **options)
+        choice = _choose(evidence, rows)
+        # The last fit is made as the folds' were, and counts the points that they were scored on.
+        selection = Selection.of(shared["data_plates"], shared["data_sites"])
+        selection = selection if any(selection) else selection_of(rows[choice][1])
+        train = Batches(data, "data", options.get("convert", True))
+        protocol = Protocol(schedule, selection, compile, bar)
+        last = Contender(f"{choice}, on all rows", *rows[choice], train, seeds[0], protocol)
+        with last.turn():
+            last.advance(next(blocks(train, seeds[0], schedule.max_steps)), {})
+            result = last.finish(warns=True)
+    result = last.kept(result)
+    result.comparison, result.choice = evidence, choice
+    return result
+
+
+def _default_losses(num_particles: int, shared: dict[str, Any]) -> dict[str, Any]:
+    def loss(**options: Any) -> PACmBayes:
+        return PACmBayes(num_particles, **options, **shared)
+
+    return {
+        "mean term": loss(mean_weight=0.4),
+        "mean term(robustness=0.03)": loss(mean_weight=0.4, robustness=0.03),
+        "mean term(mean_weight=0.7)": loss(mean_weight=0.7),
+        # For networks. Under so weak a prior, the mean term did worse on validation rows.
+        "PACmBayes(kl_weight=0.2)": loss(kl_weight=0.2),
+        "PACmBayes(kl_weight=0.04)": loss(kl_weight=0.04),
+        "Trace_ELBO": PAC2Bayes(num_particles, variance_weight=0, **shared),
+    }
+
+
+def _choose(evidence: Comparison, rows: Mapping[Any, tuple[Make, Any]]) -> Any:
+    """Picking the best score outright did no better, and often ruined the mean."""
+    ranked = [name for name in evidence.table.index if name in evidence.pointwise]
+    sound = [name for name in ranked if evidence.harm(name) is None]
+    first = next(iter(rows))
+    start = first if first in sound else sound[0]
+
+    def trimmed(name: Any) -> float:
+        own, usual = (getattr(rows[row][1], "robustness", 0) for row in (name, start))
+        return _TRIMMED if own > usual else 0.0
+
+    differences = {name: evidence.difference(name, start, trimmed(name)) for name in sound}
+    better = [name for name, found in differences.items() if found.is_clear and found.gain > 0]
+    share = max(map(trimmed, better), default=0.0)  # all must be ranked by one measure
+    return max(better, key=lambda name: evidence.difference(name, start, share).gain, default=start)

@@ -1,0 +1,138 @@
+"""Each point's log-likelihood as a function of the latents, in unconstrained space."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Transform, biject_to
+
+from pyro_pac2m._runtime.sandbox import sandbox
+from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.data.origin import as_training_call, recall
+from pyro_pac2m.data.spool import size_of
+from pyro_pac2m.data.table import joined, longest
+from pyro_pac2m.engines.choice import Settings
+from pyro_pac2m.engines.runner import Runner
+from pyro_pac2m.points.points import assemble
+from pyro_pac2m.points.program import Call
+from pyro_pac2m.scoring.plan import Plan, scored_layout
+from pyro_pac2m.scoring.replay import Replay, row_of
+from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.scoring.stream import Function, Stream, planned
+
+
+class CannotApply(Exception):
+    """Why the test does not apply to this model."""
+
+
+@dataclass(frozen=True)
+class Latent:
+    """A continuous latent's place in the vector of all of them."""
+
+    name: str
+    transform: Transform
+    shape: torch.Size
+    span: slice
+
+
+class Surface:
+    """Runs the model on rows of unconstrained values, as particles of the usual engines.
+
+    :param stream: That of the score, whose plans this follows.
+    :param draws: For each latent that the guide draws, its draws. Discrete ones keep the first.
+    """
+
+    def __init__(self, stream: Stream, draws: dict[str, Tensor]) -> None:
+        self._stream, supports = stream, dict[str, Any](stream.plan.supports)
+        self._fixed = {name: v[0] for name, v in draws.items() if supports[name].is_discrete}
+        self.latents: list[Latent] = []
+        columns: list[Tensor] = []
+        for name in (name for name in draws if name not in self._fixed):
+            transform, start = biject_to(supports[name]), sum(c.shape[1] for c in columns)
+            free = transform.inv(draws[name])
+            columns.append(free.reshape(len(free), -1))
+            span = slice(start, start + columns[-1].shape[1])
+            self.latents.append(Latent(name, transform, free.shape[1:], span))
+        if not columns:
+            raise CannotApply("the guide draws no continuous latent")
+        #: The guide's centre and spread.
+        self.spread, self.centre = torch.std_mean(torch.cat(columns, 1), 0)
+        self._table = self.centre[None]
+        self._runners: dict[Plan, Runner] = {}
+        #: For each point, how many times it counts.
+        self.weights = torch.cat(
+            [self._run(call, self._table)[2].detach().cpu().double() for call in stream.calls()]
+        )
+
+    def parts(self, table: Tensor, unit: int = 1) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+        """Some rows of ``table`` and some points, their log-likelihoods, and the rows' log prior.
+
+        The prior comes with the first batch only. Rows come in multiples of ``unit``.
+        """
+        start = 0
+        for number, call in enumerate(self._stream.calls()):
+            size = max(1, self._stream.plan_of(call)[0].largest_chunk // unit) * unit
+            for first in range(0, len(table), size):
+                rows = slice(first, min(first + size, len(table)))
+                log_lik, log_prior, _ = self._run(call, table[rows])
+                points = slice(start, start + log_lik.shape[1])
+                yield rows, points, log_lik, log_prior * (not number)
+            start = points.stop
+
+    def _values(self, index: Tensor | int) -> dict[str, Tensor]:
+        row = row_of(self._table, index)
+        moving = {x.name: x.transform(row[x.span].reshape(x.shape)) for x in self.latents}
+        return moving | self._fixed
+
+    def _run(self, call: Call, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (plan, program), count, self._table = self._stream.plan_of(call), len(table), table
+        request = replace(self._stream.request, replicates=False)
+        if plan not in self._runners:
+            tracer = Replay(replace(plan, replicated=frozenset()), request, self._values)
+            settings = Settings(2, is_training=False, reports_loop=False, allows_plate=False)
+            program = replace(program, tracer=tracer, ensemble_size=None)
+            self._runners[plan] = Runner(program, settings)
+            self._table = self.centre + self.spread * torch.randn_like(self.spread.expand(3, -1))
+            self._runners[plan].run(call, range(3))  # the engine is checked on rows that differ
+            self._table = table
+        sites = self._runners[plan].run(call, range(count)).sites
+        layout = scored_layout(sites, count, plan.description, request.selection, plan.weighted)
+        points = assemble(layout, count)
+        log_prior, is_counted = -points.kl, points.weight > 0
+        for latent in self.latents:  # its density in unconstrained space
+            free = table[:, latent.span].reshape(count, *latent.shape)
+            jacobian = latent.transform.log_abs_det_jacobian(free, latent.transform(free))
+            log_prior = log_prior + jacobian.reshape(count, -1).sum(1)
+        return points.log_lik[:, is_counted], log_prior, points.weight[is_counted]
+
+
+_MOST_BYTES = 100_000_000
+
+
+def as_one_call(model: Function, guide: Function, batches: Batches, request: Request) -> Batches:
+    """The batches as one, if that gives each point the same likelihood. Otherwise as they are."""
+    if batches.single is not None:
+        return batches
+    if training := as_training_call(batches, recall(guide)):
+        return batches.like(training)
+    first = batches.first(0)
+    whole = joined(batches, _MOST_BYTES * longest(first) // size_of(first))
+    if whole is None:
+        return batches
+    with suppress(Exception):  # the model may take only batches of its own size
+        call = Call(model, guide, *whole)
+        plan, program = planned(call, replace(request, replicates=False, locates=False))
+
+        def log_lik(call: Call) -> Tensor:
+            with sandbox((), 0), torch.set_grad_enabled(plan.needs_autograd):
+                sites = program.run(call).sites
+            return assemble(scored_layout(sites, 1, plan.description, request.selection), 1).log_lik
+
+        with sandbox(call):
+            apart = torch.cat([log_lik(Call(model, guide, *batch)) for batch in batches], 1)
+            if torch.allclose(log_lik(call), apart, 1e-4, 1e-4):
+                return batches.like(whole)
+    return batches

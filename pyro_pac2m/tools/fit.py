@@ -1,0 +1,173 @@
+"""A training loop for any Pyro loss."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from typing import Any, Literal
+
+import pyro
+from pyro.infer import ELBO
+from tqdm.auto import tqdm
+
+from pyro_pac2m._runtime.arguments import checked_count
+from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.random_state import Seeded
+from pyro_pac2m.data.advice import advising
+from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.losses import PAC2Bayes, PointwiseLoss
+from pyro_pac2m.points.roles import Selection
+from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.scoring.stream import Function
+from pyro_pac2m.tools.fitted import Fit
+from pyro_pac2m.training.loop import Training
+from pyro_pac2m.training.schedule import Schedule
+from pyro_pac2m.training.stores import InStore, take_back, unwrapped
+from pyro_pac2m.training.validation import Validation
+
+
+def fit(
+    model: Function,
+    guide: Function,
+    data: Any,
+    *,
+    loss: Any = None,
+    num_steps: int | Literal["auto"] = 2000,
+    optim: Any = None,
+    lr: float | None = None,
+    final_lr: float | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+    compile: bool = False,
+    validation: Any = None,
+    patience: int | None = None,
+    callback: Callable[[int, float], Any] | None = None,
+    convert: bool = True,
+    eval_mode: bool = False,
+) -> Fit:
+    """Train ``guide`` in the current parameter store, as a loop over ``SVI.step`` would.
+
+    A fit that has not converged warns, and says why.
+
+    >>> import pyro, torch
+    >>> from pyro.distributions import Normal
+    >>> from pyro.infer.autoguide import AutoNormal
+    >>> def model(y):
+    ...     level = pyro.sample("level", Normal(0.0, 1000.0))
+    ...     with pyro.plate("rows", len(y)):
+    ...         pyro.sample("y", Normal(level, 1.0), obs=y)
+    >>> result = fit(model, AutoNormal(model), (torch.linspace(249, 251, 50),), num_steps="auto")
+    >>> result.converged, round(result.guide.median()["level"].item())
+    (True, 250)
+
+    :param data: The model's arguments: a tuple, a mapping, or an iterable of either, such as a
+        DataLoader.
+    :param loss: Any Pyro loss. By default ``PAC2Bayes()``.
+    :param num_steps: A number, or ``"auto"``, which finds its own start and learning rates in any
+        units of the data, and stops when the fit has settled, or after 20,000 steps.
+    :param optim: A ``pyro.optim`` optimiser or scheduler, or a function from a list of parameters
+        to a torch one. By default a fused Adam. A scheduler advances once per step, but
+        ``ReduceLROnPlateau`` once per checkpoint, on the validation score or the training score.
+    :param lr: The default optimiser's learning rate, 0.01 unless given.
+    :param final_lr: If given, the rate falls geometrically to this.
+    :param seed: If given, the fit is repeatable and the global random state is left alone.
+    :param compile: Compile the loss, which must be one of this package's.
+    :param validation: Held-out data, like ``data``. They are scored at 50 evenly spaced
+        checkpoints (under ``"auto"``, every 50 steps), into the column ``validation`` of the
+        history. For a latent time series, pass the training data followed by their future.
+    :param patience: Stop after this many checkpoints in a row without a better validation score,
+        and in any case end with the parameters of the best one.
+    :param callback: Called after each step with its number and its loss. True stops the fit.
+    :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
+    :param eval_mode: Score ``validation`` without dropout. Batch norm uses its running statistics
+        there in any case.
+    :raises FloatingPointError: If the loss is NaN or a gradient is not finite. The parameters keep
+        their last values.
+    """
+    schedule = Schedule(num_steps, optim, lr, final_lr)
+    loss = checked_loss(PAC2Bayes() if loss is None else loss, compile)
+    selection = selection_of(loss)
+    batches, validator = Batches(data, "data", convert), None
+    if guide is None and isinstance(loss, ELBO):
+        raise TypeError("guide is None. For an empty guide, pass lambda *args, **kwargs: None.")
+    if patience is not None and validation is None:
+        raise ValueError("patience needs validation data, since the loss is no guide to stopping.")
+    if eval_mode and validation is None:
+        raise ValueError("eval_mode is for the validation score, so it needs validation data.")
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"callback must be a function of the step and its loss, not {callback!r}.")
+    if validation is not None:
+        validator = Validation(
+            validation,
+            batches,
+            Request(
+                "either", selection, replicates=False, evaluates_norms=True, eval_mode=eval_mode
+            ),
+            None if patience is None else checked_count("patience", patience),
+        )
+    take_back(guide)
+    # A guide from compare, tune or a pickle goes on in the store that it carries.
+    scope = guide.own_scope() if isinstance(guide, InStore) else nullcontext()
+    model = unwrapped(model) if isinstance(guide, InStore) else model
+    with Restoring(), scope, Seeded(seed), _compiled(loss, compile):
+        with progress_bar(schedule.known_steps, progress) as bar:
+            update = schedule.update(is_fresh=False)
+            training = Training(
+                model,
+                unwrapped(guide),
+                batches,
+                loss,
+                update,
+                schedule.max_steps,
+                selection,
+                bar,
+                validator,
+                callback,
+            )
+            with closing(batches.forever(seed)) as stream, advising(model, batches):
+                training.advance(stream)
+        result = training.finish(warns=True)
+    if not isinstance(guide, InStore):
+        return result
+    # Pyro's optimisers look up names in the current store, whose own parameters must stay.
+    store = pyro.get_param_store()
+    for state in (guide.own_store, store.get_state()):
+        store.set_state(state)
+    return result.in_store(guide.own_store, guide.outside)
+
+
+def checked_loss(loss: Any, compile: bool) -> Any:
+    """The loss, if it is one, and can be compiled where that is asked for."""
+    if isinstance(loss, type) or not (isinstance(loss, ELBO) or callable(loss)):
+        raise TypeError(f"A loss must be an object such as Trace_ELBO(), not {loss!r}.")
+    if compile and not (isinstance(loss, PointwiseLoss) or getattr(loss, "compile", False)):
+        raise ValueError(
+            f"compile=True cannot compile {type(loss).__name__}. For a compiled ELBO, use "
+            "PAC2Bayes(variance_weight=0)."
+        )
+    return loss
+
+
+def selection_of(loss: Any) -> Selection:
+    """What the loss counts as the points."""
+    return loss.stepper.objective.selection if isinstance(loss, PointwiseLoss) else Selection()
+
+
+@contextmanager
+def _compiled(loss: Any, compile: bool) -> Iterator[None]:
+    """The user's own object is trained, since a callback may change its settings."""
+    if not compile or loss.compile:
+        yield
+        return
+    try:
+        loss.compile = True
+        yield
+    finally:
+        loss.compile = False
+
+
+def progress_bar(total: int | None, progress: Any) -> Any:
+    """A bar that shows only on a terminal or in a notebook, or ``progress`` if that is a bar."""
+    if not isinstance(progress, tqdm):
+        return tqdm(total=total, disable=None if progress else True)
+    if total and not progress.n:  # its maker has counted its own last fit
+        progress.total = (progress.total or 0) + total
+    return nullcontext(progress)

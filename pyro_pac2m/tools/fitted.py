@@ -1,0 +1,148 @@
+"""What ``fit`` returns."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+from torch import Tensor, nn
+
+from pyro_pac2m._runtime.stored import Stored
+from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.data.origin import Origin, recall, remember
+from pyro_pac2m.scoring.evaluate import Evaluation, evaluate
+from pyro_pac2m.scoring.predict import predict
+from pyro_pac2m.scoring.predict_rows import predict_rows
+from pyro_pac2m.scoring.stream import Function
+from pyro_pac2m.scoring.to_arviz import to_arviz
+from pyro_pac2m.tools.diagnosis.diagnose import diagnose
+from pyro_pac2m.tools.diagnosis.result import Diagnosis
+from pyro_pac2m.tools.reports.summary import summary
+from pyro_pac2m.tools.reports.totals import predict_totals
+from pyro_pac2m.training.stores import InStore, Parameters, unwrapped
+
+_UNKNOWN_ORIGIN = {"convert": True, "columns": {}, "digests": None}
+
+
+@dataclass(repr=False)
+class Fit(Stored):
+    """A trained model and guide.
+
+    Its methods always answer with the values that the parameters had when the fit ended, whatever
+    is trained or cleared later, and a pickle takes those values along.
+
+    The methods are the functions of the same names. They use the fit's ``data_plates``,
+    ``data_sites`` and ``convert``, and match the columns of frames to those of the training data.
+    """
+
+    model: Function
+    guide: Function
+    loss: Any
+    #: Indexed by step: ``loss``, and at checkpoints ``log_predictive``, the training data's log
+    #: predictive density per point. Unlike the loss, that can be compared between losses. With
+    #: validation data, ``validation`` is their score per point.
+    history: pd.DataFrame
+    #: The time spent in training steps.
+    seconds: float
+    #: False if there was a sign that more training would still gain. ``fit`` then says which.
+    converged: bool = False
+    _selection: tuple[Any, Any] = (None, None)
+    _origin: Origin = field(default_factory=lambda: _UNKNOWN_ORIGIN)
+    #: None for a fit of the first release, which uses the current store.
+    _parameters: Parameters | None = None
+    #: From :func:`tune`: the cross-validation, and the name of its row that was chosen.
+    comparison: Any = None
+    choice: Any = None
+
+    @property
+    def convert(self) -> bool:
+        """Whether arrays and frames in its data become tensors."""
+        return self._origin["convert"]
+
+    def predict(self, data: Any, *, num_samples: int = 1000, **options: Any) -> dict[str, Tensor]:
+        """:func:`predict` for this fit, with two defaults that follow Pyro's ``Predictive``.
+
+        A site that is given its values returns them, so pass None for the values to predict, or
+        ``observed="draw"``. An amortised guide gives the local latents.
+        """
+        options.pop("parallel", None)  # the engine is chosen by itself
+        defaults = {"num_samples": num_samples, "observed": "keep", "local": "either"}
+        return self._call(predict, data, defaults | options)
+
+    def to_arviz(self, data: Any, **options: Any) -> Any:
+        """:func:`to_arviz` for this fit."""
+        return self._call(to_arviz, data, options)
+
+    def diagnose(self, data: Any, **options: Any) -> Diagnosis:
+        """:func:`diagnose` for this fit, which knows whether it has converged."""
+        return self._call(diagnose, data, {"converged": self.converged} | options)
+
+    def evaluate(self, data: Any, **options: Any) -> Evaluation:
+        """:func:`evaluate` for this fit."""
+        return self._call(evaluate, data, options)
+
+    def summary(self, data: Any, **options: Any) -> pd.DataFrame:
+        """:func:`summary` for this fit and its loss. ``data`` are its training data."""
+        return self._call(summary, data, {"loss": self.loss} | options)
+
+    def predict_rows(self, data: Any, **options: Any) -> pd.DataFrame:
+        """:func:`predict_rows` for this fit."""
+        return self._call(predict_rows, data, options)
+
+    def predict_totals(self, data: Any, *, train: Any, **options: Any) -> pd.DataFrame:
+        """:func:`predict_totals` for this fit and its loss."""
+        return self._call(predict_totals, data, {"train": train, "loss": self.loss} | options)
+
+    def in_store(self, store: Any, outside: Any = ()) -> "Fit":
+        """This fit, with a model and a guide that carry ``store``. For the package's own use."""
+        model, guide = (InStore(unwrapped(f), store, outside) for f in (self.model, self.guide))
+        remember(guide, self._origin)
+        return replace(self, model=model, guide=guide)
+
+    def __copy__(self) -> "Fit":
+        return replace(self)
+
+    def __repr__(self) -> str:
+        state = "converged" if self.converged else "not converged"
+        text = f"Fit({type(self.loss).__name__}, {len(self.history)} steps, {state})"
+        if self.comparison is None:
+            return text
+        return (
+            f"{text}, of the row '{self.choice}' in this cross-validation:\n\n{self.comparison!r}"
+        )
+
+    def _call(self, function: Any, data: Any, options: dict[str, Any]) -> Any:
+        plates, sites = self._selection
+        options = {"data_plates": plates, "data_sites": sites, "convert": self.convert} | options
+        columns = dict(self._origin["columns"])
+        for name in ("past", "train"):
+            if options.get(name) is not None:
+                options[name] = Batches(options[name], name, options["convert"], columns)
+        batches = Batches(data, "data", options["convert"], columns)
+        model, guide = unwrapped(self.model), unwrapped(self.guide)
+        latest = recall(guide) or self._origin  # the guide may have been trained again
+        try:
+            remember(guide, self._origin)
+            with self._parameters.in_use() if self._parameters else nullcontext():
+                return function(model, guide, batches, **options)
+        finally:
+            remember(guide, latest)
+
+    def _is_on_accelerator(self) -> bool:
+        return bool(self._parameters and not all(t.is_cpu for t in self._parameters.values))
+
+    def _stored_state(self) -> dict[str, Any]:
+        roots = [unwrapped(self.model), unwrapped(self.guide)]
+        return vars(self) | {"_parameters": self._parameters and self._parameters.stored(roots)}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if state["_parameters"]:
+            roots = [unwrapped(self.model), unwrapped(self.guide)]
+            self._parameters, outside = Parameters.restored(state["_parameters"], roots)
+            store = self._parameters.store
+            modules = [part for part in (self.model, self.guide) if isinstance(part, nn.Module)]
+            held = {param for module in modules for param in module.parameters()}
+            if outside or not held.issuperset(store["params"].values()):  # they would start afresh
+                vars(self).update(vars(self.in_store(store.copy(), outside)))
+        remember(self.guide, self._origin)
