@@ -317,22 +317,14 @@ class PACmBayes(PointwiseLoss):
 
     .. math::
 
-        \text{loss} = -\sum_i w_i \left[(1 - \varepsilon) \log \operatorname{mean}_k e^{l_{ki}}
-        + \varepsilon \operatorname{mean}_k l_{ki}\right] + \mathrm{KL}(q \,\|\, p)
+        \text{loss} = -\sum_i w_i \left[(1 - a) \log \operatorname{mean}_k e^{l_{ki}}
+        - a \frac{(y_i - \bar\mu_i)^2}{2 \bar v_i}\right] + \mathrm{KL}(q \,\|\, p)
 
-    With :math:`\varepsilon = 0` this is the loss of Morningstar, Alemi and Dillon (2020),
-    arXiv:2010.09629, and for local latents the importance-weighted bound. That can ruin the
-    predictive mean, and there are two ways to protect it. A small :math:`\varepsilon` asks every
-    particle to fit. ``mean_weight`` :math:`= a` asks it of their average only. It replaces the
-    bracket :math:`f_i` by
-
-    .. math::
-
-        (1 - a) f_i - a \, (y_i - \bar\mu_i)^2 / (2 \bar v_i),
-
-    where :math:`\bar\mu` and :math:`\bar v` are the likelihood's mean and variance, averaged over
-    the particles. :math:`\bar v` carries no gradient. With this term the loss is no PAC-Bayes
-    bound.
+    With :math:`a = 0` this is the loss of Morningstar, Alemi and Dillon (2020), arXiv:2010.09629,
+    and for local latents the importance-weighted bound. That asks only that some particle fits
+    each point, which can ruin the predictive mean. The second term asks that their average fits:
+    :math:`\bar\mu` and :math:`\bar v` are the likelihood's mean and variance, averaged over the
+    particles, and :math:`\bar v` carries no gradient. With it the loss is no PAC-Bayes bound.
 
     >>> import pyro, torch
     >>> from pyro.distributions import Normal
@@ -341,7 +333,7 @@ class PACmBayes(PointwiseLoss):
     ...     slope = pyro.sample("slope", Normal(0.0, 3.0))
     ...     with pyro.plate("rows", len(x)):
     ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
-    >>> x, loss = torch.linspace(0, 1, 50), PACmBayes(mean_weight=0.4)
+    >>> x, loss = torch.linspace(0, 1, 50), PACmBayes()
     >>> svi = pyro.infer.SVI(model, AutoNormal(model), pyro.optim.Adam({"lr": 0.01}), loss)
     >>> _ = svi.step(x, 2 * x)
     >>> float(loss.terms.log_predictive) < 0
@@ -349,7 +341,8 @@ class PACmBayes(PointwiseLoss):
 
     It takes the arguments of :class:`PointwiseLoss`, without ``bound``, and these:
 
-    :param elbo_weight: :math:`\varepsilon`, from 0 to 1, where 1 gives the ELBO.
+    :param elbo_weight: From 0 to 1. This share of the first term becomes the ELBO's
+        :math:`\operatorname{mean}_k l_{ki}`, which asks every particle to fit.
     :param mean_weight: :math:`a`, from 0 to below 1. It needs likelihoods with a finite mean and
         variance. For classes, factors, heavy tails or local latents it acts as
         ``elbo_weight=a/4``, and :meth:`explain` says so.
@@ -368,7 +361,7 @@ class PACmBayes(PointwiseLoss):
         tail_adaptive_beta: float = -1.0,
         *,
         elbo_weight: float = 0.0,
-        mean_weight: float = 0.0,
+        mean_weight: float = 0.4,
         kl_weight: float = 1.0,
         data_plates: Iterable[str] | None = None,
         data_sites: Iterable[str] | None = None,

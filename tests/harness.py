@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest.mock import patch
 
 import pyro
@@ -20,7 +21,8 @@ from pyro_pac2m.points.program import params_in
 
 K = 4
 ENGINES = {"vmap": None, "plate": True, "loop": False}
-LOSSES = [PAC2Bayes, PACmBayes]
+PLAIN_PACM = partial(PACmBayes, mean_weight=0)
+LOSSES = [PAC2Bayes, PLAIN_PACM]
 
 
 def paper_formula(log_lik, tight=True, log_max=None):
@@ -34,7 +36,7 @@ def paper_formula(log_lik, tight=True, log_max=None):
     return log_lik.mean() + h * sum(pairs) / len(pairs)
 
 
-FORMULAS = {PAC2Bayes: paper_formula, PACmBayes: lambda log_lik: log_lik.exp().mean().log()}
+FORMULAS = {PAC2Bayes: paper_formula, PLAIN_PACM: lambda log_lik: log_lik.exp().mean().log()}
 
 
 class Pin(Messenger):

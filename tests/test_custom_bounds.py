@@ -32,7 +32,10 @@ def test_the_mean_is_the_elbo(name, vectorize):
 @pytest.mark.parametrize("is_ensemble", [False, True])
 def test_a_function_gives_the_loss_that_is_built_in(chunk, is_ensemble):
     guide, results = AutoEnsemble(location) if is_ensemble else location_guide, []
-    for loss in (PACmBayes(5), PointwiseLoss(5, bound=log_mean_exp, particle_chunk=chunk)):
+    for loss in (
+        PACmBayes(5, mean_weight=0),
+        PointwiseLoss(5, bound=log_mean_exp, particle_chunk=chunk),
+    ):
         pyro.set_rng_seed(0)
         value = loss.differentiable_loss(location, guide, data())
         results.append((value, gradients(value), loss.terms))
@@ -99,7 +102,7 @@ class Halved(PACmBayes):
 def test_the_bound_of_a_subclass_is_used(option, monkeypatch):
     monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
     expected = value_and_gradient(PointwiseLoss(4, bound=lambda x: x.exp().mean(0).log() / 2))
-    loss = pickle.loads(pickle.dumps(Halved(4, **option)))
+    loss = pickle.loads(pickle.dumps(Halved(4, mean_weight=0, **option)))
     for _ in range(3):
         torch.testing.assert_close(value_and_gradient(loss), expected)
     assert compiled_steps(loss) == 2 * ("compile" in option)

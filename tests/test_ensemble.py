@@ -95,7 +95,7 @@ def test_under_trace_elbo_each_member_finds_the_mode():
 def test_pacm_fits_the_mixture():
     y = torch.cat([torch.full((30,), -5.0), torch.full((30,), 5.0)])
     guide = AutoEnsemble(location, 2, init_loc_fn=init_to_value(values={"mu": torch.tensor(0.0)}))
-    fit(location, guide, (y,), loss=PACmBayes(), num_steps=300, lr=0.1, progress=False)
+    fit(location, guide, (y,), loss=PACmBayes(mean_weight=0), num_steps=300, lr=0.1, progress=False)
     assert sorted(guide.members.mu.tolist()) == pytest.approx(
         [-5 * 30 / 30.5, 5 * 30 / 30.5], abs=0.02
     )

@@ -20,6 +20,7 @@ from harness import (
     ENGINES,
     FORMULAS,
     LOSSES,
+    PLAIN_PACM,
     Draws,
     assert_unchanged,
     expected_loss,
@@ -133,9 +134,9 @@ def test_a_model_may_have_arguments_named_model_and_guide():
 
 
 def test_second_derivatives_are_right():
-    draws = Draws(PACmBayes(3), location, location_guide, data())
+    draws = Draws(PACmBayes(3, mean_weight=0), location, location_guide, data())
     log_lik, kl = location_terms(draws, data())
-    want = expected_loss(FORMULAS[PACmBayes], log_lik, 1.0, kl)
+    want = expected_loss(FORMULAS[PLAIN_PACM], log_lik, 1.0, kl)
     curvatures = [
         gradients(torch.autograd.grad(loss, draws.params[0], create_graph=True)[0])
         for loss in (draws.loss, want)
@@ -155,7 +156,7 @@ def test_weights_can_be_annealed():
         assert values[0] == values[1]
 
 
-@pytest.mark.parametrize("loss", [PACmBayes(1), PAC2Bayes(1, variance_weight=0)])
+@pytest.mark.parametrize("loss", [PACmBayes(1, mean_weight=0), PAC2Bayes(1, variance_weight=0)])
 def test_one_particle_is_the_elbo(loss):
     draws = Draws(loss, location, location_guide, data())
     draws.assert_matches(draws.elbo())

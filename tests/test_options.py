@@ -10,7 +10,7 @@ from pyro import poutine
 from pyro.infer import SVI
 from pyro.optim import Adam
 
-from harness import ENGINES, FORMULAS, LOSSES, Draws, K, compiled_steps, gradients
+from harness import ENGINES, FORMULAS, LOSSES, PLAIN_PACM, Draws, K, compiled_steps, gradients
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, fit
 from pyro_pac2m.engines.compiling import kernel
 from zoo import ZOO, N, data, location, location_guide, standard
@@ -40,9 +40,9 @@ def expected(formula, log_lik, kl, weights, robustness):
 @pytest.mark.parametrize(
     ("make", "formula", "options"),
     [
-        (PACmBayes, blend, {"elbo_weight": 0.2}),
-        (PACmBayes, blend, {"elbo_weight": 0.2, "robustness": 0.4}),
-        (PACmBayes, torch.mean, {"elbo_weight": 1}),
+        (PLAIN_PACM, blend, {"elbo_weight": 0.2}),
+        (PLAIN_PACM, blend, {"elbo_weight": 0.2, "robustness": 0.4}),
+        (PLAIN_PACM, torch.mean, {"elbo_weight": 1}),
         (PAC2Bayes, FORMULAS[PAC2Bayes], {"robustness": 1}),
     ],
 )
@@ -62,7 +62,9 @@ def test_value_and_gradient_follow_the_formula(vectorize, make, formula, options
 
 def test_with_an_ensemble():
     guide = AutoEnsemble(location, 3)
-    got = PACmBayes(elbo_weight=0.2, robustness=0.5).differentiable_loss(location, guide, data())
+    got = PACmBayes(elbo_weight=0.2, robustness=0.5, mean_weight=0).differentiable_loss(
+        location, guide, data()
+    )
     mus = guide.members.mu
     log_lik, kl = dist.Normal(mus[:, None], 1.0).log_prob(data()), -dist.Normal(0, 1).log_prob(mus)
     want = expected(blend, log_lik, kl, torch.ones(N), 0.5)
@@ -96,7 +98,7 @@ def test_a_discrete_guides_score_term_is_weighted_like_its_points():
 @pytest.mark.parametrize("option", [{"compile": True}, {"particle_chunk": 2}])
 def test_annealed_when_compiled_or_chunked(name, option, monkeypatch):
     monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
-    case, losses = ZOO[name](), [PACmBayes(5), PACmBayes(5, **option)]
+    case, losses = ZOO[name](), [PACmBayes(5, mean_weight=0), PLAIN_PACM(5, **option)]
     for step in range(1, 5):
         results = []
         for loss in losses:
@@ -117,7 +119,9 @@ def test_robust_weights_are_free_of_the_datas_units():
     results = []
     for unit in (1.0, 1e6):
         pyro.set_rng_seed(0)
-        loss = PACmBayes(robustness=0.5).differentiable_loss(in_units, location_guide, data(), unit)
+        loss = PACmBayes(robustness=0.5, mean_weight=0).differentiable_loss(
+            in_units, location_guide, data(), unit
+        )
         results.append(gradients(loss))
     torch.testing.assert_close(*results)
 
@@ -166,7 +170,7 @@ def test_densities_and_probabilities_are_weighed_apart(observe, compiles, monkey
         observe(unit * time, standard("mu").exp() / unit)
 
     time, guide = data().abs(), AutoEnsemble(model, 3)
-    loss = PACmBayes(elbo_weight=0.2, robustness=0.5, compile=compiles)
+    loss = PACmBayes(elbo_weight=0.2, robustness=0.5, compile=compiles, mean_weight=0)
     for unit in map(torch.tensor, (1.0, 1e3, 1e7)):
         got = loss.differentiable_loss(model, guide, time, unit)
         mus = guide.members.mu
@@ -192,12 +196,15 @@ def test_it_warns_once_when_a_few_points_take_all_the_weight():
         with pyro.plate("data", len(y)):
             pyro.sample("y", dist.Normal(mu, 1.0).expand([500]).to_event(1), obs=y)
 
-    y, loss = data(40, 500) * torch.linspace(0.1, 3, 40)[:, None], PACmBayes(robustness=0.1)
+    y, loss = (
+        data(40, 500) * torch.linspace(0.1, 3, 40)[:, None],
+        PACmBayes(robustness=0.1, mean_weight=0),
+    )
     with pytest.warns(PAC2Warning, match=r"weight on about \d\.\d of these 40 points") as caught:
         for _ in range(3):
             loss.loss(images, location_guide, y)
     assert len(caught) == 1
-    PACmBayes(robustness=0.1 / 500).loss(images, location_guide, y)
+    PACmBayes(robustness=0.1 / 500, mean_weight=0).loss(images, location_guide, y)
 
 
 @pytest.mark.parametrize("name", ["elbo_weight", "robustness"])
@@ -226,6 +233,6 @@ def test_it_warns_once_when_an_ensemble_collapses_and_the_cure_works():
         return (loss.terms.log_predictive - loss.terms.expected_log_likelihood) / len(y)
 
     y = torch.arange(40) % 2 + 0.2 * data(40)
-    with pytest.warns(PAC2Warning, match=r"collapsed.*PACmBayes\(\)") as seen:
+    with pytest.warns(PAC2Warning, match=r"collapsed.*PACmBayes\(mean_weight=0\)") as seen:
         assert gain(PAC2Bayes()) < 0.002
-    assert len(seen) == 1 and gain(PACmBayes()) > 1
+    assert len(seen) == 1 and gain(PACmBayes(mean_weight=0)) > 1

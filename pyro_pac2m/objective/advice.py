@@ -120,7 +120,7 @@ def collapse_message(summands: Summands) -> str | None:
     return (
         "The ensemble's members have collapsed onto one fit, so this loss is the plain ELBO. "
         "Either the model is right, or PAC2Bayes does not push the members apart enough. "
-        "PACmBayes() pushes harder."
+        "PACmBayes(mean_weight=0) pushes harder."
     )
 
 

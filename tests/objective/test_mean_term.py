@@ -145,7 +145,7 @@ def test_with_an_ensemble_and_counts():
 @pytest.mark.parametrize("option", [{"compile": True}, {"particle_chunk": 2}])
 def test_annealed_when_compiled_or_chunked(observe, option, monkeypatch):
     monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
-    model, losses = model_of(observe), [PACmBayes(5), PACmBayes(5, **option)]
+    model, losses = model_of(observe), [PACmBayes(5, mean_weight=0), PACmBayes(5, **option)]
     for step in range(1, 5):
         results = []
         for loss in losses:
@@ -194,7 +194,10 @@ def test_each_family_has_the_moments_of_its_draws_and_keeps_its_engine(cls):
 
     found = PACmBayes(2, mean_weight=A).explain(model, location_guide)
     assert found.warning is None
-    assert found.engine == "vmap" or PACmBayes(2).explain(model, location_guide).engine != "vmap"
+    assert (
+        found.engine == "vmap"
+        or PACmBayes(2, mean_weight=0).explain(model, location_guide).engine != "vmap"
+    )
 
 
 class Censored(dist.Normal):
@@ -238,7 +241,7 @@ def test_other_models_get_the_blend_and_explain_says_so(make, reason):
     warning = loss.explain(model, guide, *args).warning
     assert "acts as elbo_weight=0.1" in warning and reason in warning
     results = []
-    for each in (loss, PACmBayes(K, elbo_weight=0.1)):
+    for each in (loss, PACmBayes(K, elbo_weight=0.1, mean_weight=0)):
         pyro.set_rng_seed(0)
         value = each.differentiable_loss(model, guide, *args)
         results.append((value, gradients(value)))

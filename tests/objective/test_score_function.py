@@ -140,7 +140,7 @@ def test_gradients_are_about_as_quiet_as_trace_elbos():
     reference = deviation(Trace_ELBO(8, vectorize_particles=True))
     assert deviation(PAC2Bayes(8, variance_weight=0)) < 1.05 * reference
     assert deviation(PAC2Bayes(8)) < 1.3 * reference
-    assert deviation(PACmBayes(8)) < 1.3 * reference
+    assert deviation(PACmBayes(8, mean_weight=0)) < 1.3 * reference
 
 
 def chained(spelling, logit):
@@ -174,7 +174,7 @@ def chained(spelling, logit):
 
 def gradients_over_all_outcomes(model, guide, logit, objective):
     """The estimator's mean over all outcomes of two particles' coins, and the true gradient."""
-    loss, exact, estimated = PACmBayes(2, vectorize_particles=False), 0.0, 0.0
+    loss, exact, estimated = PACmBayes(2, vectorize_particles=False, mean_weight=0), 0.0, 0.0
     loss.loss(model, guide)
     for outcome in itertools.product([0.0, 1.0], repeat=2 * len(logit)):
         z = torch.tensor(outcome).reshape(2, -1)
@@ -214,7 +214,7 @@ def test_an_impossible_draw_leaves_the_gradient_finite():
     def guide():
         pyro.sample("z", dist.Bernoulli(logits=logit).to_event(1))
 
-    loss, values = PACmBayes(4), []
+    loss, values = PACmBayes(4, mean_weight=0), []
     for _ in range(20):
         values.append(loss.differentiable_loss(model, guide))
     # Descent raises the logit, since only a draw of 1 is possible.

@@ -315,7 +315,9 @@ def test_importance_weighting_reaches_the_marginal_likelihood():
             pyro.sample(f"z_{i}", dist.Normal(0.3, 1.2))
 
     exact = -dist.Normal(0.0, math.sqrt(2)).log_prob(data()).sum()
-    assert PACmBayes(20_000).loss(model, guide, data()) == pytest.approx(float(exact), abs=0.06)
+    assert PACmBayes(20_000, mean_weight=0).loss(model, guide, data()) == pytest.approx(
+        float(exact), abs=0.06
+    )
 
 
 def roles(model, guide, *args, **options):
@@ -324,7 +326,7 @@ def roles(model, guide, *args, **options):
 
 def test_a_latent_under_a_joint_guide_is_a_parameter():
     """Its log q cannot be split over the points, and log p alone would give no bound."""
-    draws = Draws(PACmBayes(K), schools, AutoDiagonalNormal(schools), data())
+    draws = Draws(PACmBayes(K, mean_weight=0), schools, AutoDiagonalNormal(schools), data())
     kl = [
         g.log_prob_sum() - m.log_prob_sum() + m.nodes["y"]["log_prob_sum"]
         for m, g in draws.traces()

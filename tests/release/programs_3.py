@@ -60,11 +60,11 @@ def trained(model, rows, guide=AutoNormal, **options):
 
 def losses():
     found = [
-        pac.PACmBayes(4),
+        pac.PACmBayes(4, mean_weight=0),
         pac.PACmBayes(4, mean_weight=0.3, elbo_weight=0.1, robustness=0.03, kl_weight=0.5),
         pac.PAC2Bayes(3, tight=False, log_max=1.0, data_plates=["data"], variance_weight=2.0),
         pac.PointwiseLoss(5, bound=tempered, particle_chunk=2),
-        pac.PointwiseLoss(5, bound=pac.PACmBayes(elbo_weight=0.2).bound),
+        pac.PointwiseLoss(5, bound=pac.PACmBayes(elbo_weight=0.2, mean_weight=0).bound),
     ]
     for loss in found:
         loss.loss(location, location_guide, data())

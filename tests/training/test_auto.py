@@ -133,7 +133,7 @@ def test_a_seed_repeats_it_and_leaves_the_random_state_alone():
 def test_the_members_of_an_ensemble_come_apart():
     x, y = raw_line()
     y = y + 1000 * (2 * (torch.arange(ROWS) % 2) - 1)
-    auto(line, AutoEnsemble(line, 2), (x, y), loss=PACmBayes())
+    auto(line, AutoEnsemble(line, 2), (x, y), loss=PACmBayes(mean_weight=0))
     levels = pyro.param("AutoEnsemble.members.weight") @ x.mean(0)
     assert levels.sort().values.tolist() == pytest.approx([4600, 6600], abs=200)
 
