@@ -26,6 +26,10 @@ class PAC2Warning(UserWarning):
     """
 
 
+class NotConverged(PAC2Warning):
+    """A fit has stopped short."""
+
+
 class NotCompilable(Exception):
     """Why a step must run eagerly."""
 

@@ -8,6 +8,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 
 FORMAT = 4
 State = dict[str, Any]
@@ -66,6 +67,14 @@ def _fit_2(state: State) -> State:
     }
 
 
+def _fit_3(state: State) -> State:
+    """The dtype was not stored, but parameters that all have one were made under it."""
+    params = (state["_parameters"] or {"store": {"params": {}}})["store"]["params"]
+    dtypes = {param.dtype for param in params.values()}
+    is_known = dtypes in ({torch.float32}, {torch.float64})
+    return state | {"_dtype": dtypes.pop() if is_known else None}
+
+
 def _had_settled(history: Any) -> bool:
     """Formats 1 and 2 computed ``converged`` from the history, by this rule."""
     curve = history["log_predictive"].dropna().to_numpy()
@@ -86,6 +95,7 @@ _STEPS: dict[tuple[str, int], Callable[[State], State]] = {
     ("Comparison", 1): _comparison_1,
     ("Fit", 1): _fit_1,
     ("Fit", 2): _fit_2,
+    ("Fit", 3): _fit_3,
 }
 
 

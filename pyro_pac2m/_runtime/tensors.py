@@ -1,6 +1,7 @@
 """Finds and replaces the tensors inside tuples, lists and dicts."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,3 +52,14 @@ def map_tensors(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) 
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*(map_tensors(function, item, kind) for item in value))
     return value
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
+    """Makes this torch's default, unless it is None."""
+    outer = torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(dtype or outer)
+        yield
+    finally:
+        torch.set_default_dtype(outer)

@@ -1,8 +1,8 @@
 """What a guide was trained on, as far as later data must be matched against it."""
 
 import zlib
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -30,25 +30,41 @@ def origin_of(batches: Batches) -> Origin:
 
 def remember(guide: Any, origin: Origin) -> None:
     """The guide carries it, so that functions and pickles that get only a guide know it too."""
-    with suppress(TypeError):  # not every callable has attributes
-        vars(getattr(guide, "__self__", guide))[ORIGIN_ATTRIBUTE] = origin
+    _attributes(guide)[ORIGIN_ATTRIBUTE] = origin
 
 
-def recall(guide: Any) -> Origin | None:
-    """The origin of the guide's last fit, if there was one."""
-    return getattr(getattr(guide, "__self__", guide), "__dict__", {}).get(ORIGIN_ATTRIBUTE)
+def recall(guide: Any) -> Origin:
+    """The origin of the guide's last fit. It is empty if there was none."""
+    return _attributes(guide).get(ORIGIN_ATTRIBUTE) or {}
+
+
+@contextmanager
+def lent(guide: Any, origin: Origin) -> Iterator[None]:
+    """In the block, the guide is that of an earlier fit, whose columns the data must have."""
+    latest = recall(guide)
+    try:
+        remember(guide, origin | {"is_certain": True})
+        yield
+    finally:
+        remember(guide, latest)
+
+
+def _attributes(guide: Any) -> dict[str, Any]:
+    """A method stands for its object. Not every callable has attributes."""
+    return getattr(getattr(guide, "__self__", guide), "__dict__", {})
 
 
 def batches_for(guide: Any, data: Any, convert: bool, name: str = "data") -> Batches:
     """The data, in order, and with their columns in the order of the guide's last fit.
 
-    Other columns are no error here, since the guide may have been trained again by other means.
+    Other columns are an error only for a ``Fit``, since a guide can be trained by other means too.
     """
     if isinstance(data, Batches):
         return data.in_order()
-    known = (recall(guide) or {}).get("columns", {})
-    columns: Any = {f"trained {key}": names for key, names in known.items()}
-    return Batches(data, name, convert, columns).in_order()
+    origin = recall(guide)
+    known = origin.get("columns", {})
+    loose: Any = {f"trained {key}": names for key, names in known.items()}
+    return Batches(data, name, convert, dict(known) if "is_certain" in origin else loose).in_order()
 
 
 def was_trained_on(batch: Batch, origin: Origin | None) -> bool | None:

@@ -9,6 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m._runtime.stored import Stored
@@ -107,6 +108,7 @@ class Evaluation(Stored):
         )
 
 
+@exclusive
 def log_likelihood(
     model: Function,
     guide: Function,
@@ -163,6 +165,7 @@ def log_likelihood(
     return matrix.result()
 
 
+@exclusive
 def evaluate(
     model: Function,
     guide: Function,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pyro_pac2m._runtime.arguments import checked_names
 from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.points.sites import Kind, Site
@@ -19,6 +20,7 @@ from pyro_pac2m.scoring.values import Values, prediction_stream
 _RETURN, _RETURNED = "_RETURN", "_returned"
 
 
+@exclusive
 def predict(
     model: Function,
     guide: Function,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m._runtime.tensors import tensor_of
@@ -27,6 +28,7 @@ from pyro_pac2m.scoring.values import Values, prediction_stream
 _GROUPS = {"log_prob": "log_likelihood", "draw": "posterior_predictive", "value": "observed_data"}
 
 
+@exclusive
 def to_arviz(
     model: Function,
     guide: Function,

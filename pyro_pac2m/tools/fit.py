@@ -1,18 +1,22 @@
 """A training loop for any Pyro loss."""
 
+import copy
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from typing import Any, Literal
 
-import pyro
+import torch
 from pyro.infer import ELBO
 from tqdm.auto import tqdm
 
 from pyro_pac2m._runtime.arguments import checked_count
 from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.lock import exclusive
+from pyro_pac2m._runtime.messages import NotConverged, warn
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.data.origin import origin_of, remember
 from pyro_pac2m.losses import PAC2Bayes, PointwiseLoss
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.request import Request
@@ -20,10 +24,11 @@ from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.tools.fitted import Fit
 from pyro_pac2m.training.loop import Training
 from pyro_pac2m.training.schedule import Schedule
-from pyro_pac2m.training.stores import InStore, take_back, unwrapped
+from pyro_pac2m.training.stores import Parameters, opened
 from pyro_pac2m.training.validation import Validation
 
 
+@exclusive
 def fit(
     model: Function,
     guide: Function,
@@ -85,7 +90,8 @@ def fit(
     schedule = Schedule(num_steps, optim, lr, final_lr)
     loss = checked_loss(PAC2Bayes() if loss is None else loss, compile)
     selection = selection_of(loss)
-    batches, validator = Batches(data, "data", convert), None
+    batches = data if isinstance(data, Batches) else Batches(data, "data", convert)
+    validator = None
     if guide is None and isinstance(loss, ELBO):
         raise TypeError("guide is None. For an empty guide, pass lambda *args, **kwargs: None.")
     if patience is not None and validation is None:
@@ -103,35 +109,30 @@ def fit(
             ),
             None if patience is None else checked_count("patience", patience),
         )
-    take_back(guide)
-    # A guide from compare, tune or a pickle goes on in the store that it carries.
-    scope = guide.own_scope() if isinstance(guide, InStore) else nullcontext()
-    model = unwrapped(model) if isinstance(guide, InStore) else model
-    with Restoring(), scope, Seeded(seed), _compiled(loss, compile):
+    with Restoring(), opened(model, guide) as pair, Seeded(seed), _compiled(loss, compile):
         with progress_bar(schedule.known_steps, progress) as bar:
-            update = schedule.update(is_fresh=False)
+            update, steps = schedule.update(is_fresh=False), schedule.max_steps
             training = Training(
-                model,
-                unwrapped(guide),
-                batches,
-                loss,
-                update,
-                schedule.max_steps,
-                selection,
-                bar,
-                validator,
-                callback,
+                *pair, batches, loss, update, steps, selection, bar, validator, callback, seed
             )
-            with closing(batches.forever(seed)) as stream, advising(model, batches):
-                training.advance(stream)
-        result = training.finish(warns=True)
-    if not isinstance(guide, InStore):
-        return result
-    # Pyro's optimisers look up names in the current store, whose own parameters must stay.
-    store = pyro.get_param_store()
-    for state in (guide.own_store, store.get_state()):
-        store.set_state(state)
-    return result.in_store(guide.own_store, guide.outside)
+            with closing(batches.forever(seed)) as stream, advising(pair[0], batches):
+                trained = training.run(stream)
+        remember(guide, origin := origin_of(batches))
+        parameters = Parameters.of(trained.call, trained.params)
+    if trained.shortcoming:
+        warn(f"The fit has not converged: {trained.shortcoming}", NotConverged)
+    return Fit(
+        model,
+        guide,
+        copy.copy(loss),
+        trained.history,
+        trained.seconds,
+        converged=trained.shortcoming is None,
+        _selection=tuple(selection),
+        _origin=origin,
+        _parameters=parameters,
+        _dtype=torch.get_default_dtype(),
+    )
 
 
 def checked_loss(loss: Any, compile: bool) -> Any:
@@ -164,10 +165,6 @@ def _compiled(loss: Any, compile: bool) -> Iterator[None]:
         loss.compile = False
 
 
-def progress_bar(total: int | None, progress: Any) -> Any:
-    """A bar that shows only on a terminal or in a notebook, or ``progress`` if that is a bar."""
-    if not isinstance(progress, tqdm):
-        return tqdm(total=total, disable=None if progress else True)
-    if total and not progress.n:  # its maker has counted its own last fit
-        progress.total = (progress.total or 0) + total
-    return nullcontext(progress)
+def progress_bar(total: int | None, progress: bool, unit: str = "it") -> Any:
+    """A bar that shows only on a terminal or in a notebook."""
+    return tqdm(total=total, unit=unit, disable=None if progress else True)

@@ -1,15 +1,18 @@
 """What ``fit`` returns."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import Tensor, nn
 
+from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.stored import Stored
-from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.data.origin import Origin, recall, remember
+from pyro_pac2m._runtime.tensors import default_dtype
+from pyro_pac2m.data.origin import Origin, lent, remember
 from pyro_pac2m.scoring.evaluate import Evaluation, evaluate
 from pyro_pac2m.scoring.predict import predict
 from pyro_pac2m.scoring.predict_rows import predict_rows
@@ -19,9 +22,7 @@ from pyro_pac2m.tools.diagnosis.diagnose import diagnose
 from pyro_pac2m.tools.diagnosis.result import Diagnosis
 from pyro_pac2m.tools.reports.summary import summary
 from pyro_pac2m.tools.reports.totals import predict_totals
-from pyro_pac2m.training.stores import InStore, Parameters, unwrapped
-
-_UNKNOWN_ORIGIN = {"convert": True, "columns": {}, "digests": None}
+from pyro_pac2m.training.stores import Parameters, carrying, unwrapped
 
 
 @dataclass(repr=False)
@@ -31,12 +32,14 @@ class Fit(Stored):
     Its methods always answer with the values that the parameters had when the fit ended, whatever
     is trained or cleared later, and a pickle takes those values along.
 
-    The methods are the functions of the same names. They use the fit's ``data_plates``,
-    ``data_sites`` and ``convert``, and match the columns of frames to those of the training data.
+    The methods are the functions of the same names, with the same defaults. They use the fit's
+    dtype, ``data_plates``, ``data_sites`` and ``convert``, and match the columns of frames to those
+    of the training data.
     """
 
     model: Function
     guide: Function
+    #: A copy of the loss, with the settings that it had when the fit ended.
     loss: Any
     #: Indexed by step: ``loss``, and at checkpoints ``log_predictive``, the training data's log
     #: predictive density per point. Unlike the loss, that can be compared between losses. With
@@ -45,11 +48,13 @@ class Fit(Stored):
     #: The time spent in training steps.
     seconds: float
     #: False if there was a sign that more training would still gain. ``fit`` then says which.
-    converged: bool = False
-    _selection: tuple[Any, Any] = (None, None)
-    _origin: Origin = field(default_factory=lambda: _UNKNOWN_ORIGIN)
-    #: None for a fit of the first release, which uses the current store.
-    _parameters: Parameters | None = None
+    converged: bool
+    _selection: tuple[Any, ...]
+    _origin: Origin
+    #: None where format 1 did not store them. The methods then use the current store.
+    _parameters: Parameters | None
+    #: torch's default dtype during the fit, if that is known.
+    _dtype: torch.dtype | None
     #: From :func:`tune`: the cross-validation, and the name of its row that was chosen.
     comparison: Any = None
     choice: Any = None
@@ -59,15 +64,9 @@ class Fit(Stored):
         """Whether arrays and frames in its data become tensors."""
         return self._origin["convert"]
 
-    def predict(self, data: Any, *, num_samples: int = 1000, **options: Any) -> dict[str, Tensor]:
-        """:func:`predict` for this fit, with two defaults that follow Pyro's ``Predictive``.
-
-        A site that is given its values returns them, so pass None for the values to predict, or
-        ``observed="draw"``. An amortised guide gives the local latents.
-        """
-        options.pop("parallel", None)  # the engine is chosen by itself
-        defaults = {"num_samples": num_samples, "observed": "keep", "local": "either"}
-        return self._call(predict, data, defaults | options)
+    def predict(self, data: Any, **options: Any) -> dict[str, Tensor]:
+        """:func:`predict` for this fit."""
+        return self._call(predict, data, options)
 
     def to_arviz(self, data: Any, **options: Any) -> Any:
         """:func:`to_arviz` for this fit."""
@@ -89,15 +88,17 @@ class Fit(Stored):
         """:func:`predict_rows` for this fit."""
         return self._call(predict_rows, data, options)
 
-    def predict_totals(self, data: Any, *, train: Any, **options: Any) -> pd.DataFrame:
+    def predict_totals(self, data: Any, **options: Any) -> pd.DataFrame:
         """:func:`predict_totals` for this fit and its loss."""
-        return self._call(predict_totals, data, {"train": train, "loss": self.loss} | options)
+        return self._call(predict_totals, data, {"loss": self.loss} | options)
 
-    def in_store(self, store: Any, outside: Any = ()) -> "Fit":
-        """This fit, with a model and a guide that carry ``store``. For the package's own use."""
-        model, guide = (InStore(unwrapped(f), store, outside) for f in (self.model, self.guide))
-        remember(guide, self._origin)
-        return replace(self, model=model, guide=guide)
+    @contextmanager
+    def in_use(self) -> Iterator[tuple[Function, Function]]:
+        """The model and guide, as they were when the fit ended. For the package's own use."""
+        model, guide = unwrapped(self.model), unwrapped(self.guide)
+        parameters = self._parameters.in_use() if self._parameters else nullcontext()
+        with default_dtype(self._dtype), lent(guide, self._origin), parameters:
+            yield model, guide
 
     def __copy__(self) -> "Fit":
         return replace(self)
@@ -111,22 +112,12 @@ class Fit(Stored):
             f"{text}, of the row '{self.choice}' in this cross-validation:\n\n{self.comparison!r}"
         )
 
+    @exclusive
     def _call(self, function: Any, data: Any, options: dict[str, Any]) -> Any:
         plates, sites = self._selection
         options = {"data_plates": plates, "data_sites": sites, "convert": self.convert} | options
-        columns = dict(self._origin["columns"])
-        for name in ("past", "train"):
-            if options.get(name) is not None:
-                options[name] = Batches(options[name], name, options["convert"], columns)
-        batches = Batches(data, "data", options["convert"], columns)
-        model, guide = unwrapped(self.model), unwrapped(self.guide)
-        latest = recall(guide) or self._origin  # the guide may have been trained again
-        try:
-            remember(guide, self._origin)
-            with self._parameters.in_use() if self._parameters else nullcontext():
-                return function(model, guide, batches, **options)
-        finally:
-            remember(guide, latest)
+        with self.in_use() as pair:
+            return function(*pair, data, **options)
 
     def _is_on_accelerator(self) -> bool:
         return bool(self._parameters and not all(t.is_cpu for t in self._parameters.values))
@@ -144,5 +135,5 @@ class Fit(Stored):
             modules = [part for part in (self.model, self.guide) if isinstance(part, nn.Module)]
             held = {param for module in modules for param in module.parameters()}
             if outside or not held.issuperset(store["params"].values()):  # they would start afresh
-                vars(self).update(vars(self.in_store(store.copy(), outside)))
+                self.model, self.guide = carrying(roots, store.copy(), outside)
         remember(self.guide, self._origin)

@@ -1,11 +1,11 @@
-"""A training run that can be paused, so that several can take turns on the same batches."""
+"""The steps of one fit, and their history."""
 
 import math
 import time
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,15 +15,15 @@ from pyro.infer import ELBO
 from torch import Tensor
 
 from pyro_pac2m._runtime.autograd import has_hooks
+from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.origin import origin_of, remember
 from pyro_pac2m.losses import PointwiseLoss
+from pyro_pac2m.points.minibatch import SeededBatches
 from pyro_pac2m.points.program import Call, params_in
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.stream import Function
-from pyro_pac2m.tools.fitted import Fit
 from pyro_pac2m.training.auto import WINDOW, AutoUpdate
 from pyro_pac2m.training.convergence import (
     MAX_SHORTFALL,
@@ -33,12 +33,23 @@ from pyro_pac2m.training.convergence import (
     is_divergence,
 )
 from pyro_pac2m.training.coordinates import GuideParts
-from pyro_pac2m.training.start import Start, find_start, initialised
-from pyro_pac2m.training.stores import Parameters, note_fit
+from pyro_pac2m.training.start import find_start, initialised
 from pyro_pac2m.training.updates import Adam, Update
 from pyro_pac2m.training.validation import Validation
 
 _CHECKPOINTS = 50
+
+
+class Trained(NamedTuple):
+    """What a training run leaves behind, beside the parameters' values."""
+
+    history: pd.DataFrame
+    seconds: float
+    #: Why the fit has not converged, and the cure. None if it has.
+    shortcoming: str | None
+    #: The last call, and by name the tensors that any call has trained.
+    call: Call
+    params: dict[str, Tensor]
 
 
 @dataclass
@@ -55,9 +66,8 @@ class Training:
     bar: Any
     validation: Validation | None = None
     callback: Callable[[int, float], Any] | None = None
-    around_step: Callable[[int], AbstractContextManager[Any]] = lambda step: nullcontext()
-    #: Under "auto": where Adam begins. It is found at the first step, unless it is given.
-    start: Start | None = None
+    #: With a seed, a plate's minibatch depends on it and the step alone, whatever the loss.
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         self._losses: list[float] = []
@@ -72,11 +82,21 @@ class Training:
         self._params: dict[str, Tensor] = {}
         self._first_values: dict[Tensor, Tensor] = {}
         self._progress: Progress | None = None
-        self._seconds, self.is_done = 0.0, False
+        self._seconds = 0.0
 
-    def advance(self, batches: Iterable[Batch]) -> None:
-        """One step on each batch, until they or the training end."""
-        for batch in () if self.is_done else batches:
+    def run(self, batches: Iterable[Batch]) -> Trained:
+        """Train, and end with the best parameters if that was asked for, even after Ctrl-C."""
+        try:
+            with Restoring():
+                self._advance(batches)
+        except KeyboardInterrupt:
+            if self.validation is not None:
+                self.validation.restore_best()
+            raise
+        return self._finish()
+
+    def _advance(self, batches: Iterable[Batch]) -> None:
+        for batch in batches:
             step, call = len(self._losses), Call(self.model, self.guide, *batch)
             self._call, start = call, time.perf_counter()
             if self._auto and not step:
@@ -90,31 +110,21 @@ class Training:
             if self.callback is not None:
                 stops |= _is_true(self.callback(step, self._losses[-1]))
             if stops:
-                self.is_done = True
                 return
 
-    def finish(self, warns: bool) -> Fit:
-        """The fit, with the best parameters restored if that was asked for."""
+    def _finish(self) -> Trained:
         history = pd.DataFrame({"loss": self._losses}).rename_axis("step")
         history = history.join(pd.DataFrame.from_dict(self._checks, "index"))
         reason = self._why_unfinished(history["log_predictive"])
         if self.validation is not None:
             self.validation.restore_best()
-        remember(self.guide, origin := origin_of(self.data))
-        selection = (self.selection.plates, self.selection.sites)
-        note_fit(self.guide, own := Parameters.of(self._call, self._params))
-        result = Fit(
-            *(self.model, self.guide, self.loss, history, self._seconds, reason is None),
-            *(selection, origin, own),
+        cure = (
+            'Call fit again with num_steps="auto", to go on from here.'
+            if self._auto
+            else 'Try num_steps="auto", which needs no learning rate and stops by itself.'
         )
-        if reason and warns:
-            cure = (
-                'Call fit again with num_steps="auto", to go on from here.'
-                if self._auto
-                else 'Try num_steps="auto", which needs no learning rate and stops by itself.'
-            )
-            warn(f"The fit has not converged: {reason}. {cure}")
-        return result
+        shortcoming = reason and f"{reason}. {cure}"
+        return Trained(history, self._seconds, shortcoming, self._call, self._params)
 
     def _why_unfinished(self, log_predictive: pd.Series) -> str | None:
         assert self._progress is not None
@@ -139,10 +149,9 @@ class Training:
 
     def _begin(self, auto: AutoUpdate, call: Call) -> None:
         params = initialised(call, self.loss)
-        if self.start is None:
-            self.bar.set_postfix_str("finding a start", refresh=False)
-            self.start = find_start(call, params, self.data, self.bar.update)
-        auto.begin(self.start, params, GuideParts(self.guide))
+        self.bar.set_postfix_str("finding a start", refresh=False)
+        start = find_start(call, params, self.data, self.bar.update)
+        auto.begin(start, params, GuideParts(self.guide))
 
     def _check(self, step: int, call: Call) -> bool:
         """Measure the fit. True if it is time to stop."""
@@ -166,7 +175,7 @@ class Training:
     def _guarded_step(self, step: int, call: Call) -> float:
         while True:
             try:
-                with self.around_step(step):
+                with nullcontext() if self.seed is None else SeededBatches(self.seed, step):
                     return self._step(call)
             except Exception as error:
                 if self._auto and is_divergence(error) and self._auto.recover():

@@ -1,17 +1,14 @@
 """Keeps a fit's parameters, whatever becomes of the store and the modules that it trained."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer.autoguide import AutoGuide
 from pyro.params.param_store import ParamStoreDict, StateDict, user_param_name
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.reachable import Reachable
@@ -41,14 +38,14 @@ def picklable(state: StateDict) -> StateDict:
 class Parameters:
     """The tensors that a fit trained, and a copy of the values that they had at its end."""
 
-    def __init__(self, store: StateDict, buffers: Any = ()) -> None:
+    def __init__(self, store: StateDict, others: Iterable[Tensor] = ()) -> None:
         self.store = store
-        tensors = dict.fromkeys([*store["params"].values(), *buffers])
+        tensors = dict.fromkeys([*store["params"].values(), *others])
         self.values = {tensor: tensor.detach().clone() for tensor in tensors}
 
     @classmethod
-    def of(cls, call: Call, trained: Any) -> "Parameters":
-        """The ``trained`` names in the current store, and any other that the call reads."""
+    def of(cls, call: Call, trained: dict[str, Tensor]) -> "Parameters":
+        """The ``trained`` tensors, what else of the store the call reads, and the buffers."""
         state = pyro.get_param_store().get_state()
         names = set(trained)
         if state["params"].keys() - names:  # poutine.block may hide a parameter from training
@@ -59,7 +56,7 @@ class Parameters:
                 names |= read["params"].keys()
             except Exception:
                 names |= state["params"].keys()
-        return cls(_part(state, names), buffers_of(call))
+        return cls(_part(state, names), [*trained.values(), *buffers_of(call)])
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -171,35 +168,25 @@ class InStore(Stored):
         return vars(self) | {"_store": picklable(self._store), "outside": []}
 
 
+def carrying(functions: Iterable[Any], store: StateDict, outside: Any = ()) -> list[InStore]:
+    """The functions, each with ``store`` as its own."""
+    return [InStore(function, store, outside) for function in functions]
+
+
 def unwrapped(function: Any) -> Any:
     """The model or guide without its store."""
     return function.__wrapped__ if isinstance(function, InStore) else function
 
 
-#: For each autoguide, its tensors and their values after its last fit, by name.
-_of_autoguide: WeakKeyDictionary[Any, dict[str, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
-#: For each of those tensors, its value after the last fit of any autoguide.
-_last_value: Any = WeakIdKeyDictionary()
-
-
-def note_fit(guide: Any, own: Parameters) -> None:
-    """Keep what :func:`take_back` needs."""
-    if isinstance(guide, AutoGuide):
-        held = set(guide.parameters())
-        kept = {n: (p, own.values[p]) for n, p in own.store["params"].items() if p in held}
-        _of_autoguide[guide] = kept
-        for param, value in kept.values():
-            _last_value[param] = value
-
-
-def take_back(guide: Any) -> None:
-    """Give a fitted autoguide its own values again, where another's fit has taken its names."""
+@contextmanager
+def opened(model: Any, guide: Any) -> Iterator[tuple[Any, Any]]:
+    """The model and guide themselves, in the store that the guide carries, if it has one."""
+    if not isinstance(guide, InStore):
+        yield model, guide
+        return
     store = pyro.get_param_store()
-    current = dict(store.named_parameters())
-    kept = _of_autoguide.get(guide, {}) if isinstance(guide, AutoGuide) else {}
-    for name, (param, value) in kept.items():
-        last = _last_value.get(current[name], value) if name in current else value
-        # Values that the user has since loaded, or trained by other means, are meant to be used.
-        if last is not value and torch.equal(current[name], last.to(current[name])):
-            param.data.copy_(value)
-            store.set_state({"params": {name: param}, "constraints": {}})
+    with guide.own_scope():
+        yield unwrapped(model), unwrapped(guide)
+    # Pyro's optimisers look up names in the current store, whose own parameters must stay.
+    for state in (guide.own_store, store.get_state()):
+        store.set_state(state)

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pyro
 import pyro.distributions as dist
@@ -12,8 +13,7 @@ import pytest
 import torch
 from pyro.infer.autoguide import AutoNormal
 
-from pyro_pac2m import PAC2Warning, compare, fit
-from pyro_pac2m.tools.fitted import Fit
+from pyro_pac2m import Fit, PAC2Bayes, PAC2Warning, compare, fit, predict
 from zoo import data, location, location_guide, standard
 
 pytestmark = pytest.mark.filterwarnings("ignore:More draws")
@@ -141,12 +141,77 @@ def test_a_fit_from_a_gpu_opens_without_one(monkeypatch):
     assert score(pickle.loads(stored)) == score(result)
 
 
-@pytest.mark.parametrize("clears", [False, True])
-def test_an_autoguide_goes_on_from_its_own_fit_and_not_from_anothers(clears):
+def test_an_autoguide_goes_on_from_its_own_fit_once_the_store_is_cleared():
     first = fit(location, AutoNormal(location), (data() + 3,), **QUICK)
     want = first.guide.median()["mu"].item()
-    if clears:
-        pyro.clear_param_store()
+    pyro.clear_param_store()
     fit(location, AutoNormal(location), (data() - 3,), **QUICK)
+    pyro.clear_param_store()
     again = fit(first.model, first.guide, (data() + 3,), num_steps=1, lr=1e-4)
     assert again.guide.median()["mu"].item() == pytest.approx(want, abs=1e-3)
+
+
+def from_compare(train):
+    losses = {"only": PAC2Bayes()}
+    make = lambda: (location, AutoNormal(location))  # noqa: E731
+    return compare(make, train, train, losses=losses, num_samples=9, **QUICK).fits["only"]
+
+
+SOURCES = {
+    "fit": lambda train: fit(location, AutoNormal(location), train, seed=0, **QUICK),
+    "compare": from_compare,
+    "pickle": lambda train: pickle.loads(pickle.dumps(from_compare(train))),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_method_is_the_function_with_the_same_defaults(source):
+    train = (data() + 3,)
+    result, options = SOURCES[source](train), {"num_samples": 8, "seed": 0}
+    draws = result.predict(train, **options)
+    torch.testing.assert_close(draws, predict(result.model, result.guide, train, **options))
+    assert draws["y"].std(0).min() > 0
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_fit_keeps_its_dtype(source, dtype):
+    train = (data().numpy(),)
+    torch.set_default_dtype(dtype)
+    result = SOURCES[source](train)
+    torch.set_default_dtype(other := ({torch.float32, torch.float64} - {dtype}).pop())
+    assert result.predict(train, num_samples=2)["y"].dtype == dtype
+    assert torch.get_default_dtype() == other
+
+
+def test_a_fit_keeps_its_loss():
+    result = fit(location, location_guide, (data(),), loss=(loss := PAC2Bayes(4)), **QUICK)
+    loss.kl_weight = 10.0
+    assert result.loss.kl_weight == 1 and result.loss.terms == loss.terms
+
+
+def test_a_fit_keeps_parameters_that_are_in_no_store():
+    with pyro.settings.context(module_local_params=True):
+        guide = AutoNormal(location)
+        first = fit(location, guide, (data() + 3,), **QUICK)
+        want = score(first)
+        second = fit(location, guide, (data() - 3,), **QUICK)
+        assert score(first) == score(pickle.loads(pickle.dumps(first))) == want != score(second)
+
+
+def test_ctrl_c_leaves_the_best_checkpoint():
+    def stop(step, loss):
+        if step == 40:
+            raise KeyboardInterrupt
+
+    guide, options = AutoNormal(location), {"num_steps": 50, "lr": 0.1, "progress": False}
+    held = {"validation": (torch.ones(20),), "patience": 50, "callback": stop}
+    with pytest.raises(KeyboardInterrupt):
+        fit(location, guide, (torch.full((50,), 4.0),), seed=0, **options, **held)
+    assert guide.median()["mu"].item() == pytest.approx(1, abs=0.2)
+
+
+def test_threads_get_the_answers_of_their_own_fits():
+    fits = [from_compare((data() + shift,)) for shift in (3, -3)]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(score, fits * 3)) == list(map(score, fits)) * 3

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from numbers import Integral
 from typing import Any, Literal
 
 from pyro.infer import Trace_ELBO
 
 from pyro_pac2m._runtime.arguments import LIMITS, checked_count
+from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
 from pyro_pac2m.points.roles import Selection
@@ -16,11 +17,12 @@ from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.tools.comparison.folds import make_splits
 from pyro_pac2m.tools.comparison.preflight import Fold, Make, checked_folds, observed_values
 from pyro_pac2m.tools.comparison.result import Comparison
-from pyro_pac2m.tools.comparison.runs import Protocol, Run, run_fold
+from pyro_pac2m.tools.comparison.runs import Run, scored
 from pyro_pac2m.tools.fit import checked_loss, progress_bar
 from pyro_pac2m.training.schedule import Schedule
 
 
+@exclusive
 def compare(
     make: Make | Mapping[str, Make],
     train: Any,
@@ -77,14 +79,19 @@ def compare(
         ``"PAC2Bayes"`` and ``"PACmBayes"``, each with ``num_particles``.
     :param reference: The row that others are measured against. By default the first model under
         the loss that is, or is named, Trace_ELBO, or else under the first.
-    :param num_steps: Under ``"auto"``, the rows of each model share one start from the ELBO, and
-        each then trains until it has settled.
     :param seeds: The seeds, or their number.
     :param eval_mode: Score without dropout. Batch norm uses its running statistics in any case.
 
     The other arguments are those of :func:`fit` and :func:`evaluate`.
     """
-    schedule = Schedule(num_steps, optim, lr, final_lr)
+    Schedule(num_steps, optim, lr, final_lr)  # refuses bad settings before any work
+    options: dict[str, Any] = {
+        "num_steps": num_steps,
+        "optim": optim,
+        "lr": lr,
+        "final_lr": final_lr,
+    }
+    options |= {"compile": compile, "progress": False}
     num_samples = checked_count("num_samples", num_samples)
     request = Request.of(local, data_plates, data_sites, from_prior, eval_mode=eval_mode)
     check_particles_are_used(num_particles, losses)
@@ -96,18 +103,18 @@ def compare(
     observed = partial(observed_values, next(iter(makes.values())), request=request)
     splits = make_splits(train, test, folds, groups, convert, observed)
     plan = checked_folds(makes, splits, request, seed_list[0], is_whole=isinstance(folds, Integral))
-    cells = [(seed, number) for seed in seed_list for number in range(len(plan))]
+    cells = list(product(range(len(plan)), seed_list, rows))
     runs: list[Run] = []
-    steps = schedule.known_steps
-    with progress_bar(steps and steps * len(cells) * len(rows), progress) as bar:
-        protocol = Protocol(schedule, request.selection, compile, bar)
-        try:
-            for seed, number in cells:
-                for run in run_fold(rows, plan[number], number, seed, protocol, num_samples):
-                    runs.append(run)
-        except KeyboardInterrupt as interrupt:
-            _attach_finished(interrupt, runs, plan, list(rows), reference)
-            raise
+    try:
+        with progress_bar(len(cells), progress, "fit") as bar:
+            for number, seed, name in cells:
+                bar.set_description(str(name))
+                run = Run(name, seed, number)
+                runs.append(scored(run, rows[name], plan[number], num_samples, **options))
+                bar.update()
+    except KeyboardInterrupt as interrupt:
+        _attach_finished(interrupt, runs, plan, list(rows), len(seed_list), reference)
+        raise
     if runs[0].error is not None and all(run.error is not None for run in runs):
         raise runs[0].error
     return Comparison(runs, plan, list(rows), reference)
@@ -171,10 +178,15 @@ def _reference(rows: Mapping[Any, Any], losses: Mapping[Any, Any], reference: An
 
 
 def _attach_finished(
-    interrupt: Any, runs: list[Run], plan: list[Fold], names: list[Any], reference: Any
+    interrupt: Any,
+    runs: list[Run],
+    plan: list[Fold],
+    names: list[Any],
+    num_seeds: int,
+    reference: Any,
 ) -> None:
-    """Keep whole seeds if there are any, or else whole folds, or else the first fold's runs."""
-    whole = (len(runs) // size * size for size in (len(names) * len(plan), len(names), 1))
+    """Keep the whole folds, or else the first one's whole seeds, or else that seed's runs."""
+    whole = (len(runs) // size * size for size in (len(names) * num_seeds, len(names), 1))
     runs = runs[: next(filter(None, whole), 0)]
     interrupt.comparison = None
     if any(run.fit for run in runs):

@@ -64,7 +64,7 @@ def checked_folds(
 
 def observed_values(make: Make, batches: Batches, request: Request) -> np.ndarray | None:
     """The value that the model observes in each row, if it observes just one."""
-    with _started(make, batches, 0) as (model, guide, _):
+    with started(make, batches, 0) as (model, guide, _):
         call = Call(model, guide, *batches.first(0))
         request = replace(request, rows=Rows.TRAINING, may_lack_names=True)
         plan, found = _located(call, request, longest(call[2:]))
@@ -81,8 +81,7 @@ def _located(call: Call, request: Request, num_rows: int | None) -> tuple[Plan, 
     return plan, plan.located
 
 
-def start(make: Make, batch: Batch) -> tuple[Function, Function, dict[torch.Tensor, str]]:
-    """A fresh model and guide, with their parameters initialised, and those by name."""
+def _start(make: Make, batch: Batch) -> tuple[Function, Function, dict[torch.Tensor, str]]:
     pair = make() if _takes_no_arguments(make) else None
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(callable, pair))):
         raise TypeError(
@@ -107,15 +106,16 @@ def _takes_no_arguments(function: Any) -> bool:
 
 
 @contextmanager
-def _started(make: Make, train: Batches, seed: int) -> Iterator[Any]:
+def started(make: Make, train: Batches, seed: int) -> Iterator[Any]:
+    """A fresh model and guide, and their parameters, in an empty store."""
     with Restoring(), pyro.get_param_store().scope(), Seeded(seed):
         with advising(lambda *args, **kwargs: make()[0](*args, **kwargs), train):
-            started = start(make, train.first(seed))
-        yield started
+            made = _start(make, train.first(seed))
+        yield made
 
 
 def _check_fresh(make: Make, train: Batches, seed: int) -> None:
-    with _started(make, train, seed) as first, _started(make, train, seed) as second:
+    with started(make, train, seed) as first, started(make, train, seed) as second:
         if shared := [name for param, name in first[2].items() if param in second[2]]:
             raise ValueError(
                 f"make() returns the same parameter '{shared[0]}' each time, so one run would leak "
@@ -129,7 +129,7 @@ def _fold(makes: Mapping[Any, Make], split: Split, request: Request, seed: int) 
     found: dict[Any, Located] = {}
     unknown = set(request.from_prior)
     for name, make in makes.items():
-        with _started(make, split.train, seed) as (model, guide, _), advising(model, split.test):
+        with started(make, split.train, seed) as (model, guide, _), advising(model, split.test):
             call = Call(model, guide, *split.test.in_order().first(seed))
             plan, found[name] = _located(call, request, num_rows)
         unknown &= plan.unknown_names
@@ -182,7 +182,7 @@ def _rows(located: Located, split: Split) -> np.ndarray | None:
 def _check_parts(make: Make, split: Split, request: Request, seed: int, is_whole: bool) -> None:
     assert split.table and split.train_rows is not None and split.test_rows is not None
     both = split.table.take(np.sort(np.concatenate([split.train_rows, split.test_rows])))
-    with _started(make, split.train, seed) as (model, guide, _):
+    with started(make, split.train, seed) as (model, guide, _):
         calls = (Call(model, guide, *part.first(seed)) for part in (split.train, split.test, both))
         kept, held, total = (_located(call, request, None)[1].num_points for call in calls)
     if held + kept > total or (is_whole and held + kept < total):

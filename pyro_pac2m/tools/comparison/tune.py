@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
+from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
 from pyro_pac2m.points.roles import Selection
@@ -15,16 +17,16 @@ from pyro_pac2m.tools.comparison.compare import (
 )
 from pyro_pac2m.tools.comparison.preflight import Make
 from pyro_pac2m.tools.comparison.result import Comparison
-from pyro_pac2m.tools.comparison.runs import Contender, Protocol, blocks
-from pyro_pac2m.tools.fit import progress_bar, selection_of
+from pyro_pac2m.tools.comparison.runs import fresh_fit
+from pyro_pac2m.tools.fit import fit
 from pyro_pac2m.tools.fitted import Fit
-from pyro_pac2m.training.schedule import Schedule
 
 # The share of points, at each end, that is set aside when a robust loss is judged. The outliers
 # that it ignores are among the held-out rows too, and would count against it.
 _TRIMMED = 0.02
 
 
+@exclusive
 def tune(
     make: Make | Mapping[str, Make],
     data: Any,
@@ -75,25 +77,23 @@ def tune(
     shared = {name: options.get(name) for name in ("data_plates", "data_sites")}
     check_particles_are_used(num_particles, losses)
     losses = _default_losses(num_particles, shared) if losses is None else losses
-    schedule = Schedule(num_steps, options.get("optim"), lr, final_lr)
-    seeds, compile = checked_seeds(options.get("seeds", 1)), options.get("compile", False)
-    options |= {"num_steps": num_steps, "lr": lr, "final_lr": final_lr, "seeds": seeds}
-    rows = crossed(make, losses, compile)
-    with progress_bar(schedule.known_steps, progress) as bar:
-        evidence = compare(make, data, folds=folds, losses=losses, progress=bar, **options)
-        choice = _choose(evidence, rows)
-        # The last fit is made as the folds' were, and counts the points that they were scored on.
-        selection = Selection.of(shared["data_plates"], shared["data_sites"])
-        selection = selection if any(selection) else selection_of(rows[choice][1])
-        train = Batches(data, "data", options.get("convert", True))
-        protocol = Protocol(schedule, selection, compile, bar)
-        last = Contender(f"{choice}, on all rows", *rows[choice], train, seeds[0], protocol)
-        with last.turn():
-            last.advance(next(blocks(train, seeds[0], schedule.max_steps)), {})
-            result = last.finish(warns=True)
-    result = last.kept(result)
-    result.comparison, result.choice = evidence, choice
-    return result
+    seeds = checked_seeds(options.get("seeds", 1))
+    options |= {"num_steps": num_steps, "lr": lr, "final_lr": final_lr, "progress": progress}
+    options["seeds"] = seeds
+    evidence = compare(make, data, folds=folds, losses=losses, **options)
+    rows = crossed(make, losses, options.get("compile", False))
+    choice = _choose(evidence, rows)
+    train = Batches(data, "data", options.get("convert", True))
+    of_fit = {name: options[name] for name in options.keys() & inspect.signature(fit).parameters}
+    try:
+        result = fresh_fit(rows[choice], train, seeds[0], Selection.of(*shared.values()), **of_fit)
+    except KeyboardInterrupt as interrupt:
+        interrupt.comparison = evidence  # type: ignore[attr-defined]
+        interrupt.args = (
+            "The cross-validation had finished, and is this exception's .comparison.",
+        )
+        raise
+    return replace(result, comparison=evidence, choice=choice)
 
 
 def _default_losses(num_particles: int, shared: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m._runtime.sandbox import sandbox
@@ -34,6 +35,7 @@ _WORST, _CENTRE_DRAWS = 10, 100
 _OUTLIER_NATS, _OUTLIER_FACTOR, _OUTLIER_SHARE = 12.0, 4.0, 0.03
 
 
+@exclusive
 def diagnose(
     model: Function,
     guide: Function,
