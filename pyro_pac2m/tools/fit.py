@@ -108,6 +108,7 @@ def fit(
                 "either", selection, replicates=False, evaluates_norms=True, eval_mode=eval_mode
             ),
             None if patience is None else checked_count("patience", patience),
+            schedule.is_auto,
         )
     with Restoring(), opened(model, guide) as pair, Seeded(seed), _compiled(loss, compile):
         with progress_bar(schedule.known_steps, progress) as bar:

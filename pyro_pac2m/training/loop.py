@@ -149,6 +149,8 @@ class Training:
 
     def _begin(self, auto: AutoUpdate, call: Call) -> None:
         params = initialised(call, self.loss)
+        if self.validation is not None:
+            self.validation.check_start(call, params.values())
         self.bar.set_postfix_str("finding a start", refresh=False)
         start = find_start(call, params, self.data, self.bar.update)
         auto.begin(start, params, GuideParts(self.guide))

@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 
 from pyro_pac2m._runtime.messages import first_line
+from pyro_pac2m._runtime.sandbox import Quiet
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.points.program import Call
 from pyro_pac2m.scoring.densities import Scores
@@ -25,14 +27,16 @@ _DRAWS = 200
 class Validation:
     """Uses the same draws at every check, so that only the parameters move the score."""
 
-    def __init__(self, data: Any, train: Batches, request: Request, patience: int | None) -> None:
+    def __init__(
+        self, data: Any, train: Batches, request: Request, patience: int | None, keeps_best: bool
+    ) -> None:
         Batches(data, "validation", False)  # refuses what is no data, before any training
         self._data, self._train = data, train
         self._request, self._patience = request, patience
         self._best, self._checks_since_best = -math.inf, 0
         self._saved: list[tuple[Tensor, Tensor]] = []
         self._stream: Stream | None = None
-        self._last = math.nan
+        self._last, self._keeps_best = math.nan, keeps_best or patience is not None
 
     @property
     def has_stalled(self) -> bool:
@@ -42,7 +46,7 @@ class Validation:
     @property
     def is_finite(self) -> bool:
         """Whether the parameters that the fit ends with have a finite score."""
-        return math.isfinite(self._last if self._patience is None else self._best)
+        return math.isfinite(self._best if self._keeps_best else self._last)
 
     def check(self, call: Call, params: Iterable[Tensor]) -> float:
         """The score per point now."""
@@ -52,10 +56,15 @@ class Validation:
         self._checks_since_best += math.isfinite(self._best)  # until then, none could be better
         if score > self._best:
             self._best, self._checks_since_best = score, 0
-            if self._patience is not None:
+            if self._keeps_best:
                 tensors = (*params, *buffers_of(call))
                 self._saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
         return score
+
+    def check_start(self, call: Call, params: Iterable[Tensor]) -> None:
+        """Make the values that the fit was given a checkpoint, unless they overflow."""
+        with suppress(ArithmeticError, ValueError), Quiet(), pyro.validation_enabled(False):
+            self.check(call, params)
 
     def stream(self, call: Call) -> Stream:
         """Opened once the training data have been read, since those set the columns' order."""
@@ -87,7 +96,7 @@ class Validation:
             ) from None
 
     def restore_best(self) -> None:
-        """Put back the parameters and running statistics of the best check, given a patience."""
+        """Put back the parameters and running statistics of the best check, if they were kept."""
         with torch.no_grad():
             for tensor, saved in self._saved:
                 tensor.copy_(saved)

@@ -30,6 +30,12 @@ def test_patience_stops_and_restores_the_best_parameters():
     assert result.evaluate(held).mlpd == pytest.approx(scores.max())
 
 
+@pytest.mark.parametrize(("held", "best"), [(-1.0, 0.0), (5.0, 3.92)])
+def test_auto_ends_at_the_best_checkpoint_of_which_the_start_is_one(held, best):
+    result = point_fit(FOURS, num_steps="auto", validation=(torch.full((5,), held),))
+    assert result.guide.median()["mu"].item() == pytest.approx(best, abs=0.1)
+
+
 def test_validation_alone_changes_no_step():
     def losses(**options):
         pyro.clear_param_store()
