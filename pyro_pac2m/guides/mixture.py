@@ -84,15 +84,15 @@ class AutoMixture(AutoDiagonalNormal):
                     )
         return super()._init_loc()
 
-    def get_posterior(self, *args: Any, **kwargs: Any) -> "_Mixture":
+    def get_posterior(self, *args: Any, **kwargs: Any) -> "Mixture":
         """The mixture over all the unconstrained latents, as one vector."""
         return self._mixture(self.loc, self.scale)
 
-    def get_base_dist(self) -> "_Mixture":
+    def get_base_dist(self) -> "Mixture":
         """The mixture before ``loc`` and ``scale`` are applied."""
         return self._mixture(0.0, 1.0)
 
-    def _mixture(self, loc: Tensor | float, scale: Tensor | float) -> "_Mixture":
+    def _mixture(self, loc: Tensor | float, scale: Tensor | float) -> "Mixture":
         free = self.components
         if len(free) != self.num_components - 1:
             raise ValueError(
@@ -100,7 +100,7 @@ class AutoMixture(AutoDiagonalNormal):
                 "Match num_components, or call pyro.clear_param_store()."
             )
         offsets, log_widths = torch.cat([free, -free.sum(0, keepdim=True)]).unbind(1)
-        return _Mixture(loc + scale * offsets, scale * log_widths.exp())
+        return Mixture(loc + scale * offsets, scale * log_widths.exp())
 
     @torch.no_grad()
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
@@ -141,7 +141,7 @@ def _warn_of_ties(site: Any) -> None:
         )
 
 
-class _Mixture(dist.TorchDistribution):
+class Mixture(dist.TorchDistribution):
     """Equal weights on the rows of ``locs`` and ``scales``, which are ``[components, size]``.
 
     The weights have no gradient, so a draw within a random component is fully reparameterised.
@@ -155,16 +155,20 @@ class _Mixture(dist.TorchDistribution):
         self.locs, self.scales = locs, scales
         super().__init__(torch.Size(batch_shape), locs.shape[1:], validate_args=False)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "_Mixture":
-        return _Mixture(self.locs, self.scales, batch_shape)
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Mixture":
+        return Mixture(self.locs, self.scales, batch_shape)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         shape, like = (*sample_shape, *self.batch_shape), self.locs
         race = torch.rand((*shape, len(like)), dtype=like.dtype, device=like.device)
         noise = torch.randn((*shape, like.shape[1]), dtype=like.dtype, device=like.device)
+        return self.draw(race.argmax(-1, True), noise)
+
+    def draw(self, component: Tensor, noise: Tensor) -> Tensor:
+        """The value for these standard normal numbers, in the component that ``[..., 1]`` names."""
         # A product rather than an index, whose backward pass is slow under vmap.
-        picked = (race.argmax(-1, True) == torch.arange(len(like), device=like.device)).to(like)
-        with torch.autocast(like.device.type, enabled=False):
+        picked = (component == torch.arange(len(self.locs), device=noise.device)).to(noise)
+        with torch.autocast(noise.device.type, enabled=False):
             return picked @ self.locs + noise * (picked @ self.scales)
 
     def log_prob(self, value: Tensor) -> Tensor:

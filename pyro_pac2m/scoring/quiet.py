@@ -1,0 +1,144 @@
+"""Spreads the guide's normal noise evenly over the draws, so that a mean over them is steady.
+
+All rows share the draws of the parameters, so their Monte Carlo errors add up in a total.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from pyro.distributions import MaskedDistribution
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.distributions import (
+    Independent,
+    LowRankMultivariateNormal,
+    MultivariateNormal,
+    Normal,
+    TransformedDistribution,
+)
+from torch.quasirandom import SobolEngine
+
+from pyro_pac2m._runtime import vmap
+from pyro_pac2m._runtime.dispatch import without_dispatch_modes, without_function_modes
+from pyro_pac2m.guides.mixture import Mixture
+from pyro_pac2m.points.program import current_particles
+
+# Among more columns than this, some pairs of a thousand Sobol points are plainly correlated. So
+# each further run of columns has the points in an order of its own.
+_JOINT_COLUMNS = 128
+_PANEL, _MOST_COLUMNS, _MOST_NUMBERS = 16, 512, 4_000_000
+# Fewer slices than this would cut off too much of the tails.
+_LEAST_SLICES = 256
+_CELLS = 2**SobolEngine.MAXBIT
+
+
+class QuietNoise(Messenger):
+    """Draws a guide's normal sites from scrambled Sobol points, one for each particle.
+
+    Put it around the guide, as in ``QuietNoise([512], seed)(guide)``, and run that on any engine.
+    A particle has the same noise in every run. Sites of other families, and those for which no
+    columns are left, are drawn as usual.
+
+    :param sizes: Those of independent sets of points, which the particles take in turn.
+    :param names: The sites to draw. By default all.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], seed: int, names: Collection[str] | None = None
+    ) -> None:
+        super().__init__()
+        self._sizes, self._seed, self._names = tuple(sizes), seed, names
+        self._blocks: dict[tuple[str, int], Tensor | None] = {}
+        self._used = 0
+
+    def _pyro_sample(self, msg: Any) -> None:
+        fn, name = msg["fn"], msg["name"]
+        is_open = msg["value"] is None and not msg["args"] and getattr(fn, "has_rsample", False)
+        if not is_open or (self._names is not None and name not in self._names):
+            return
+        index = torch.as_tensor(current_particles(), device="cpu")
+        if index.dim():  # under the particle plate, which may not have seen the site yet
+            fn = fn.expand(torch.broadcast_shapes(index.shape, fn.batch_shape))
+        if (found := _from_noise(fn)) is None:
+            return
+        like, shape, value_of = found
+        block = self._block(name, math.prod(shape) // index.numel())
+        if block is not None:
+            noise = block[index.reshape(-1) % len(block)].reshape(shape)
+            msg["value"], msg["done"] = value_of(noise.to(like)), True
+
+    def _block(self, name: str, width: int) -> Tensor | None:
+        """The site's own columns, as ``[particles, width]``."""
+        if (name, width) not in self._blocks:
+            with without_function_modes(), without_dispatch_modes(), torch.inference_mode(False):
+                self._blocks[name, width] = vmap.outside(self._next_columns, width)
+        return self._blocks[name, width]
+
+    def _next_columns(self, width: int) -> Tensor | None:
+        start, stop = self._used, self._used + width
+        if not width or stop > min(_MOST_COLUMNS, _MOST_NUMBERS // sum(self._sizes)):
+            return None
+        self._used, numbers = stop, range(start // _PANEL, math.ceil(stop / _PANEL))
+        with torch.device("cpu"):
+            panels = [_normal_points(self._sizes, self._seed, number) for number in numbers]
+        return torch.cat(panels, 1).narrow(1, start % _PANEL, width)
+
+
+@lru_cache(_MOST_COLUMNS // _PANEL)
+def _normal_points(sizes: tuple[int, ...], seed: int, panel: int) -> Tensor:
+    """``[sum(sizes), _PANEL]``. Each set is shuffled, so that any part of it is a fair sample."""
+    run, start = divmod(panel * _PANEL, _JOINT_COLUMNS)
+    order, shifts = (torch.Generator().manual_seed(hash((seed, n))) for n in (-2 - run, panel))
+    engine = SobolEngine(start + _PANEL, True, int(torch.randint(2**62, (), generator=shifts)))
+    cells = (_CELLS * engine.draw(max(sizes), dtype=torch.double)[:, start:]).long()
+    sets = [
+        cells[torch.randperm(size, generator=order)]
+        ^ torch.randint(_CELLS, (_PANEL,), generator=shifts)
+        for size in sizes
+    ]
+    points = (torch.cat(sets).double() + 0.5) / _CELLS
+    if len(sizes) > 1 or len(points) < _LEAST_SLICES:
+        return torch.special.ndtri(points)
+    # What is left of the error comes from the outermost points, so each moves to its slice's mean.
+    edges = torch.special.ndtri(torch.linspace(0, 1, len(points) + 1, dtype=torch.double))
+    means = -(-edges.square() / 2).exp().diff()
+    return (means / means.std(correction=0))[points.argsort(0).argsort(0)]
+
+
+def _from_noise(fn: Any) -> tuple[Tensor, Sequence[int], Callable[[Tensor], Tensor]] | None:
+    """A tensor of the noise's type, the noise's shape, and the value as a function of it."""
+    how = type(fn).rsample
+    if how in (Independent.rsample, MaskedDistribution.rsample):
+        return _from_noise(fn.base_dist)
+    if how is TransformedDistribution.rsample and (base := _from_noise(fn.base_dist)):
+        like, shape, base_of = base
+        transform = torch.distributions.ComposeTransform(fn.transforms)
+        return like, shape, lambda noise: transform(base_of(noise))
+    if how is Normal.rsample:
+        return fn.loc, fn.loc.shape, lambda noise: fn.loc + fn.scale * noise
+    if how is MultivariateNormal.rsample:
+        return fn.loc, fn.loc.shape, lambda noise: fn.loc + _times(fn.scale_tril, noise)
+    if how is LowRankMultivariateNormal.rsample:
+        size, rank = fn.cov_factor.shape[-2:]
+
+        def low_rank(noise: Tensor) -> Tensor:
+            own = fn.cov_diag.sqrt() * noise[..., rank:]
+            return fn.loc + _times(fn.cov_factor, noise[..., :rank]) + own
+
+        return fn.loc, (*fn.batch_shape, rank + size), low_rank
+    if how is Mixture.rsample:
+        count, size = fn.locs.shape
+
+        def mixed(noise: Tensor) -> Tensor:
+            component = (count * torch.special.ndtr(noise[..., :1])).floor().clamp(max=count - 1)
+            return fn.draw(component, noise[..., 1:])
+
+        return fn.locs, (*fn.batch_shape, 1 + size), mixed
+    return None
+
+
+def _times(matrix: Tensor, vector: Tensor) -> Tensor:
+    return (matrix @ vector.unsqueeze(-1)).squeeze(-1)
