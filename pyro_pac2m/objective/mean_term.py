@@ -7,7 +7,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyro_pac2m.points.distributions import core, factorise, joint_mask, own_mask, widen
+from pyro_pac2m.points.distributions import widen
+from pyro_pac2m.points.outcomes import counted, family, moments
 from pyro_pac2m.points.points import Points, assemble
 from pyro_pac2m.points.program import Tracer
 from pyro_pac2m.points.roles import Layout, Placement, Role
@@ -15,9 +16,8 @@ from pyro_pac2m.points.sites import Kind, Lift, Site
 
 #: Where the term cannot be had, each unit of ``mean_weight`` adds this much ``elbo_weight``.
 ELBO_PER_MEAN_WEIGHT = 0.25
-# Numbers whose mean and variance are finite for all parameters. A subclass does not count: one
-# that censors or truncates inherits a mean that is no longer its own. LogNormal and Weibull are
-# left out: their mean has no finite average over an uncertain shape, which inflates totals.
+# Numbers whose mean and variance are finite for all parameters. LogNormal and Weibull are left
+# out: their mean has no finite average over an uncertain shape, which inflates totals.
 _NAMES = """
     AsymmetricLaplace Beta BetaBinomial Binomial Chi2 Dirichlet Exponential Gamma GammaPoisson
     Geometric Gumbel HalfNormal Laplace Logistic LowRankMultivariateNormal
@@ -30,6 +30,12 @@ FAMILIES = frozenset(
     for name in _NAMES.split()
     if hasattr(module, name)
 )
+# A class that a user builds on these has only such moments as the user has written.
+_BASES = (
+    dist.TorchDistribution,
+    torch.distributions.Distribution,
+    torch.distributions.ExponentialFamily,
+)
 
 
 @dataclass(frozen=True)
@@ -38,17 +44,17 @@ class MomentTracer(Tracer):
 
     def finish(self, site: Site, message: Any, lift: Lift) -> None:
         fn, value = message["fn"], message["value"]
-        family = core(fn)
-        if site.kind is not Kind.OBSERVED or site.enum_ids or type(family) not in FAMILIES:
+        nearest = family(fn)
+        is_sure = nearest in FAMILIES
+        if site.kind is not Kind.OBSERVED or site.enum_ids or not (is_sure or nearest in _BASES):
             return
-        mean, variance = family.mean, family.variance
+        if (found := moments(fn)) is None:
+            return
+        mean, variance = found
         residual = (value.to(mean.dtype) if value.dtype is torch.bool else value) - mean
         event_dims = len(fn.event_shape)
-        if site.present is not None:
-            elements, freed = factorise(fn)
-            outer = True if message["mask"] is None else widen(message["mask"], freed)
-            mask = torch.as_tensor(joint_mask(outer, own_mask(elements, value)), device=mean.device)
-            mask = widen(mask, event_dims - freed)
+        if site.present is not None or not is_sure:
+            mask = counted(message) & (is_sure or (mean + variance).isfinite())
             residual, variance = residual.where(mask, 0.0), variance.where(mask, 0.0)
         if isinstance(message["scale"], Tensor):  # which may repeat the site, as it does log_prob
             residual, _ = torch.broadcast_tensors(residual, widen(message["scale"], event_dims))

@@ -42,7 +42,9 @@ def drawn(fn, sizes, particles, engine=None, seed=0):
 
     call = Call(both, QuietNoise(sizes, seed)(both), (), {})
     run = (engine or Vmap()).run(Program(Values(), deepest_plate=1), call, Draws(particles))
-    return torch.cat([site.extras["value"].reshape(len(particles), -1) for site in run.sites[2:]], 1)
+    return torch.cat(
+        [site.extras["value"].reshape(len(particles), -1) for site in run.sites[2:]], 1
+    )
 
 
 @pytest.mark.parametrize("family", families())

@@ -1,0 +1,96 @@
+"""Reads a likelihood: its moments, its classes' probabilities, its draws and what it observes.
+
+The mean term, the scores and the tables all read it here, so that they agree.
+"""
+
+import math
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import (
+    Bernoulli,
+    Categorical,
+    Distribution,
+    OneHotCategorical,
+    StudentT,
+    VonMises,
+)
+
+from pyro_pac2m._runtime.tensors import tensor_of
+from pyro_pac2m.points.distributions import core, factorise, joint_mask, own_mask, widen
+
+_ANGLES = (VonMises, dist.SineBivariateVonMises, dist.SineSkewed)
+
+
+def moments(fn: Any) -> tuple[Tensor, Tensor] | None:
+    """The mean and variance of each element, which need not be finite. None if they are unknown."""
+    fn = core(fn)
+    if is_angle(fn) or isinstance(fn, Categorical) or not defines(fn, "mean", "variance"):
+        return None
+    if type(fn).mean is StudentT.mean:  # which writes in place, as vmap cannot
+        excess = (fn.df - 2).where(fn.df > 2, 1.0)
+        variance = (fn.scale**2 * fn.df / excess).where(fn.df > 2, math.inf)
+        return fn.loc.where(fn.df > 1, math.nan), variance
+    try:
+        return tensor_of(fn.mean), tensor_of(fn.variance)
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def defines(fn: Any, *names: str) -> bool:
+    """Whether these attributes belong to the density, and not to that of a parent class.
+
+    A subclass that truncates or censors inherits a mean that is no longer its own. Torch's and
+    Pyro's subclasses only compute the same density in other ways.
+    """
+    missing = set(names)
+    for cls in type(fn).__mro__:
+        missing -= vars(cls).keys()
+        if not missing:  # a mixture's moments are made from those of its parts
+            parts = (part for part in vars(fn).values() if isinstance(part, Distribution))
+            return not _is_built_in(cls) or all(defines(part, *names) for part in parts)
+        if "log_prob" in vars(cls) and not _is_built_in(cls):
+            break
+    return False
+
+
+def family(fn: Any) -> type:
+    """The nearest of torch's or Pyro's classes from which the distribution derives."""
+    return next(filter(_is_built_in, type(core(fn)).__mro__), object)
+
+
+def is_angle(fn: Any) -> bool:
+    """Whether its values lie on a circle, where means and quantiles make no sense."""
+    return isinstance(core(fn), _ANGLES)
+
+
+def class_probs(fn: Any) -> Tensor | None:
+    """Each class's probability, along a last dim. None unless the values are classes."""
+    fn = core(fn)
+    if not isinstance(fn, Bernoulli | Categorical | OneHotCategorical):
+        return None
+    if not defines(fn, "probs"):
+        logs = [fn.log_prob(value) for value in fn.enumerate_support()]
+        return torch.stack(logs, -1).softmax(-1)
+    return torch.stack([1 - fn.probs, fn.probs], -1) if isinstance(fn, Bernoulli) else fn.probs
+
+
+def fresh_draw(fn: Any, like: Tensor) -> Tensor:
+    """A draw for each of the value's cells."""
+    cells = like.shape[: like.dim() - len(fn.event_shape)]
+    shape = torch.broadcast_shapes(fn.batch_shape, cells)
+    return (fn if shape == fn.batch_shape else fn.expand(shape)).sample()
+
+
+def counted(message: Any) -> Tensor:
+    """Where an observed site is not masked. It broadcasts against the value's elements."""
+    (elements, freed), value = factorise(message["fn"]), message["value"]
+    outer = True if message["mask"] is None else widen(message["mask"], freed)
+    mask = torch.as_tensor(joint_mask(outer, own_mask(elements, value)), device=value.device)
+    return widen(mask, len(elements.event_shape))
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith(("torch.distributions.", "pyro.distributions."))
