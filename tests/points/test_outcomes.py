@@ -101,8 +101,4 @@ def test_the_mean_term_takes_a_users_own_moments_where_they_are_finite():
     with_term, without = (
         PACmBayes(2, mean_weight=weight).loss(model, lambda: None) for weight in (0.4, 0)
     )
-    plain = PACmBayes(2, mean_weight=0.4).loss(
-        lambda: pyro.sample("y", dist.Normal(0.0, 1.0), obs=torch.tensor(2.0)), lambda: None
-    )
-    term = plain + dist.Normal(0.0, 1.0).log_prob(torch.tensor(2.0)).item()
-    assert term > 0.1 and with_term - without == pytest.approx(term)
+    assert with_term == pytest.approx(0.6 * without + 0.4 * 2.0**2 / 2)
