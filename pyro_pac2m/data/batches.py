@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -94,7 +95,7 @@ class Batches:
 
     def forever(self, seed: int | None) -> Generator[Batch, None, None]:
         """Epoch after epoch. With a seed, the order is the same whatever else draws at random."""
-        samplers = _samplers_with_epochs(self.source)
+        samplers = [part for part in _parts(self.source)[1:] if hasattr(part, "set_epoch")]
         first = getattr(samplers[0], "epoch", 0) if samplers else 0
 
         def set_epoch(epoch: int) -> "Batches":
@@ -106,8 +107,8 @@ class Batches:
         if seed is None or self.single is not None:
             yield from stream
             return
-        generator = getattr(self.source, "generator", None)
-        generator_state = None if generator is None else generator.get_state()
+        generators = (getattr(part, "generator", None) for part in _parts(self.source))
+        states = {g: g.get_state() for g in generators if isinstance(g, torch.Generator)}
         seeded = Seeded(seed)
         try:
             while True:
@@ -116,8 +117,8 @@ class Batches:
                 yield batch
         finally:
             set_epoch(first)
-            if generator is not None:
-                generator.set_state(generator_state)
+            for generator, state in states.items():
+                generator.set_state(state)
 
     def first(self, seed: int) -> Batch:
         """The first batch of :meth:`forever`."""
@@ -162,10 +163,10 @@ class Batches:
         return converted(batch, self.name, self.columns) if self.convert else batch
 
 
-def _samplers_with_epochs(source: Any) -> list[Any]:
+def _parts(source: Any) -> list[Any]:
+    """A loader, and the samplers that decide its order."""
     batched = getattr(source, "batch_sampler", None)
-    found = getattr(source, "sampler", None), batched, getattr(batched, "sampler", None)
-    return [sampler for sampler in found if hasattr(sampler, "set_epoch")]
+    return [source, getattr(source, "sampler", None), batched, getattr(batched, "sampler", None)]
 
 
 def is_foreign_frame(value: Any) -> bool:

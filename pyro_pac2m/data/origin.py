@@ -1,19 +1,14 @@
 """What a guide was trained on, as far as later data must be matched against it."""
 
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from pyro_pac2m._runtime.containers import arrays_in, digest, map_arrays
 from pyro_pac2m._runtime.reachable import ORIGIN_ATTRIBUTE
-from pyro_pac2m._runtime.tensors import leaves_in, tensors_in
+from pyro_pac2m._runtime.tensors import leaves_in
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.table import joined, longest
 
 #: Plain data: ``convert``, the frames' ``columns``, and the ``hashes`` of the data, if known.
 Origin = dict[str, Any]
@@ -24,7 +19,7 @@ def origin_of(batches: Batches) -> Origin:
     origin = {"convert": batches.convert, "columns": dict(batches.columns), "hashes": None}
     with suppress(TypeError):  # a source need not know its length
         if only := batches.single or (len(batches.source) == 1 and batches.first(0)):
-            return origin | {"hashes": _hashes(only), "rows": longest(only)}
+            return origin | {"hashes": _hashes(only)}
     return origin
 
 
@@ -67,29 +62,18 @@ def batches_for(guide: Any, data: Any, convert: bool, name: str = "data") -> Bat
     return Batches(data, name, convert, dict(known) if "is_certain" in origin else loose).in_order()
 
 
-def was_trained_on(batch: Batch, origin: Origin | None) -> bool | None:
+def was_trained_on(batch: Batch, origin: Origin) -> bool | None:
     """Whether the fit had every array of the batch. None if that is not known."""
-    if origin and origin.get("digests"):  # of a fit in format 2, which kept no more
-        dense = (tensor for tensor in tensors_in(batch) if tensor.layout is torch.strided)
-        return set(map(_checksum, dense)) <= origin["digests"]
-    known = (origin or {}).get("hashes")
+    known = origin.get("hashes")
     if known is None or (found := _hashes(batch)) is None:
         return None
     return found <= known and bool(found or not known)
 
 
-def as_training_call(batches: Batches, origin: Origin | None) -> Batch | None:
-    """The data as one call, if they are the training data, however they are batched."""
-    whole = batches.single
-    if whole is None and origin and origin.get("hashes"):
-        whole = joined(batches, origin["rows"])
-    return whole if whole and was_trained_on(whole, origin) else None
-
-
 def are_the_same(first: Batch, second: Batch) -> bool:
     """Whether the calls have the same arguments, but for those that the first leaves out."""
     ours, theirs = (_digests([*arrays_in(b), *_other_values(b)]) for b in (first, second))
-    return ours is not None and theirs is not None and ours <= theirs and len(ours) > 0
+    return ours is not None and theirs is not None and ours <= theirs and bool(ours or not theirs)
 
 
 def _hashes(batch: Batch) -> set[str] | None:
@@ -106,8 +90,3 @@ def _other_values(batch: Batch) -> list[Any]:
 def _digests(values: Iterable[Any]) -> set[str] | None:
     found = set(map(digest, values))
     return None if None in found else set(filter(None, found))
-
-
-def _checksum(tensor: Tensor) -> tuple[Any, ...]:
-    elements = tensor.detach().flatten()[:: tensor.numel() // 4096 + 1]
-    return (*tensor.shape, zlib.crc32(elements.cpu().double().numpy().tobytes()))

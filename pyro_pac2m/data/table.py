@@ -1,9 +1,19 @@
 """Repeats and joins the rows of a call's arguments."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from pyro_pac2m._runtime.containers import arrays_in, concatenated, digest, map_arrays
+import numpy as np
+from torch import Tensor, nn
+
+from pyro_pac2m._runtime.containers import (
+    arrays_in,
+    column_digests,
+    concatenated,
+    digest,
+    map_arrays,
+)
 from pyro_pac2m.data.conversion import Batch
 
 
@@ -41,3 +51,23 @@ def joined(batches: Iterable[Batch], most_rows: float) -> Batch | None:
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None
     return map_arrays(lambda _: next(whole), parts[0])
+
+
+def check_begins_with(model: Callable[..., Any], batch: Batch, past: Batch) -> None:
+    """Refuse arguments that do not begin with those of the past."""
+    new, old = (_by_name(model, arguments) for arguments in (batch, past))
+    for name in new.keys() & old.keys():
+        for ours, theirs in zip(arrays_in(new[name]), arrays_in(old[name]), strict=False):
+            is_tensor = isinstance(ours, Tensor) and ours.dim() == np.ndim(theirs)
+            start = ours[tuple(map(slice, np.shape(theirs)))] if is_tensor else ours[: len(theirs)]
+            if not {*column_digests(start)} <= {*column_digests(theirs)}:
+                raise ValueError(
+                    f"With past=..., the data must begin with the training rows, but their "
+                    f"'{name}' does not. Pass those rows followed by their future. To give the "
+                    "training rows other inputs, pass their observed values too."
+                )
+
+
+def _by_name(model: Callable[..., Any], batch: Batch) -> dict[str, Any]:
+    function = model.forward if isinstance(model, nn.Module) else model
+    return inspect.signature(function).bind_partial(*batch.args, **batch.kwargs).arguments

@@ -24,6 +24,7 @@ from pyro_pac2m._runtime.messages import calling_module
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS
 from pyro_pac2m._runtime.tensors import READS_VALUES, tensors_in
 from pyro_pac2m.points.description import Description
+from pyro_pac2m.points.distributions import own_mask
 from pyro_pac2m.points.program import Call, Program
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.points.tape import Tape
@@ -74,7 +75,9 @@ class Recorder(TorchFunctionMode):
         self.misfits: dict[str, tuple[int, int]] = {}
         #: The bytes that were allocated for what differs from draw to draw.
         self.allocated = 0
-        self.calls_autograd = False
+        self.calls_autograd = self.has_widened_plate = False
+        #: The sites that have a density in the guide or in the model.
+        self.unmasked: set[str] = set()
         self.guide_error: Exception | None = None
         #: The tape's keys for the arguments.
         self.row_keys: list[int] = []
@@ -125,6 +128,8 @@ class Recorder(TorchFunctionMode):
         is_enumerated = not message["is_observed"] and bool(message["infer"].get("enumerate"))
         self.statements[name] = Statement(place(), is_markov, is_enumerated, message["fn"])
         if not message["is_observed"] and isinstance(value, Tensor):
+            if message["mask"] is not False and own_mask(message["fn"], value) is not False:
+                self.unmasked.add(name)
             self._sources.setdefault(name, self.tags(value))
             self._tags[value] = frozenset([name])
             self.tape.follow(name, value)

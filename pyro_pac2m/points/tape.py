@@ -58,12 +58,10 @@ class Tape(DispatchMode):
         key: Hashable,
         marked: Tensor,
         targets: Sequence[Tensor],
-        by_label: bool = True,
         is_lenient: bool = False,
     ) -> list[Tensor]:
         """Which elements of each target read a ``marked`` element of the followed tensor.
 
-        :param by_label: If False, whatever is picked by label counts as reading everything.
         :param is_lenient: If True, batch norm counts as keeping elements apart, and an operation
             that cannot be followed as reading nothing, rather than everything.
         """
@@ -71,7 +69,7 @@ class Tape(DispatchMode):
         with torch.no_grad(), without_dispatch_modes():
             marks.add(self.sources[key], marked)
             for entry in _leading_to(targets, self._entries[key]):
-                found = _pass_on(entry, marks) if by_label or not entry.picks_by_label else None
+                found = _pass_on(entry, marks)
                 if is_lenient and "batch_norm" in traits_of(entry.op).name:
                     found = [marks.of(entry.arguments["input"])]
                 for output, flags in zip(
@@ -91,8 +89,7 @@ class Tape(DispatchMode):
         # Two slices differ in some bit, so whatever reads both is reached from both of its halves.
         for bit in (2**power for power in range(max(1, (len(index) - 1).bit_length()))):
             halves = (
-                self.reach(key, (index & bit) == side, targets, True, is_lenient)
-                for side in (0, bit)
+                self.reach(key, (index & bit) == side, targets, is_lenient) for side in (0, bit)
             )
             for owner, low, high in zip(owners, *halves, strict=True):
                 owner += bit * (high & (owner >= 0))

@@ -152,6 +152,7 @@ def log_likelihood(
         ``{"effect": [20, 21]}``, only those groups are new, and the others keep the guide's values.
     :param past: The training data, if ``data`` holds them followed by their future. Latents then
         keep the guide's values for the past and go on from there, and only the future is scored.
+        If nothing follows, the training rows are scored, with every latent from the guide.
     :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
     :param eval_mode: Run all networks as under ``eval()``: without dropout, and with the running
         statistics of batch norm. Their own modes stay as they are.

@@ -45,6 +45,8 @@ class WholePlates(Messenger):
             if fn.subsample_size is not None and (self._names is None or name in self._names):
                 msg["own_indices"] = torch.arange(fn.size, device=fn.device)
                 widen_plate(msg, msg["own_indices"])
+                if self._recorder is not None:
+                    self._recorder.has_widened_plate = True
 
     def _pyro_post_sample(self, msg: Any) -> None:
         if "own_indices" in msg and self._recorder is not None:

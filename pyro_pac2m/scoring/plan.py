@@ -79,6 +79,8 @@ class Plan:
     #: The latents that belong to one point, and those that the model marks for enumeration.
     local: Names = frozenset()
     enumerated: Names = frozenset()
+    #: The guide's other latents that belong to the training rows, such as the steps of a walk.
+    of_rows: Names = frozenset()
     #: The data sites that have a scale for each cell.
     weighted: Names = frozenset()
     #: The name under which each data site's errors are reported. A loop over rows gives one name.

@@ -4,19 +4,19 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor
 
-from pyro_pac2m._runtime.messages import first_line
+from pyro_pac2m.data.conversion import Batch
+from pyro_pac2m.data.table import check_begins_with
 from pyro_pac2m.points.description import Description, Names
 from pyro_pac2m.points.distributions import core
 from pyro_pac2m.points.roles import Layout, Role
-from pyro_pac2m.points.sites import Kind, Site, parts_of
-from pyro_pac2m.scoring import row_latents, splicing
+from pyro_pac2m.points.sites import Kind, Site
+from pyro_pac2m.scoring import sources, splicing
 from pyro_pac2m.scoring.following import grown_sites, locate, row_dims
-from pyro_pac2m.scoring.plan import NewGroups, Plan, scored_layout
+from pyro_pac2m.scoring.plan import Plan, scored_layout
 from pyro_pac2m.scoring.recording import Recording
 from pyro_pac2m.scoring.request import Request, Rows
 
@@ -34,30 +34,51 @@ def make_plan(seen: Recording, request: Request) -> Plan:
         raise ValueError("The model observes nothing in these data, so there is no score.")
     if not request.predicts and request.selection.sites is None:
         plan = replace(plan, warnings=_lost_data(layout, seen.description))
-    guided = {site.name for site in seen.guided}
-    local = plan.local - plan.from_prior
-    parameters = {s.name for s in seen.modelled if s.kind is Kind.LATENT} - local - plan.from_prior
     if request.past is not None:
-        splicing.check_separable(layout)
-        if request.predicts:
-            plan = replace(plan, warnings=_checked_forecast(plan, seen.modelled, request))
-        return replace(plan, dependence=plan.dependence or min(local, default=None))
-    row_latents.check_sizes(parameters & guided, seen, layout)
-    if request.rows is Rows.TRAINING:  # but a part of them does not fit the guide's local latents
-        sizes = {site.name: site.size for site in seen.guided}
-        misfits = {s.name for s in seen.modelled if sizes.get(s.name, s.size) != s.size}
-        return replace(plan, from_prior=plan.from_prior | (local & misfits))
+        return _for_the_future(plan, seen, layout, request)
+    if request.rows is Rows.TRAINING:
+        return _for_training_rows(plan, seen)
+    return _for_new_rows(plan, seen, layout, request)
 
-    error = seen.recorder.guide_error
-    borrowed = parameters if error else parameters & guided
-    doubts = row_latents.check_borrowing(borrowed, seen, layout, request.rows)
-    plan = replace(plan, warnings=plan.warnings + doubts)
+
+def _for_the_future(plan: Plan, seen: Recording, layout: Layout, request: Request) -> Plan:
+    """Latents keep the guide's values as far as the past goes, and go on under their priors."""
+    splicing.check_separable(layout)
+    if not any(site.has_past and site.value is not None for site in seen.modelled):
+        assert request.past is not None
+        check_begins_with(seen.call.model, Batch(*seen.call[2:]), request.past)
+    if request.predicts:
+        plan = replace(plan, warnings=_checked_forecast(plan, seen.modelled, request))
+    local = plan.local - plan.from_prior
+    return replace(plan, dependence=plan.dependence or min(local, default=None))
+
+
+def _for_training_rows(plan: Plan, seen: Recording) -> Plan:
+    """All latents come from the guide, but a part of the rows does not fit its local ones."""
+    misfits = sources.misfits(plan.guided - plan.from_prior, seen)
+    if misfits - plan.local:
+        raise ValueError(sources.OTHER_PAST.format(min(misfits - plan.local)))
+    return replace(plan, from_prior=plan.from_prior | misfits)
+
+
+def _for_new_rows(plan: Plan, seen: Recording, layout: Layout, request: Request) -> Plan:
+    """Parameters come from the guide, and local latents from their prior or from an encoder."""
+    error, local = seen.recorder.guide_error, plan.local - plan.from_prior
+    parameters = _latents(seen.modelled) - local - plan.from_prior
+    if plan.of_rows:
+        raise sources.not_borrowed(plan.of_rows, seen, layout)
+    if misfits := sources.misfits(parameters, seen):
+        raise sources.other_groups(misfits, seen)
     if not request.predicts:
-        _check_held_out(parameters & guided, plan.data, seen.description)
-    if error is not None and parameters - guided:
-        _raise_guide_failure(error, min(parameters - guided), local | plan.from_prior)
+        sources.check_held_out(parameters & plan.guided, plan.data, seen.description)
+    if error is not None and (missing := parameters - plan.guided):
+        if not (redrawn := local | plan.from_prior):
+            raise error
+        raise sources.guide_failure(error, min(missing), min(redrawn)) from error
     if request.local != "prior" and local:
-        unfit = _without_proposal(local if error else local & guided, local, seen, request)
+        unfit = sources.without_proposal(
+            local if error else local & plan.guided, local, seen, request
+        )
         if unfit is None:  # a score then has no replicates, since the proposal has seen the answer
             is_score = not request.predicts
             return replace(plan, weighs_guide=True, replicated=frozenset()) if is_score else plan
@@ -67,42 +88,48 @@ def make_plan(seen: Recording, request: Request) -> Plan:
                 "from each point's data, as an encoder does. This one's values belong to the "
                 "training points, or have no density. Use local='prior'."
             ) from error
-    stop_after = None if error is None else frozenset(parameters) | frozenset(plan.new_groups)
+    stop_after = None if error is None else parameters | frozenset(plan.new_groups)
     return replace(plan, from_prior=local | plan.from_prior, stop_after=stop_after)
+
+
+def _latents(sites: list[Site]) -> Names:
+    return frozenset(site.name for site in sites if site.kind is Kind.LATENT)
 
 
 def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
     """The plan in which the guide gives every latent that ``from_prior`` does not name."""
     sites, recorder, description = seen.modelled, seen.recorder, seen.description
     data = frozenset(p.site.name for p in layout.placements if p.role is Role.DATA)
-    latents = [p for p in layout.placements if p.site.kind is Kind.LATENT]
-    local = frozenset(p.site.name for p in latents if p.role is Role.LOCAL)
-    chosen, unknown = _named_latents(request.from_prior, sites, description)
+    of_points = frozenset(p.site.name for p in layout.placements if p.role is Role.LOCAL)
+    of_points, guided = of_points & _latents(sites), frozenset(s.name for s in seen.guided)
+    # Where neither has a density, as in GPyTorch, the guide holds all that was learned.
+    local = of_points - (guided - recorder.unmasked)
+    chosen, unknown = sources.named_latents(request.from_prior, sites, description)
     if unknown and not request.may_lack_names:
         raise ValueError(
             f"from_prior names '{min(unknown)}', but the model has no such latent. Choose from "
-            f"{[p.site.name for p in latents][:30]}."
+            f"{[site.name for site in sites if site.kind is Kind.LATENT][:30]}."
         )
     grown, in_loops = grown_sites(seen)
     # What a label picks belongs to groups, though there may be as many of those as rows.
     tape = recorder.tape
-    labelled = {name for name in (grown & tape.sources.keys()) - local if tape.picks_by_label(name)}
+    labelled = set(filter(tape.picks_by_label, (grown & tape.sources.keys()) - of_points))
     grown -= labelled
-    own = {*local, *seen.outcomes, *(chosen & grown)}
+    borrowed = _latents(sites) & (_latents(sites) if recorder.guide_error else guided)
+    own = {*of_points, *seen.outcomes, *(chosen & grown), *(grown & description.amortised.keys())}
     for site in reversed(seen.guided):  # with the guide's steps towards them
         if site.name in own:
             own |= description.of(site) - {s.name for s in sites}
-    guided = frozenset(site.name for site in seen.guided)
     drawn = [s for s in (*seen.guided, *sites) if s.kind is Kind.LATENT]
     densities = sum(site.log_prob.nbytes for site in sites if site.log_prob is not None)
     largest = _CHUNK_BYTES // max(1, recorder.allocated + 8 * densities)
     fns = {site.name: recorder.statements[site.name].fn for site in sites}
     dims, of_all_rows = row_dims(seen, data | own)
-    tying = (description.mixed.keys() | grown | chosen) & {s.name for s in drawn} - local
+    tying = (description.mixed.keys() | grown | chosen) & {s.name for s in drawn} - of_points
     return replace(
         seen.provisional,
         from_prior=chosen,
-        new_groups=_new_groups(request, seen),
+        new_groups=sources.new_groups(request, seen),
         weighs_guide=False,
         replicated=frozenset(
             s.name for s in sites if s.name in data and s.extras.keys() & {"observed", "draw"}
@@ -115,6 +142,7 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
         outcomes=seen.outcomes,
         guided=guided,
         local=local,
+        of_rows=sources.of_rows(borrowed - local - chosen, grown, seen),
         enumerated=frozenset(n for n in fns if recorder.statements[n].is_enumerated) - guided,
         weighted=frozenset(s.name for s in sites if s.name in data and _varies(s.scale)),
         pooled=_pooled([site for site in sites if site.name in data], in_loops, seen),
@@ -162,77 +190,6 @@ def _pooled(data: list[Site], in_loops: Names, seen: Recording) -> dict[str, str
     return {site.name: found.get(site.name, site.name) for site in data}
 
 
-def _named_latents(
-    patterns: tuple[str, ...], sites: list[Site], description: Description
-) -> tuple[Names, Names]:
-    """The latents that ``from_prior`` names or whose priors read those, and its idle patterns."""
-    chosen, unknown = set[str](), set[str]()
-    for pattern in patterns:
-        named = [s for s in sites if s.name == pattern]
-        named = named or [s for s in sites if fnmatchcase(s.name, pattern)]
-        named += [p for s in named if s.kind is Kind.DENSITY for p in parts_of(s.name, sites)]
-        found = {site.name for site in named if site.kind is Kind.LATENT}
-        if not found:
-            unknown.add(pattern)
-        chosen |= found
-    for site in sites:
-        if site.kind is Kind.LATENT and chosen & description.of(site):
-            chosen.add(site.name)
-    return frozenset(chosen), frozenset(unknown)
-
-
-def _new_groups(request: Request, seen: Recording) -> dict[str, NewGroups]:
-    """A name's positions hold for its parts too, and for what reads it in the same plate."""
-    sites, description = seen.modelled, seen.description
-    by_name, found = {site.name: site for site in sites}, dict[str, NewGroups]()
-    whole = tuple(name for name in request.from_prior if name not in request.new_groups)
-    reached = {name: _named_latents((name,), sites, description)[0] for name in request.new_groups}
-    for pattern, positions in request.new_groups.items():
-        members = [site for site in sites if site.name in reached[pattern]]
-        parts = {part.name for part in parts_of(pattern, sites)}
-        for site in members:
-            is_named = fnmatchcase(site.name, pattern) or site.name in parts
-            outer = members[0].plates[:1]
-            shared = [plate for plate in site.plates if plate in outer and plate.dim is not None]
-            if is_named or (shared and site.name not in request.new_groups):
-                found[site.name] = _checked_groups(site, shared, positions, seen)
-    redrawn = _named_latents(whole, sites, description)[0]
-    for name in frozenset().union(*reached.values()) - found.keys() - redrawn:
-        if any(by_name[name].plates == site.plates != () for site in sites if site.is_data):
-            continue  # each row has its own, which comes from the prior in any case
-        raise ValueError(
-            f"The prior of '{name}' reads new groups, so some of its own are new too. Name them, "
-            f"as in from_prior={{..., '{name}': [positions]}}, or all of them with None."
-        )
-    return {name: groups for name, groups in found.items() if name not in redrawn}
-
-
-def _checked_groups(
-    site: Site, plates: list[Any], positions: tuple[int, ...], seen: Recording
-) -> NewGroups:
-    name, guided = site.name, {s.name: s.shape for s in seen.guided}
-    shape = site.shape
-    dim = plates[0].dim - site.event_dims if plates else -len(shape)
-    if not dim or name not in guided or len(guided[name]) < -dim:
-        raise ValueError(
-            f"from_prior names some groups of '{name}', but the guide gives no values for the "
-            f"others. Pass from_prior=['{name}'] to draw all of it from the prior."
-        )
-    size, known = shape[dim], guided[name][dim]
-    if max(positions, default=0) >= size:
-        raise ValueError(
-            f"from_prior['{name}'] holds position {max(positions)}, but in these data the model "
-            f"makes only {size} groups. Give it as many as the data have, in a plate or along the "
-            "latent's first dim."
-        )
-    if missing := sorted(set(range(known, size)) - set(positions)):
-        raise ValueError(
-            f"The guide has {known} groups of '{name}', and these data have {size}. Add the "
-            f"positions {missing[:10]} to from_prior['{name}'], as in range({known}, {size})."
-        )
-    return NewGroups(dim, positions)
-
-
 def _checked_forecast(plan: Plan, sites: list[Site], request: Request) -> tuple[str, ...]:
     """Refuse a state that would start afresh. Returns a warning for what cannot be drawn."""
     for state in (site for site in sites if site.name in plan.enumerated and site.has_past):
@@ -257,36 +214,3 @@ def _lost_data(layout: Layout, description: Description) -> tuple[str, ...]:
         for site in (p.site for p in layout.placements if p.role is Role.REGULARISER)
         if site.kind is Kind.FACTOR and site.name in description.reads_arguments
     )
-
-
-def _raise_guide_failure(error: Exception, missing: str, local: Names) -> None:
-    if not local:
-        raise error
-    raise ValueError(
-        f"The guide failed on these data before it drew '{missing}' ({first_line(error)}). If "
-        f"that is because its '{min(local)}' belongs to the training points, let it draw "
-        f"'{missing}' and the other global latents first."
-    ) from error
-
-
-def _check_held_out(parameters: set[str], data: Names, description: Description) -> None:
-    for name in sorted(parameters):
-        if read := description.amortised.get(name, frozenset()) & data:
-            raise ValueError(
-                f"The guide computes '{name}' from the values observed at '{min(read)}', "
-                "which are the very values being scored, so the score would not be held-out. "
-                f"Let the guide keep what it learned in parameters, or pass from_prior=['{name}']."
-            )
-
-
-def _without_proposal(names: Names, local: Names, seen: Recording, request: Request) -> str | None:
-    """The first of these latents that the guide does not compute from each point's data."""
-    description = seen.description
-    layout = scored_layout(seen.guided + seen.modelled, 1, description, request.selection)
-    joined = {p.site.name for p in layout.placements if p.role is Role.LOCAL}
-    for name in sorted(names):
-        parents = description.parents.get((True, name), frozenset())
-        is_encoded = description.amortised.keys() & ({name} | (parents & local))
-        if seen.recorder.guide_error or not is_encoded or name not in joined:
-            return name
-    return None

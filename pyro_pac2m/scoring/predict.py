@@ -41,8 +41,8 @@ def predict(
 ) -> dict[str, Tensor]:
     """Draws of each site, by name, in the shapes of :class:`pyro.infer.Predictive`.
 
-    New points get new local latents. On the data of the guide's last :func:`fit`, or with
-    ``past=data``, every latent comes from the guide. Batches are joined along their rows, and all
+    Rows are new, and get new local latents. For the training rows pass ``past=train``, and
+    every latent comes from the guide. Batches are joined along their rows, and all
     get the same draws of the parameters. A site that only some draws have is left out.
 
     Under our losses the guide's spread says how rows differ. All rows share each draw, so **sums

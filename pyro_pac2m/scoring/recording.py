@@ -28,6 +28,7 @@ from pyro_pac2m.scoring.request import Request
 class Recording(NamedTuple):
     """One plain run, and another on the same latents with all rows twice."""
 
+    call: Call
     #: The guide's sites, and the model's. In a prediction, the ``outcomes`` count as observed.
     guided: list[Site]
     modelled: list[Site]
@@ -46,9 +47,12 @@ class Recording(NamedTuple):
 def record(call: Call, request: Request, given: Given | None = None) -> Recording:
     """Run the call as a score would, or raise why it cannot run so."""
     plan = Plan(may_enumerate=not request.predicts)
+    recorder = Recorder(call, follows_rows=request.locates)
     try:
-        seen = _record(call, request, plan, given)
+        seen = _record(call, request, plan, given, recorder)
     except Exception as error:
+        if not recorder.has_widened_plate:
+            raise
         # A plate that only scales a DataLoader's batch must keep its subsample_size.
         try:
             seen = _record(call, request, replace(plan, whole_plates=frozenset()), given)
@@ -62,8 +66,10 @@ def record(call: Call, request: Request, given: Given | None = None) -> Recordin
     return _with_doubled_rows(call, request, seen)
 
 
-def _record(call: Call, request: Request, plan: Plan, given: Given | None) -> Recording:
-    recorder = Recorder(call, follows_rows=request.locates)
+def _record(
+    call: Call, request: Request, plan: Plan, given: Given | None, recorder: Recorder | None = None
+) -> Recording:
+    recorder = recorder or Recorder(call, follows_rows=request.locates)
     program = Program(Replay(plan, request, given, recorder), lists_operations=False)
     with sandbox(call), Minibatch(), torch.enable_grad():
         try:
@@ -77,7 +83,7 @@ def _record(call: Call, request: Request, plan: Plan, given: Given | None) -> Re
         description = described(sites, recorder, call)
     guided, modelled = ([s for s in sites if s.in_guide == side] for side in (True, False))
     rows = request.num_rows or _num_rows(call, modelled)
-    return Recording(guided, modelled, outcomes, description, recorder, program, plan, rows)
+    return Recording(call, guided, modelled, outcomes, description, recorder, program, plan, rows)
 
 
 def _outcomes(sites: list[Site], recorder: Recorder) -> Names:

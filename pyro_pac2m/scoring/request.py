@@ -25,10 +25,8 @@ class Rows(enum.Enum):
 
     #: Every latent keeps the guide's value.
     TRAINING = enum.auto()
-    #: They are known to be other rows, as those of a fold are.
+    #: They get only those latents of the guide that belong to no row.
     NEW = enum.auto()
-    #: They may be new units, or new values of the same ones.
-    UNKNOWN = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +39,7 @@ class Request:
     from_prior: tuple[str, ...] = ()
     #: For those names in ``from_prior`` of which only some groups are new: their positions.
     new_groups: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    rows: Rows = Rows.UNKNOWN
+    rows: Rows = Rows.NEW
     #: The training data, if the data extend them.
     past: Batch | None = None
     #: Whether to draw from the observed sites, beside scoring them.

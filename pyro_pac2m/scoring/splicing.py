@@ -164,7 +164,9 @@ def check_extends(site: Site, past: Site) -> None:
     start = site.value[tuple(slice(size) for size in past.value.shape)]
     agrees = torch.isclose(start.float(), past.value.float(), 1e-4, 1e-5, equal_nan=True)
     event_dims = past.value.dim() - 1 - len(past.value_shape)
-    if not (agrees | ~widen(_presence(past), event_dims)).all():
+    cells: Any = (..., *map(slice, _presence(past).shape[1:]))
+    is_in_both = _presence(past) & _presence(site)[cells]
+    if not (agrees | ~widen(is_in_both, event_dims)).all():
         raise _not_an_extension(site.name)
     if site.enum_ids and has_grown(site, past):
         raise _not_separable(site.name)
@@ -209,7 +211,8 @@ def padded(past: Tensor, new: Tensor, name: str, rows: bool = False) -> Tensor:
 def _not_an_extension(name: str) -> ValueError:
     return ValueError(
         f"With past=..., the data must hold the training data followed by their future, but at "
-        f"site '{name}' they do not begin with the training data. Pass the whole series as data."
+        f"site '{name}' they do not begin with the training data. Pass the whole series "
+        "as data, or for unrelated rows name their latents in from_prior."
     )
 
 

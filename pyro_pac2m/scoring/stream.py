@@ -15,19 +15,20 @@ from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.origin import recall, was_trained_on
+from pyro_pac2m.data.origin import are_the_same, recall, was_trained_on
+from pyro_pac2m.data.table import joined, longest
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner
 from pyro_pac2m.points.points import assemble
 from pyro_pac2m.points.program import Call, Program
 from pyro_pac2m.points.sites import Site
+from pyro_pac2m.scoring import sources
 from pyro_pac2m.scoring.plan import Plan, scored_layout
 from pyro_pac2m.scoring.planning import make_plan
 from pyro_pac2m.scoring.preparing import in_eval_mode, in_training, mixes_rows, set_up
 from pyro_pac2m.scoring.recording import record
 from pyro_pac2m.scoring.replay import Given, Replay
 from pyro_pac2m.scoring.request import Request, Rows
-from pyro_pac2m.scoring.row_latents import TrainingLatents
 from pyro_pac2m.scoring.shared_draws import SharedDraws
 
 Function = Callable[..., Any]
@@ -68,23 +69,24 @@ def planned(call: Call, request: Request, given: Given | None = None) -> tuple[P
     return plan, replace(seen.program, tracer=Replay(plan, request, given), lists_operations=True)
 
 
+def _training_plan(train: Call, request: Request) -> Plan:
+    request = replace(request, past=None, new_groups={}, may_lack_names=True, locates=False)
+    set_up(train, request)
+    return planned(train, replace(request, rows=Rows.TRAINING))[0]
+
+
+def needs_past(train: Call, request: Request) -> str | None:
+    """A latent of the training rows for whose sake held-out data must continue those rows."""
+    return min(_training_plan(train, request).of_rows, default=None)
+
+
 def check_past(past: Call, request: Request) -> None:
     """Refuse data that are said to be the training data, if they would borrow other latents."""
-    request = replace(request, past=None, new_groups={}, may_lack_names=True, locates=False)
-    set_up(past, request)
-    seen = record(past, request)
-    try:
-        make_plan(seen, replace(request, rows=Rows.TRAINING))
-        if was_trained_on(Batch(*past[2:]), recall(past.guide)) is False:
-            # What the guide computes from the data is right for any data.
-            computed = (*request.from_prior, *seen.description.amortised)
-            make_plan(seen, replace(request, rows=Rows.NEW, from_prior=computed, local="prior"))
-    except TrainingLatents as error:
-        raise ValueError(
-            f"The data given as past=... are not those that the guide was trained on, and its "
-            f"values of '{error.site}' belong to those alone. Pass the very training data. To "
-            "take in new observations, fit a new guide on them all."
-        ) from None
+    plan = _training_plan(past, request)
+    # What the guide computes from the data is right for any data.
+    own = (plan.of_rows | plan.local & plan.guided) - plan.description.amortised.keys()
+    if own and was_trained_on(Batch(*past[2:]), recall(past.guide)) is False:
+        raise ValueError(sources.OTHER_PAST.format(min(own)))
 
 
 class Stream:
@@ -107,6 +109,12 @@ class Stream:
         given: Given | None = None,
     ) -> None:
         num_samples = checked_count("num_samples", num_samples)
+        if request.past is not None:
+            whole = batches.single or joined(batches.in_order(), longest(request.past))
+            if whole and are_the_same(whole, request.past):  # no future follows
+                check_past(Call(model, guide, *request.past), request)
+                request = replace(request, rows=Rows.TRAINING, past=None)
+                batches = batches.like(whole)
         self.pair, self.batches, self.request = (model, guide), batches.in_order(), request
         self._given = given
         unread = iter(self.batches)

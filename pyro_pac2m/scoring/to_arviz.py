@@ -15,7 +15,6 @@ from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m._runtime.tensors import tensor_of
-from pyro_pac2m.data.origin import recall
 from pyro_pac2m.points.distributions import widen
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.plan import Plan
@@ -82,12 +81,6 @@ def to_arviz(
             _sum_out(stream, values)
         found = values.result(per_row)
     stream.check_modes()
-    is_unknown = not (recall(guide) or {}).get("hashes") and stream.request.rows is Rows.UNKNOWN
-    if is_unknown and from_prior is None and (local := plan.from_prior - plan.enumerated):
-        warn(
-            f"'{min(local)}' is a local latent, so it is drawn from its prior, as for new points. "
-            "If these are the training data, pass past=data to get the guide's values."
-        )
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
     for (name, key), tensor in found.items():
         site, group = values.sites[name], "predictions" if name in plan.outcomes else "posterior"

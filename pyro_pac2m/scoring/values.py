@@ -8,14 +8,11 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m._runtime.messages import listed, warn
-from pyro_pac2m.data.origin import are_the_same, as_training_call, batches_for, recall
-from pyro_pac2m.data.table import joined, longest
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring.plan import Plan
-from pyro_pac2m.scoring.request import Request, Rows
-from pyro_pac2m.scoring.row_latents import TrainingLatents
-from pyro_pac2m.scoring.stream import Chunk, Function, Stream, check_past
+from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.scoring.stream import Chunk, Function, Stream
 
 #: What is kept of a site, by "log_prob" or the key of its extras. Each has the particles first.
 Pick = Callable[[Site], dict[str, Tensor]]
@@ -30,27 +27,9 @@ def prediction_stream(
     past: Any,
     convert: bool,
 ) -> Stream:
-    """The stream for predictions. On the training data, every latent keeps the guide's value."""
-    batches, origin = batches_for(guide, data, convert), recall(guide)
+    """The stream for predictions, from the public arguments."""
     request = replace(request, predicts=True).with_past(past, guide, convert)
-    training = replace(request, rows=Rows.TRAINING, past=None)
-    if request.past is not None:
-        whole = batches.single or joined(batches, longest(request.past))
-        if whole and are_the_same(whole, request.past):
-            check_past(Call(model, guide, *request.past), request)
-            request, batches = training, batches.like(whole)
-        return Stream(model, guide, batches, num_samples, request)
-    if whole := as_training_call(batches, origin):
-        return Stream(model, guide, batches.like(whole), num_samples, training)
-    try:
-        return Stream(model, guide, batches, num_samples, request)
-    except TrainingLatents as error:
-        if origin is None or "hashes" in origin or origin.get("digests") is not None:
-            raise
-        # A fit of the first release kept nothing of its data, and always gave the guide's values.
-        stream = Stream(model, guide, batches, num_samples, training)
-        warn(f"These data get the guide's values of '{error.site}', as only the training data may.")
-        return stream
+    return Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
 
 
 class Values:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,8 +16,7 @@ from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.points.program import Call
 from pyro_pac2m.scoring.densities import Scores
 from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.scoring.row_latents import TrainingLatents
-from pyro_pac2m.scoring.stream import Stream
+from pyro_pac2m.scoring.stream import Stream, needs_past
 from pyro_pac2m.training.stores import buffers_of
 
 _DRAWS = 200
@@ -81,19 +79,17 @@ class Validation:
 
     def _open(self, call: Call, batches: Batches) -> Stream:
         stream = partial(Stream, call.model, call.guide, batches, _DRAWS, seed=0)
-        try:
+        if (latent := needs_past(call, self._request)) is None:
             return stream(self._request)
-        except TrainingLatents as error:
-            # A latent that runs through time can be scored where these data continue the training.
-            with suppress(ValueError):
-                if self._train.single and batches.single:
-                    return stream(replace(self._request, past=self._train.single))
+        try:
+            return stream(replace(self._request, past=self._train.single))
+        except ValueError as error:
             raise ValueError(
                 f"{_shapes(call, batches)} "
-                f"The validation data cannot borrow the training points' '{error.site}'. For a "
+                f"The validation data cannot borrow the training points' '{latent}'. For a "
                 "time series, pass the training data followed by their future as validation. For "
                 "new and unrelated points, call evaluate with from_prior in a callback instead."
-            ) from None
+            ) from error
 
     def restore_best(self) -> None:
         """Put back the parameters and running statistics of the best check, if they were kept."""

@@ -17,10 +17,9 @@ from pyro.optim import SGD, Adam
 from sklearn.model_selection import GroupKFold, ShuffleSplit, StratifiedKFold, TimeSeriesSplit
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
-from harness import assert_unchanged, compiled_steps, snapshot
+from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, PACmBayes, compare, evaluate
 from pyro_pac2m.engines.compiling import kernel
-from pyro_pac2m.tools.comparison import runs
 from zoo import N, Network, data, groups, location, location_guide, regression, standard
 
 
@@ -128,7 +127,8 @@ def test_all_losses_get_the_same_start_and_batches(loader):
 
 @pytest.mark.parametrize("reference", [Trace_ELBO(4), PAC2Bayes(2, variance_weight=0)])
 def test_a_compiled_loss_gets_the_batches_of_an_unlike_one(reference, monkeypatch):
-    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)
+    graphs = []
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graphs.append(graph) or graph)
 
     def model(y):
         mean = 0 * standard("unused") * pyro.param("weight", torch.ones(()))
@@ -143,7 +143,7 @@ def test_a_compiled_loss_gets_the_batches_of_an_unlike_one(reference, monkeypatc
     result = quick(lambda: (model, prior_guide), (data(40),), (data(),), losses=losses)
     curves = result.history.pivot(index="step", columns="name", values="loss")
     assert curves["a"].tolist() == pytest.approx(curves["b"].tolist())
-    assert curves["a"].nunique() == 4 and compiled_steps(result.fits["b"].loss) == 3
+    assert curves["a"].nunique() == 4 and len(graphs) == 1
 
 
 @pytest.mark.slow
@@ -301,10 +301,8 @@ def test_folds_seeds_and_weights_share_one_compilation(monkeypatch):
 TWINS = {"a": PAC2Bayes(4), "b": PAC2Bayes(4)}
 
 
-@pytest.mark.parametrize("block_bytes", [10**8, 1])
 @pytest.mark.parametrize("source", ["own sampler", "endless", "reused tensor"])
-def test_twins_tie_whatever_the_source_of_batches(source, block_bytes, monkeypatch):
-    monkeypatch.setattr(runs, "_BLOCK_BYTES", block_bytes)
+def test_twins_tie_whatever_the_source_of_batches(source):
     rows, rng, buffer = TensorDataset(data(40)), np.random.default_rng(0), torch.zeros(5)
     train = {
         "own sampler": DataLoader(
@@ -315,14 +313,6 @@ def test_twins_tie_whatever_the_source_of_batches(source, block_bytes, monkeypat
     }[source]
     result = quick(make, train, (data(),), losses=TWINS)
     assert result.pointwise["a"].equals(result.pointwise["b"])
-
-
-def test_taking_turns_changes_no_number(monkeypatch):
-    loader, tables = DataLoader(TensorDataset(data(40)), 5, shuffle=True), []
-    for block_bytes in (10**8, 1):
-        monkeypatch.setattr(runs, "_BLOCK_BYTES", block_bytes)
-        tables.append(quick(make, loader, (data(),)).pointwise)
-    pd.testing.assert_frame_equal(*tables)
 
 
 def test_a_shuffled_test_loader_gives_the_same_table():

@@ -202,7 +202,7 @@ def noisy(x, y=None):
 @pytest.mark.parametrize(
     "form", [torch.clone, torch.Tensor.numpy, pd.DataFrame, torch.Tensor.tolist, as_polars]
 )
-def test_the_training_data_are_known_by_all_their_values(form):
+def test_rows_are_new_unless_they_are_given_as_the_past(form):
     x, y = torch.ones(5000, 2), data(5000)
     other = x.clone()
     other[4321, 1] = 2
@@ -211,10 +211,16 @@ def test_the_training_data_are_known_by_all_their_values(form):
         noisy, guide, (form(x), y), num_steps=1, convert=False, loss=pyro.infer.Trace_ELBO()
     )
     for each in (result, pickle.loads(pickle.dumps(result))):
-        assert each.predict((form(x),), num_samples=2)["z"].mean() == pytest.approx(7, abs=0.1)
-        assert each.predict((form(other),), num_samples=2)["z"].std() == pytest.approx(3, abs=0.2)
+        known = each.predict((form(x),), past=(form(x), y), num_samples=2)["z"]
+        assert known.mean() == pytest.approx(7, abs=0.1)
+        assert each.predict((form(x),), num_samples=2)["z"].std() == pytest.approx(3, abs=0.2)
+        with pytest.raises(ValueError, match="not the data that the guide was trained on"):
+            each.predict((form(other),), past=(form(other), y))
+        with pytest.raises(ValueError, match="must begin with the training rows, but their 'x'"):
+            each.predict((form(other),), past=(form(x), y))
     halves = [(form(half),) for half in x.split(3000)]
-    assert result.predict(halves, num_samples=2)["z"].mean() == pytest.approx(7, abs=0.1)
+    known = result.predict(halves, past=(form(x), y), num_samples=2)["z"]
+    assert known.mean() == pytest.approx(7, abs=0.1)
 
 
 def listed(model):
@@ -254,8 +260,7 @@ def test_groups_are_not_taken_for_rows_where_they_are_as_many():
 
     batch = torch.arange(4), data(4)
     guide = at(poutine.block(model, hide=["y"]), 3.0, *batch)
-    with pytest.warns(PAC2Warning, match="same units"):
-        found = predict(model, guide, [batch] * 2, num_samples=5, per_row=True)
+    found = predict(model, guide, [batch] * 2, num_samples=5, per_row=True)
     assert found["effect"].shape == (5, 4) and found["y"].shape == (5, 8)
 
 

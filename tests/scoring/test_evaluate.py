@@ -233,10 +233,12 @@ def test_known_groups_use_their_latents_and_new_groups_the_prior():
         groups, init_loc_fn=lambda site: torch.ones(site["fn"].shape()), init_scale=1e-9
     )
     guide(data(3, 2))
-    known = log_likelihood(groups, guide, (data(3, 4), 2), num_samples=2)
+    more = torch.cat([data(3, 2), data(3, 4)], 1)
+    known = log_likelihood(groups, guide, (more, 2), past=(data(3, 2),), num_samples=2)
     torch.testing.assert_close(known[0], dist.Normal(1.0, 1.0).log_prob(data(3, 4)).flatten())
-    with pytest.raises(ValueError, match=r"3 values of 'effect'.*data_plates=\['groups'\]"):
-        evaluate(groups, guide, (data(4, 2),))
+    for rows in (3, 4):
+        with pytest.raises(ValueError, match=r"'effect' has one.*data_plates=\['groups'\]"):
+            evaluate(groups, guide, (data(rows, 2),))
     new = evaluate(groups, guide, (data(4, 2),), data_plates=["groups"], num_samples=8000)
     exact = dist.MultivariateNormal(torch.ones(2), torch.eye(2) + 1).log_prob(data(4, 2))
     torch.testing.assert_close(new.pointwise, exact, atol=0.06, rtol=0)
@@ -280,6 +282,8 @@ def test_every_idiom_can_be_scored(name):
     case = ZOO[name]()
     PAC2Bayes(2, vectorize_particles=False).loss(case.model, case.guide, *case.args)
     options = case.options | {"from_prior": IN_TIME.get(name)}
+    if name in ("hierarchical", "subsampled_groups", "matrix_factorisation", "create_plates"):
+        options["past"] = case.args  # each row is a unit with latents of its own
     result = evaluate(case.model, case.guide, case.args, num_samples=4, **options)
     assert len(result.pointwise) == WHOLE.get(name, case.points) and math.isfinite(result.elpd)
 

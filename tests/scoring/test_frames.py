@@ -40,7 +40,7 @@ def test_borrowed_latents_are_refused(read):
     def model(table):
         observe(standard("z", len(table)), read(table.y))
 
-    with pytest.raises(ValueError, match="'z' has one value for each training point"):
+    with pytest.raises(ValueError, match="'z' has one value for each training row"):
         evaluate(model, pyro.infer.autoguide.AutoNormal(model), (frame(),), convert=False)
 
 

@@ -10,7 +10,7 @@ from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 from pyro.infer.reparam import HaarReparam, LocScaleReparam
 
 from pyro_pac2m import PAC2Bayes, PAC2Warning, compare, evaluate, fit, log_likelihood, predict
-from zoo import ZOO, data, location, location_guide, standard
+from zoo import ZOO, data, standard
 
 STEP, NOISE, PAST, ALL = 0.5, 0.7, 8, 11
 
@@ -161,8 +161,34 @@ def test_what_does_not_extend_the_past_is_refused():
     for given in (y[PAST:], y.flip(0)):
         with pytest.raises(ValueError, match="training data followed by their future"):
             evaluate(walk, walk_guide, (given,), past=(y[:PAST],))
-    with pytest.raises(ValueError, match="masked or past"):
-        evaluate(location, location_guide, (y,), past=(y,))
+
+
+def test_the_training_rows_are_scored_with_the_guides_latents():
+    y = series()
+    guide = AutoDelta(walk, init_loc_fn=lambda site: torch.ones(site["fn"].shape()))
+    guide(y)
+    exact = dist.Normal(torch.ones(len(y)).cumsum(0), NOISE).log_prob(y)
+    torch.testing.assert_close(
+        log_likelihood(walk, guide, (y,), past=(y,), num_samples=1)[0], exact
+    )
+
+
+@pytest.mark.parametrize("hides_values", [False, True])
+def test_masked_cells_of_the_training_rows_are_scored_with_their_latents(hides_values):
+    def model(y, mask):
+        with pyro.plate("users", len(y), dim=-2):
+            taste = standard("taste")
+            with pyro.plate("films", y.shape[1]), pyro.poutine.mask(mask=mask):
+                pyro.sample("y", dist.Normal(taste, 1.0), obs=y)
+
+    y, mask = torch.randn(4, 6), torch.rand(4, 6) < 0.5
+    train, test = ((y * m if hides_values else y, m) for m in (mask, ~mask))
+    guide = AutoDelta(model, init_loc_fn=lambda site: torch.ones(site["fn"].shape()))
+    guide(*train)
+    with pytest.raises(ValueError, match="'taste'.*masked cells.*past="):
+        evaluate(model, guide, test)
+    got = log_likelihood(model, guide, test, past=train, num_samples=1)[0]
+    torch.testing.assert_close(got, dist.Normal(1.0, 1.0).log_prob(y[~mask]))
 
 
 def test_a_future_that_cannot_be_drawn_or_set_apart_is_refused():
@@ -208,7 +234,9 @@ def test_a_past_that_the_fit_did_not_have_is_refused(model, slip):
     }[slip]
     past = (whole[:length],)
     for use, given in [("evaluate", (whole,)), ("predict", (whole,)), ("predict", past)]:
-        with pytest.raises(ValueError, match="not those that the guide was trained on.*new guide"):
+        with pytest.raises(
+            ValueError, match="not the data that the guide was trained on.*new guide"
+        ):
             getattr(trained, use)(given, past=past)
     pyro.clear_param_store()
     again = fit(model, AutoNormal(model), past, num_steps=1)
@@ -323,8 +351,11 @@ def test_a_series_without_its_values_is_not_restarted():
 
     time = torch.arange(ALL)
     trained = fit(model, AutoNormal(model), (time[:PAST], series()[:PAST]), num_steps=1)
-    with pytest.raises(ValueError, match="whole series as data, and the training data as past"):
+    with pytest.raises(ValueError, match="pass the training data as past"):
         trained.predict((time[PAST:],))
+    for future in (time + PAST, time[:PAST] + PAST):
+        with pytest.raises(ValueError, match="must begin with the training rows.*'time'"):
+            trained.predict({"time": future}, past=(time[:PAST], series()[:PAST]))
     draws = trained.predict((time,), past=(time[:PAST], series()[:PAST]), num_samples=3)
     assert draws["y"].shape == (3, ALL)
 

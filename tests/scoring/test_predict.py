@@ -42,7 +42,7 @@ def test_shapes_are_those_of_predictive(guide):
     got = result.predict((x[:3],), num_samples=7)
     expected = Predictive(line, guide=known_guide, num_samples=7)(x[:3])
     assert {n: t.shape for n, t in got.items()} == {n: t.shape for n, t in expected.items()}
-    assert torch.equal(result.predict((x, x), num_samples=2)["y"], x.expand(2, 5))
+    assert torch.equal(result.predict((x, x), num_samples=2, observed="keep")["y"], x.expand(2, 5))
 
 
 def test_a_loaders_batches_share_the_parameters_but_not_the_noise():

@@ -27,14 +27,19 @@ class Split:
     train_rows: np.ndarray | None = None
     test_rows: np.ndarray | None = None
 
-    def with_past(self) -> "Split | None":
-        """The split whose test data begin with the training data. None if time would have a gap."""
+    def with_past(self, latent: str) -> "Split":
+        """The split whose test data begin with the training data, for this latent's sake."""
         if self.table is None or self.train_rows is None or self.test_rows is None:
-            return self if self.train.single and self.test.single else None
-        rows = np.concatenate([self.train_rows, self.test_rows])
-        if (np.diff(rows) != 1).any():
-            return None
-        return Split(self.train, self.table.take(rows), self.table, self.train_rows, rows)
+            if self.train.single and self.test.single:
+                return self
+        elif (np.diff(rows := np.concatenate([self.train_rows, self.test_rows])) == 1).all():
+            return Split(self.train, self.table.take(rows), self.table, self.train_rows, rows)
+        raise ValueError(
+            f"'{latent}' has one value for each training row or step in time, which held-out rows "
+            f"must not borrow. For unrelated rows, pass from_prior=['{latent}'], or a pattern. For "
+            "a series, let each fold's test rows directly follow its training rows, or pass the "
+            "whole series as one tuple of test data."
+        )
 
 
 class Table:

@@ -20,8 +20,7 @@ from pyro_pac2m.data.table import longest
 from pyro_pac2m.points.program import Call, Program, params_in
 from pyro_pac2m.scoring.plan import Located, Plan
 from pyro_pac2m.scoring.request import Request, Rows
-from pyro_pac2m.scoring.row_latents import TrainingLatents
-from pyro_pac2m.scoring.stream import Function, planned
+from pyro_pac2m.scoring.stream import Function, needs_past, planned
 from pyro_pac2m.tools.comparison.folds import Split
 
 Make = Callable[[], tuple[Function, Function]]
@@ -43,23 +42,20 @@ def checked_folds(
     """The folds to run. ``is_whole`` says that each row must give its points in some fold."""
     for make in makes.values():
         _check_fresh(make, splits[0].train, seed)
-    rows = Rows.UNKNOWN if splits[0].table is None else Rows.NEW
-    request = replace(request, rows=rows, evaluates_norms=True, may_lack_names=len(makes) > 1)
-    try:
-        folds = [_fold(makes, split, request, seed) for split in splits]
-    except TrainingLatents as error:
-        # A latent that runs through time can be scored where the test data continue the training.
-        continued = [split.with_past() for split in splits]
-        try:
-            return [_fold(makes, s, replace(request, past=s.train.single), seed) for s in continued]  # type: ignore[arg-type,union-attr]
-        except (AttributeError, ValueError):
-            raise TrainingLatents(
-                f"{error} In compare, the training data count as past=... if the test data begin "
-                "with them, or if each fold's test rows directly follow its training rows."
-            ) from None
+    request = replace(request, evaluates_norms=True, may_lack_names=len(makes) > 1)
+    latents = [_needs_past(make, splits[0].train, request, seed) for make in makes.values()]
+    if latent := next(filter(None, latents), None):
+        continued = [split.with_past(latent) for split in splits]
+        return [_fold(makes, s, replace(request, past=s.train.single), seed) for s in continued]
+    folds = [_fold(makes, split, request, seed) for split in splits]
     for make in makes.values() if splits[0].table else ():
         _check_parts(make, splits[0], request, seed, is_whole)
     return folds
+
+
+def _needs_past(make: Make, train: Batches, request: Request, seed: int) -> str | None:
+    with started(make, train, seed) as (model, guide, _):
+        return needs_past(Call(model, guide, *train.first(seed)), request)
 
 
 def observed_values(make: Make, batches: Batches, request: Request) -> np.ndarray | None:

@@ -11,7 +11,6 @@ from torch.distributions import Transform, biject_to
 
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.data.origin import as_training_call, recall
 from pyro_pac2m.data.spool import size_of
 from pyro_pac2m.data.table import joined, longest
 from pyro_pac2m.engines.choice import Settings
@@ -116,8 +115,6 @@ def as_one_call(model: Function, guide: Function, batches: Batches, request: Req
     """The batches as one, if that gives each point the same likelihood. Otherwise as they are."""
     if batches.single is not None:
         return batches
-    if training := as_training_call(batches, recall(guide)):
-        return batches.like(training)
     first = batches.first(0)
     whole = joined(batches, _MOST_BYTES * longest(first) // size_of(first))
     if whole is None:

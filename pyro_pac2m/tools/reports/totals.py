@@ -21,7 +21,6 @@ from pyro_pac2m.scoring.intervals import limits, summed, tail_of, variance_of_su
 from pyro_pac2m.scoring.labelled import FrameIndex
 from pyro_pac2m.scoring.outcomes import Moments, Outcome
 from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.scoring.row_latents import TrainingLatents
 from pyro_pac2m.scoring.stream import Chunk, Function, Stream
 from pyro_pac2m.tools.reports.derivatives import jacobian
 from pyro_pac2m.tools.reports.mirrored import mirrored
@@ -91,11 +90,7 @@ def predict_totals(
         outcome, selection = Outcome(for_totals=True), loss.stepper.objective.selection
         wanted: Any = {"predicts": True, "replicates": False, "differentiates": True}
         request = Request(selection=selection, keep=outcome, **wanted)
-        try:
-            found = Stream(model, guide, batches, count, request, like=like)
-        except TrainingLatents as error:
-            why = f"these rows need new values of '{error.site}', which ties them"
-            raise ValueError(_NOT_INDEPENDENT.format(why)) from error
+        found = Stream(model, guide, batches, count, request, like=like)
         outcome.choose(found.plan, site)
         if found.plan.dependence:
             raise ValueError(_NOT_INDEPENDENT.format(f"'{found.plan.dependence}' ties them"))

@@ -12,7 +12,7 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoDelta, AutoNormal, init_to_value
 from pyro.infer.reparam import LocScaleReparam
 
-from pyro_pac2m import PAC2Warning, evaluate, log_likelihood
+from pyro_pac2m import evaluate, log_likelihood, predict
 from zoo import N, data, standard
 
 
@@ -27,7 +27,6 @@ SPELLINGS = {
     "columns": lambda n: standard("z", n, 4).sum(-1) / 2,
     "rows last": lambda n: standard("z", 4, n).sum(-2) / 2,
     "another plate": lambda n: in_plate("rows", n),
-    "a spare supply": lambda n: standard("z", 50)[:n],
     "a Python loop": lambda n: torch.stack([standard(f"z{i}") for i in range(n)]),
     "walk": lambda n: standard("z", n).cumsum(-1),
     "walk in a plate": lambda n: in_plate("time", n).cumsum(-1),
@@ -58,9 +57,7 @@ def test_a_latent_for_each_row_is_named_with_a_cure_that_works(name, rows, is_ba
             pyro.sample("y", likelihood if rows == N else likelihood.to_event(1), obs=y)
 
     guide, y = far_off(model, data()), data(rows)
-    # A fixed size gets only a warning, since the months of a single year look the same.
-    is_fixed = is_baked or name == "a spare supply"
-    with pytest.raises(PAC2Warning if is_fixed else ValueError, match="'z0?'") as message:
+    with pytest.raises(ValueError, match="'z0?'") as message:
         evaluate(model, guide, (y,))
     names = ast.literal_eval(re.search(r"from_prior=(\[.*?'\])", str(message.value))[1])
     got = evaluate(model, guide, (y,), from_prior=names, num_samples=4000).pointwise
@@ -75,8 +72,7 @@ def test_a_loop_of_sites_with_their_own_latents_is_named(is_baked):
         for i in range(N if is_baked else len(y)):
             pyro.sample(f"y{i}", dist.Normal(standard(f"z{i}"), 1.0), obs=y[i])
 
-    kind = PAC2Warning if is_baked else ValueError
-    with pytest.raises(kind, match=r"'z0' and 5 more.*from_prior=\['z\*'\]"):
+    with pytest.raises(ValueError, match=r"'z0' and 5 more.*from_prior=\['z\*'\]"):
         evaluate(model, far_off(model, data()), (data(),))
 
 
@@ -134,13 +130,13 @@ def test_a_right_model_gets_no_alarm(model, args):
 
 
 @pytest.mark.parametrize(
-    "mean", [lambda y: standard("z", len(y))[:, None], lambda y: standard("z", 5).cumsum(-1)]
+    "mean", [lambda y: standard("z", len(y))[:, None], lambda y: standard("z", *y.shape).cumsum(-1)]
 )
-def test_what_may_be_the_same_units_again_gets_a_warning(mean):
+def test_units_with_several_values_each_are_new_too(mean):
     def model(y):
         pyro.sample("y", dist.Normal(mean(y), 1.0).expand(y.shape).to_event(2), obs=y)
 
-    with pytest.warns(PAC2Warning, match="'z'.*right only if they are of the same units"):
+    with pytest.raises(ValueError, match="'z' has one value for each training row"):
         log_likelihood(model, AutoNormal(model), (data(3, 5),), num_samples=2)
 
 
@@ -168,15 +164,17 @@ def test_new_groups_against_the_closed_form(num_groups, is_centred):
 
 def test_more_groups_than_were_trained_are_not_sent_to_data_plates():
     guide = far_off(schools, torch.arange(N) % 3, data())
-    with pytest.raises(ValueError, match=r"3 values of 'class'.*from_prior=") as refusal:
+    with pytest.raises(ValueError, match=r"3 values of 'effect'.*from_prior=") as refusal:
         evaluate(schools, guide, (torch.arange(N), data()))
+    cure = eval(re.search(r"from_prior=({.*})", str(refusal.value))[1])
+    drawn = predict(schools, guide, (torch.arange(N), data()), from_prior=cure)["class"]
+    assert (drawn[..., :3] == 30).all() and (drawn[..., 3:].std(0) > 1).all()
     assert "data_plates" not in str(refusal.value)
     with pytest.raises(ValueError, match=r"from_prior names 'y'.*\['mu', 'tau'"):
         evaluate(schools, guide, (torch.arange(N), data()), from_prior=["y"])
 
 
 @pytest.mark.parametrize("months", [6, 12, 13, 30])
-@pytest.mark.filterwarnings("ignore:'season' has one value for each row")
 def test_a_seasonal_model_is_scored_on_any_number_of_months(months):
     def model(y):
         season = standard("season", 12)
@@ -185,3 +183,24 @@ def test_a_seasonal_model_is_scored_on_any_number_of_months(months):
 
     matrix = log_likelihood(model, far_off(model, data(36)), (data(months),), num_samples=1)
     torch.testing.assert_close(matrix[0], dist.Normal(30.0, 1.0).log_prob(data(months)))
+
+
+@pytest.mark.parametrize("by_handler", [False, True])
+def test_a_latent_that_both_mask_comes_from_the_guide(by_handler):
+    def masked(mean, scale):
+        with poutine.mask(mask=not by_handler):
+            return pyro.sample("f", dist.Normal(mean, scale).mask(by_handler))
+
+    def model(x, y=None):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(masked(0 * x, 1.0), 0.3), obs=y)
+
+    def guide(x, y=None):
+        with pyro.plate("rows", len(x)):
+            masked(x, 0.4)
+
+    x, y = data(), data() + 0.5
+    got = evaluate(model, guide, (x, y), num_samples=4000).pointwise
+    torch.testing.assert_close(got, dist.Normal(x, 0.5).log_prob(y), atol=0.06, rtol=0)
+    means = predict(model, guide, [(x[:3],), (x[3:],)], num_samples=4000)["y"].mean(0)
+    torch.testing.assert_close(means, x, atol=0.04, rtol=0)
