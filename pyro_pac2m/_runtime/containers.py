@@ -12,13 +12,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-_SCALARS = (int, float, str, np.generic)
-
 
 def is_array(value: Any) -> bool:
     """Whether it has rows: a tensor, an array, a frame or column, or a list of plain values."""
     if isinstance(value, list):
-        return bool(value) and (isinstance(value[0], _SCALARS) or type(value[0]) is list)
+        return bool(value) and (type(value[0]) is list or not arrays_in(value[0]))
     return hasattr(value, "__array__") and len(getattr(value, "shape", ())) > 0
 
 
@@ -40,6 +38,13 @@ def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map_arrays(function, item) for item in value)
     return value
+
+
+def picked(array: Any, rows: np.ndarray) -> Any:
+    """The rows at these positions."""
+    if isinstance(array, list):
+        return [array[row] for row in rows]
+    return array.iloc[rows] if isinstance(array, pd.DataFrame | pd.Series) else array[rows]
 
 
 def concatenated(parts: Sequence[Any]) -> Any:

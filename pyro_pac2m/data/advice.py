@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_pac2m.data.batches import Batches, is_foreign_frame
+from pyro_pac2m._runtime.containers import is_array
+from pyro_pac2m.data.batches import Batches
 
-_ARRAYS = (Tensor, np.ndarray, pd.DataFrame, pd.Series, pd.api.extensions.ExtensionArray)
 #: What code raises when it is given another kind of object than it was written for.
 _OF_KIND = (AttributeError, LookupError, TypeError)
 _MARK = "\n\nAbout the data: "
@@ -45,13 +45,13 @@ def _causes(error: Exception, batches: Batches) -> Iterator[str]:
 
 def _cause(error: Exception, value: Any, is_converted: bool) -> str | None:
     is_of_kind = isinstance(error, _OF_KIND) or "must be a Tensor" in str(error)
-    if is_foreign_frame(value):
+    if is_array(value) and hasattr(value, "to_pandas"):
         library = type(value).__module__.partition(".")[0]
         return f"is a {library} object: for a tensor, pass it .to_numpy()." if is_of_kind else None
     if isinstance(value, list | tuple):
         cure = f"is a {type(value).__name__}: for a tensor, pass numpy.array(...) of it."
         return cure if is_of_kind else None
-    if not isinstance(value, _ARRAYS) or not value.shape:
+    if not is_array(value):
         return None
     if not len(value):
         return "has no rows in this batch. Leave out the empty batches."

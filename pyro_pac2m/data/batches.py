@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pyro_pac2m._runtime.containers import arrays_in
@@ -18,7 +17,6 @@ from pyro_pac2m.data.conversion import Batch, Columns, as_arguments, converted
 from pyro_pac2m.data.loaders import unshuffled
 from pyro_pac2m.data.spool import Spool
 
-_ARRAYS = (Tensor, np.ndarray, pd.DataFrame, pd.Series, pd.api.extensions.ExtensionArray)
 # A generator that has given more than this is taken to be endless, and is no longer kept.
 _MAX_KEPT_BYTES = 1_000_000_000
 
@@ -43,11 +41,11 @@ class Batches:
         #: After :meth:`in_order`: whether a loader's rows are still in another order than theirs.
         self.is_shuffled: bool | None = None
         self.source, self._kept = data, Spool() if isinstance(data, Iterator) else None
-        if isinstance(data, (tuple, Mapping, *_ARRAYS)) or is_foreign_frame(data):
+        if isinstance(data, tuple | Mapping) or hasattr(data, "__array__"):
             self.single = self._batch(data)
             return
         is_arguments = isinstance(data, list) and any(
-            isinstance(item, (*_ARRAYS, int, float)) or is_foreign_frame(item) for item in data
+            isinstance(item, int | float) or hasattr(item, "__array__") for item in data
         )
         if is_arguments or isinstance(data, str) or not isinstance(data, Iterable):
             cure = f" If its items are the arguments, pass tuple({name})." if is_arguments else ""
@@ -167,8 +165,3 @@ def _parts(source: Any) -> list[Any]:
     """A loader, and the samplers that decide its order."""
     batched = getattr(source, "batch_sampler", None)
     return [source, getattr(source, "sampler", None), batched, getattr(batched, "sampler", None)]
-
-
-def is_foreign_frame(value: Any) -> bool:
-    """Whether it is a frame or column of another library than pandas, such as polars."""
-    return hasattr(value, "to_pandas") and hasattr(value, "shape")

@@ -1,4 +1,4 @@
-"""Turns arrays and frames into tensors, and notices where their labels disagree."""
+"""Turns arrays and frames into tensors, and refuses those whose labels disagree."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -52,10 +52,10 @@ def _check_indexes(named: dict[str, Any]) -> None:
         if isinstance(value, pd.DataFrame | pd.Series):
             other, index = first.setdefault(len(value), (label, value.index))
             if not index.equals(value.index):
-                warn(
-                    f"{other} and {label} have as many rows but not the same index, and rows are "
-                    "paired by position. If they should be paired by label, align them first, as "
-                    "in y.loc[x.index]. If position is right, pass one of them .to_numpy()."
+                raise ValueError(
+                    f"{other} and {label} have as many rows but not the same index. To pair them "
+                    "by label, align them first, as in y.loc[x.index]. To pair them by position, "
+                    "pass one of them .to_numpy()."
                 )
 
 

@@ -10,7 +10,7 @@ from pyro_pac2m._runtime.tensors import leaves_in
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 
-#: Plain data: ``convert``, the frames' ``columns``, and the ``hashes`` of the data, if known.
+#: Plain data: ``convert``, the frames' ``columns``, and if known the ``hashes`` and ``shapes``.
 Origin = dict[str, Any]
 
 
@@ -19,7 +19,7 @@ def origin_of(batches: Batches) -> Origin:
     origin = {"convert": batches.convert, "columns": dict(batches.columns), "hashes": None}
     with suppress(TypeError):  # a source need not know its length
         if only := batches.single or (len(batches.source) == 1 and batches.first(0)):
-            return origin | {"hashes": _hashes(only)}
+            return origin | {"hashes": _hashes(only), "shapes": _shapes(only)}
     return origin
 
 
@@ -68,6 +68,20 @@ def was_trained_on(batch: Batch, origin: Origin) -> bool | None:
     if known is None or (found := _hashes(batch)) is None:
         return None
     return found <= known and bool(found or not known)
+
+
+def check_split_by_rows(batch: Batch, origin: Origin) -> None:
+    """Refuse one of several batches, if it is the training data's size along the wrong axis."""
+    for new, old in zip(_shapes(batch), origin.get("shapes", ()), strict=False):
+        if len(new) == len(old) and new[0] == old[0] and new != old:
+            raise ValueError(
+                f"Batches are joined along their first axis, but one has the shape {new}, where "
+                f"the training data had {old}. Split them along that axis, or pass one tuple."
+            )
+
+
+def _shapes(batch: Batch) -> list[tuple[int, ...]]:
+    return [tuple(getattr(array, "shape", [len(array)])) for array in arrays_in(batch)]
 
 
 def are_the_same(first: Batch, second: Batch) -> bool:

@@ -11,8 +11,8 @@ from torch import Tensor
 from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.origin import batches_for
+from pyro_pac2m.data.table import Table
 from pyro_pac2m.scoring.intervals import tail_of
-from pyro_pac2m.scoring.labelled import FrameIndex
 from pyro_pac2m.scoring.outcomes import Moments, Outcome
 from pyro_pac2m.scoring.quantiles import Quantiles
 from pyro_pac2m.scoring.request import Request
@@ -64,7 +64,7 @@ def predict_rows(
     tail, outcome = tail_of(prob), Outcome(for_totals=False)
     wishes = {"replicates": False, "keep": outcome, "eval_mode": eval_mode}
     request = Request.of(local, data_plates, data_sites, from_prior, **wishes)
-    index = FrameIndex(batches := batches_for(guide, data, convert))
+    index = Table(batches := batches_for(guide, data, convert))
     with Restoring(), Seeded(seed):
         stream = prediction_stream(model, guide, batches, num_samples, request, past, convert)
         outcome.choose(stream.plan, site)
@@ -72,7 +72,7 @@ def predict_rows(
     stream.check_modes()
     columns = {name: torch.cat([part[name] for part in table.parts]) for name in table.parts[0]}
     count, width = next(iter(columns.values())).shape
-    rows = index.of(count)
+    rows = index.index(count)
     frame = pd.DataFrame({name: column.flatten().numpy() for name, column in columns.items()})
     if width == 1:
         return frame.set_axis(rows)

@@ -86,12 +86,12 @@ def other_groups(names: Names, seen: Recording) -> ValueError:
         if 0 < -dim <= len(shape) and shape[dim] < site.shape[dim]:
             added[site.name] = range(shape[dim], site.shape[dim])
     first = sites[0]
-    cure = "To keep them, give the model as many as it had in training."
-    if len(added) == len(sites):
+    cure = "Give the model as many columns and groups as it had in training."
+    if len(added) == len(sites) and (first.plates or seen.recorder.tape.picks_by_label(first.name)):
         cure = f"To keep those and add the new groups, pass from_prior={added}."
     return ValueError(
         f"The guide has {trained[first.name].size} values of '{first.name}', and these data need "
-        f"{first.size}. {cure} If none of the groups is known, pass "
+        f"{first.size}. {cure} If all are of new groups, pass "
         f"from_prior={_patterns(names, seen)}."
     )
 

@@ -15,7 +15,7 @@ from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.origin import are_the_same, recall, was_trained_on
+from pyro_pac2m.data.origin import are_the_same, check_split_by_rows, recall, was_trained_on
 from pyro_pac2m.data.table import joined, longest
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner
@@ -148,6 +148,8 @@ class Stream:
         """Give every chunk to every reducer."""
         batches, self._unread = self._unread or self.batches, None
         for number, batch in enumerate(batches, self._first_number):
+            if self.request.predicts and number > self._first_number:
+                check_split_by_rows(batch, recall(self.pair[1]))
             for chunk in self._chunks(Call(*self.pair, *batch), number):
                 for reducer in reducers:
                     reducer.add(chunk)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -71,7 +72,7 @@ class Validation:
             batches = Batches(self._data, "validation", train.convert, dict(train.columns)).fixed()
             try:
                 self._stream = self._open(call, batches)
-            except (IndexError, RuntimeError) as error:
+            except (IndexError, RuntimeError, ValueError) as error:
                 raise ValueError(
                     f"The model fails on validation ({first_line(error)}). {_shapes(call, batches)}"
                 ) from error
@@ -85,7 +86,6 @@ class Validation:
             return stream(replace(self._request, past=self._train.single))
         except ValueError as error:
             raise ValueError(
-                f"{_shapes(call, batches)} "
                 f"The validation data cannot borrow the training points' '{latent}'. For a "
                 "time series, pass the training data followed by their future as validation. For "
                 "new and unrelated points, call evaluate with from_prior in a callback instead."

@@ -21,7 +21,7 @@ def comparison(observed=None, losses=None, **rows):
     runs = []
     for name, row in rows.items():
         scores, errors = row if isinstance(row, tuple) else (row, torch.ones(len(row)))
-        loss = (losses or {}).get(name, PACmBayes())
+        loss = (losses or {}).get(name, PACmBayes(mean_weight=0))
         columns = [errors] * 3 + ([] if observed is None else [observed])
         history = pd.DataFrame({"log_predictive": [math.nan]})
         fit = Fit(None, None, loss, history, 0.0, True, (), {}, None, None)

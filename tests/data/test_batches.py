@@ -21,6 +21,7 @@ from pyro_pac2m import PAC2Warning, compare, evaluate, fit
 from pyro_pac2m._runtime.reachable import Reachable
 from pyro_pac2m.data import batches, spool
 from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.data.table import Table
 from zoo import data, location, location_guide, regression, standard
 
 QUICK = {"num_steps": 3, "lr": 0.5, "progress": False}
@@ -61,7 +62,7 @@ def test_other_columns_are_named():
 def test_indexes_that_disagree_are_named_and_both_cures_work():
     x, y = frames()
     x = x.sort_values("a")
-    with pytest.warns(PAC2Warning, match=r"data\[0\] and data\[1\].*not the same index"):
+    with pytest.raises(ValueError, match=r"data\[0\] and data\[1\].*not the same index"):
         Batches((x, y))
     assert Batches((x, y.loc[x.index])).single.args[1].tolist() == (3 * x["a"] - x["b"]).tolist()
     Batches((x, y.to_numpy()))
@@ -290,3 +291,30 @@ def test_a_splitter_gets_each_rows_own_label(form):
     assert spy.groups.tolist() == x["a"].tolist()
     with pytest.raises(ValueError, match="groups='school' is no column"):
         compare(make, (x, y), folds=2, groups="school")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_column_is_matched_to_the_rows_by_index_however_they_are_batched(seed):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame({"x": rng.normal(size=30), "g": np.arange(30)}, list(map(str, range(30))))
+    rows = frame.sample(20, replace=bool(seed % 2), random_state=seed)
+    for source in ((rows[["x"]],), [(rows[["x"]][:7],), (rows[["x"]][7:],)]):
+        table = Table(Batches(source))
+        assert table.index(20).equals(rows.index)
+        for given in (frame["g"], frame["g"][::-1], rows["g"], rows["g"].to_numpy()):
+            assert table.column("groups", given, 20).iloc[:, 0].tolist() == rows["g"].tolist()
+        with pytest.raises(ValueError, match=r"another index.*groups.to_numpy\(\)"):
+            table.column("groups", rows["g"].reset_index(drop=True), 20)
+
+
+def test_batches_that_were_split_along_another_axis_are_refused():
+    def model(x, y=None):
+        slope = standard("slope")
+        with pyro.plate("time", len(x), dim=-2), pyro.plate("series", x.shape[1]):
+            pyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
+
+    x = torch.randn(5, 8)
+    result = fit(model, AutoNormal(model), (x, x), num_steps=1)
+    with pytest.raises(ValueError, match="joined along their first axis"):
+        result.predict([(part,) for part in x.split(4, 1)], num_samples=2)
+    assert result.predict([(part,) for part in x.split(3)], num_samples=2)["y"].shape == (2, 5, 8)

@@ -128,7 +128,7 @@ def test_labels_in_another_order_are_aligned_and_bad_ones_named():
         return predict_totals(regression, guide, (frame,), train=(x, y), loss=ELBO, **options)
 
     pd.testing.assert_frame_equal(totals(weights=frame[1][::-1]), totals(weights=x[:, 1]))
-    with pytest.warns(PAC2Warning, match="by has another index"):
+    with pytest.raises(ValueError, match="by has another index"):
         totals(by=(frame[1] > 1).set_axis(range(1, 21)))
     with pytest.raises(ValueError, match="by needs one value, not missing, for each of the 20"):
         totals(by=["north"])

@@ -16,7 +16,7 @@ from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.table import longest
+from pyro_pac2m.data.table import longest, taken
 from pyro_pac2m.points.program import Call, Program, params_in
 from pyro_pac2m.scoring.plan import Located, Plan
 from pyro_pac2m.scoring.request import Request, Rows
@@ -48,7 +48,7 @@ def checked_folds(
         continued = [split.with_past(latent) for split in splits]
         return [_fold(makes, s, replace(request, past=s.train.single), seed) for s in continued]
     folds = [_fold(makes, split, request, seed) for split in splits]
-    for make in makes.values() if splits[0].table else ():
+    for make in makes.values() if splits[0].whole else ():
         _check_parts(make, splits[0], request, seed, is_whole)
     return folds
 
@@ -158,9 +158,9 @@ def _difference(first: Located, second: Located) -> str | None:
 
 
 def _rows(located: Located, split: Split) -> np.ndarray | None:
-    if split.table is None or split.test_rows is None:
+    if split.whole is None or split.test_rows is None:
         return None
-    labels = split.table.labels
+    labels = split.labels
     if located.rows is not None:
         first, last = (split.test_rows[rows.numpy()] for rows in located.rows)
         if labels is None or (labels[first] == labels[last]).all():
@@ -176,8 +176,8 @@ def _rows(located: Located, split: Split) -> np.ndarray | None:
 
 
 def _check_parts(make: Make, split: Split, request: Request, seed: int, is_whole: bool) -> None:
-    assert split.table and split.train_rows is not None and split.test_rows is not None
-    both = split.table.take(np.sort(np.concatenate([split.train_rows, split.test_rows])))
+    assert split.whole and split.train_rows is not None and split.test_rows is not None
+    both = taken(split.whole, np.sort(np.concatenate([split.train_rows, split.test_rows])))
     with started(make, split.train, seed) as (model, guide, _):
         calls = (Call(model, guide, *part.first(seed)) for part in (split.train, split.test, both))
         kept, held, total = (_located(call, request, None)[1].num_points for call in calls)

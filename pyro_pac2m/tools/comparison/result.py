@@ -139,21 +139,21 @@ class Comparison(Stored):
 
     def _place_points(self, folds: list[Fold]) -> None:
         """Under cross-validation, put the points in their rows' order, and find the units."""
-        table = folds[0].split.table
+        labels = folds[0].split.labels
         parts = [fold.rows for fold in folds if fold.rows is not None]
-        if table is None or len(parts) < len(folds) or self.pointwise.empty:
+        if len(parts) < len(folds) or self.pointwise.empty:
             return
         rows = np.concatenate(parts)
         if len(rows) != len(self.pointwise):  # a mask that follows the latents has moved them
-            if table.labels is not None:
+            if labels is not None:
                 raise ValueError("groups cannot count, because the draws change the points' mask.")
             return
-        self._fold_units = rows if table.labels is None else table.labels[rows]
+        self._fold_units = rows if labels is None else labels[rows]
         if len(set(rows)) == len(rows):
             self.pointwise = self.pointwise.set_axis(rows).sort_index()
             rows = np.sort(rows)
-        if table.labels is not None:
-            self._units, self._unit = table.labels[rows], "groups"
+        if labels is not None:
+            self._units, self._unit = labels[rows], "groups"
         elif sum(len(set(part)) for part in parts) > len(set(rows)):
             self._units, self._unit = rows, "rows"  # the folds test some rows more than once
 

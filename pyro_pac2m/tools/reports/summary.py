@@ -14,6 +14,7 @@ from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m._runtime.tensors import tensor_of
 from pyro_pac2m.data.origin import batches_for
+from pyro_pac2m.data.table import Table
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner
 from pyro_pac2m.points.labels import check_labelled_sites, element_labels
@@ -22,7 +23,6 @@ from pyro_pac2m.points.program import Call, Program, Tracer
 from pyro_pac2m.points.roles import Role, Selection
 from pyro_pac2m.points.sites import Kind, Lift, Site
 from pyro_pac2m.scoring.intervals import limits, tail_of, variance_of_sum
-from pyro_pac2m.scoring.labelled import FrameIndex
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.tools.reports.derivatives import jacobian
@@ -81,7 +81,7 @@ def summary(
     """
     tail, wanted = tail_of(prob), checked_names("sites", sites)
     loss = pointwise(loss, Selection.of(data_plates, data_sites))
-    frames = FrameIndex(batches := batches_for(guide, data, convert))
+    frames = Table(batches := batches_for(guide, data, convert))
     with Restoring():
         sandwich = Sandwich(model, guide, batches.fixed(), loss)
         codes = _clusters(sandwich, frames, groups)
@@ -105,7 +105,7 @@ def summary(
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()}, index)
 
 
-def _clusters(sandwich: Sandwich, frames: FrameIndex, groups: Any) -> Tensor:
+def _clusters(sandwich: Sandwich, frames: Table, groups: Any) -> Tensor:
     """A code for each point."""
     if groups is not None:
         first, last, count = sandwich.locate()

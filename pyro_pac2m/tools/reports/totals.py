@@ -16,9 +16,9 @@ from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.origin import batches_for
+from pyro_pac2m.data.table import Table
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.intervals import limits, summed, tail_of, variance_of_sum
-from pyro_pac2m.scoring.labelled import FrameIndex
 from pyro_pac2m.scoring.outcomes import Moments, Outcome
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Chunk, Function, Stream
@@ -83,7 +83,7 @@ def predict_totals(
     tail, count = tail_of(prob), -(-checked_count("num_samples", num_samples) // 2)
     loss = pointwise(loss, Selection.of(data_plates, data_sites))
     new, old = batches_for(guide, data, convert), batches_for(guide, train, convert, "train")
-    new_index, old_index = FrameIndex(new), FrameIndex(old)
+    new_index, old_index = Table(new), Table(old)
     old, new = old.fixed(), new.fixed()
 
     def stream(batches: Any, like: Stream | None) -> Stream:
@@ -144,7 +144,7 @@ def predict_totals(
         is_wild = ahead.variance > _WILD * seen.variance.max()
         is_wild &= dispersion * factors.square() * ahead.variance > of_rows[codes] / 2
         if is_wild.any():
-            row = new_index.of(num_new)[int((ahead.variance * is_wild).argmax())]
+            row = new_index.index(num_new)[int((ahead.variance * is_wild).argmax())]
             warn(
                 f"Row {row} of data is far less certain than any training row, and makes most of "
                 "a total's width. Under a log link, a wide guide does that where a feature is "
@@ -170,7 +170,7 @@ def _is_never_negative(support: Any) -> bool:
     )
 
 
-def _checked_weights(weights: Any, index: FrameIndex, count: int) -> Tensor:
+def _checked_weights(weights: Any, index: Table, count: int) -> Tensor:
     if weights is None:
         return torch.ones(count, dtype=torch.double, device="cpu")
     frame = index.column("weights", weights, count)
