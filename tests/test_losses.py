@@ -305,6 +305,29 @@ def test_a_model_that_draws_its_own_batch_is_an_error(vectorize, draw, spelling)
     assert_step_fails(loss, model, "different data at (site 'y|plate 'data').*subsample_size")
 
 
+@engines
+def test_a_plate_may_take_its_length_from_the_predictions(vectorize):
+    def model(stand_in, rows, x=data(), y=data() + 1):  # noqa: B008
+        mu, at = standard("mu"), rows()
+        with pyro.plate("effects", len(x)):
+            mean = mu * x[at] + standard("effect")
+        with pyro.plate("data", 50, subsample=stand_in(mean.movedim(-1, 0))):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y[at])
+
+    guide, values, count = AutoNormal(model), [], len(data())
+    guide(lambda mean: mean, lambda: ...)
+    for stand_in in (lambda mean: mean, lambda mean: torch.arange(count)):
+        pyro.set_rng_seed(0)
+        values.append(
+            PAC2Bayes(4, vectorize_particles=vectorize).loss(model, guide, stand_in, lambda: ...)
+        )
+    assert values[0] == pytest.approx(values[1])
+    with pytest.raises(ValueError, match="^The particles saw different data at site 'y', but"):
+        PAC2Bayes().loss(model, guide, lambda mean: mean, lambda: torch.randperm(count))
+    with pytest.raises(ValueError, match="^The particles saw different data at plate 'data', but"):
+        PAC2Bayes().loss(model, guide, lambda mean: torch.randperm(count), lambda: ...)
+
+
 @pytest.mark.parametrize("draw", ["randint", "randperm", "numpy", "generator"])
 def test_a_factor_on_its_own_batch_is_an_error(draw):
     def model(y):

@@ -9,7 +9,7 @@ import torch
 from pyro_pac2m._runtime.random_state import TorchState
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.points.description import Description, indices_in
-from pyro_pac2m.points.minibatch import DifferentData, Minibatch
+from pyro_pac2m.points.minibatch import Minibatch, different_data
 from pyro_pac2m.points.plates import vectorised
 from pyro_pac2m.points.program import Call, Program, Run
 from pyro_pac2m.points.recorder import RANDOM_INDEX, Recorder
@@ -77,7 +77,7 @@ def described(sites: list[Site], recorder: Recorder, call: Call) -> Description:
     for site in sites:
         is_factor = site.is_data and site.kind is Kind.FACTOR
         if is_factor and RANDOM_INDEX in recorder.tags(site.log_prob):
-            raise DifferentData(f"site '{site.name}'")
+            raise different_data(f"site '{site.name}'")
     mixed = dict(_mixed(sites, description, tape, recorder.read_as_numbers))
     local = [s.name for s in _candidates(sites)]
     indices = indices_in(call) if any(map(tape.picks_by_label, local)) else None

@@ -15,16 +15,20 @@ from pyro_pac2m._runtime.tensors import tensor_of
 from pyro_pac2m.points.sites import PARTICLE_PLATE
 
 
-class DifferentData(ValueError):
-    """The particles of one step saw different data."""
+def different_data(where: str) -> ValueError:
+    """The error for particles of one step that saw different data."""
+    return ValueError(
+        f"The particles saw different data at {where}, but the loss compares them point by "
+        "point. The model or guide probably draws its own minibatch. Let Pyro draw it, with "
+        "`pyro.plate(name, size, subsample_size=...) as index`, or draw it outside and pass "
+        "it in as an argument."
+    )
 
-    def __init__(self, where: str) -> None:
-        super().__init__(
-            f"The particles saw different data at {where}, but the loss compares them point by "
-            "point. The model or guide probably draws its own minibatch. Let Pyro draw it, with "
-            "`pyro.plate(name, size, subsample_size=...) as index`, or draw it outside and pass "
-            "it in as an argument."
-        )
+
+def picks_rows(msg: Any) -> bool:
+    """Whether it is a plate's indices. Floats index nothing: Pyro reads only their length."""
+    value = msg["value"]
+    return site_is_subsample(msg) and not (torch.is_tensor(value) and value.is_floating_point())
 
 
 class Minibatch(Messenger):
@@ -37,14 +41,14 @@ class Minibatch(Messenger):
         self.drawn: set[tuple[str, int, int | None]] = set()
 
     def _pyro_sample(self, msg: Any) -> None:
-        if not site_is_subsample(msg) or msg["name"] == PARTICLE_PLATE:
+        if not picks_rows(msg) or msg["name"] == PARTICLE_PLATE:
             return
         fn, given = msg["fn"], msg["value"]
         size = fn.subsample_size
         key = (msg["name"], int(fn.size), None if size is None else int(size))
         if given is not None:
             if not msg["done"] and not _same(given, self.indices.setdefault(key, given)):
-                raise DifferentData(f"plate '{msg['name']}'")
+                raise different_data(f"plate '{msg['name']}'")
             return
         if key not in self.drawn:
             self.drawn.add(key)
@@ -78,7 +82,7 @@ class SeededBatches(Messenger):
         return self.indices[name]
 
     def _pyro_sample(self, msg: Any) -> None:
-        if not site_is_subsample(msg):
+        if not picks_rows(msg):
             return
         name, size, batch_size = msg["name"], msg["fn"].size, msg["fn"].subsample_size
         if msg["value"] is not None and not msg["done"]:  # the user's own indices

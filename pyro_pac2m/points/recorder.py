@@ -25,6 +25,7 @@ from pyro_pac2m._runtime.pyro_runtime import HANDLERS
 from pyro_pac2m._runtime.tensors import READS_VALUES, tensors_in
 from pyro_pac2m.points.description import Description
 from pyro_pac2m.points.distributions import own_mask
+from pyro_pac2m.points.minibatch import picks_rows
 from pyro_pac2m.points.program import Call, Program
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.points.tape import Tape
@@ -122,7 +123,8 @@ class Recorder(TorchFunctionMode):
         """Forget where a site's value came from: it is that latent, or a plate's indices."""
         name, value = message["name"], message["value"]
         if site_is_subsample(message):
-            self._tags.update(dict.fromkeys(tensors_in(value), frozenset()))
+            if picks_rows(message):
+                self._tags.update(dict.fromkeys(tensors_in(value), frozenset()))
             return
         is_markov = any(isinstance(handler, MarkovMessenger) for handler in HANDLERS)
         is_enumerated = not message["is_observed"] and bool(message["infer"].get("enumerate"))

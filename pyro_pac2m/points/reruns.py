@@ -9,7 +9,7 @@ from pyro.poutine.util import site_is_subsample
 
 from pyro_pac2m._runtime.random_state import TorchState
 from pyro_pac2m._runtime.sandbox import sandbox
-from pyro_pac2m.points.minibatch import DifferentData, Minibatch
+from pyro_pac2m.points.minibatch import Minibatch, different_data
 from pyro_pac2m.points.program import Call, Program, Run
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.points.stacking import same_values
@@ -50,7 +50,7 @@ def _compare(runs: list[list[Site]], kind: Kind) -> None:
     for other in others:
         for name in first | other:
             if name not in first or name not in other or not _agree(first[name], other[name], kind):
-                raise DifferentData(f"site '{name}'")
+                raise different_data(f"site '{name}'")
 
 
 def _agree(first: Site, second: Site, kind: Kind) -> bool:
