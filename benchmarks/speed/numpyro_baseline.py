@@ -3,9 +3,10 @@
 import time
 
 import jax
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import SVI, Trace_ELBO
+from numpyro.infer import SVI, Predictive, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
 
 from benchmarks.common.workloads import BATCH, SHAPES
@@ -74,3 +75,27 @@ def make_step(name, data, num_particles):
         return float(loss)
 
     return step
+
+
+def poisson(x, y=None):
+    weight = numpyro.sample("weight", dist.Normal(0.0, 3.0).expand([x.shape[1]]).to_event(1))
+    with numpyro.plate("rows", len(x)):
+        numpyro.sample("y", dist.Poisson(jax.numpy.exp(x @ weight)), obs=y)
+
+
+def poisson_answer(kind, train, x):
+    """A fit of 1,000 steps, each row's quantiles from 1,000 draws, or the weights' quantiles."""
+    key, levels = jax.random.PRNGKey(0), [0.05, 0.5, 0.95]
+
+    def trained():
+        guide = AutoNormal(poisson, init_loc_fn=numpyro.infer.init_to_feasible)
+        svi = SVI(poisson, guide, numpyro.optim.Adam(0.01), Trace_ELBO())
+        return guide, jax.block_until_ready(svi.run(key, 1000, *train, progress_bar=False).params)
+
+    if kind == "fit":
+        return trained
+    guide, params = trained()
+    if kind == "summary":
+        return lambda: jax.block_until_ready(guide.quantiles(params, levels))
+    draw = jax.jit(Predictive(poisson, guide=guide, params=params, num_samples=1000))
+    return lambda: np.quantile(np.asarray(draw(key, x)["y"]), levels, axis=0)

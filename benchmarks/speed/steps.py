@@ -25,8 +25,6 @@ LOSSES = {
     "RenyiELBO, vectorised": (lambda: RenyiELBO(num_particles=K, vectorize_particles=True), True),
     "PAC2Bayes": (PAC2Bayes, False),
     "PACmBayes": (PACmBayes, False),
-    "PACmBayes, elbo_weight": (lambda: PACmBayes(elbo_weight=0.1), False),
-    "PACmBayes, mean_weight": (lambda: PACmBayes(mean_weight=0.4), False),
     "PACmBayes, robustness": (lambda: PACmBayes(robustness=0.03), False),
     "PACmBayes, AutoMixture": (PACmBayes, False, AutoMixture),
     "PAC2Bayes, compiled": (lambda: PAC2Bayes(compile=True), False),

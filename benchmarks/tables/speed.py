@@ -21,6 +21,25 @@ def speed_headline():
     return table.set_axis(list(rows)).rename_axis("").reset_index()
 
 
+def answers():
+    steps = read("answers").pivot_table("steps", "job", "way", sort=False)
+    table = steps[["ours", "statsmodels", "NumPyro"]].rename(columns={"ours": "pyro-pac2m"})
+    table = table.map(lambda cost: f"{cost:,.{0 if cost >= 10 else 1}f}")
+    return table.rename_axis("Answer").reset_index()
+
+
+def growth():
+    table = read("answers").set_index(["way", "job"])
+    larger = table.loc["ours, ten times the rows"]
+    usual = table.loc["ours"].loc[larger.index]
+    columns = {
+        f"{unit}{size}": part[column].map(f"{{:,.{digits}f}}".format)
+        for column, unit, digits in (("seconds", "Seconds", 1), ("MB", "MB", 0))
+        for size, part in (("", usual), (" at ten times the rows", larger))
+    }
+    return pd.DataFrame(columns).rename_axis("Answer").reset_index()
+
+
 def compilation():
     rows = []
     for model, part in read("speed").groupby("model", sort=False):
@@ -82,4 +101,4 @@ def vae_particles():
 
 
 TABLES = (speed, speed_headline, compilation, cold_start, reach, known_models)
-TABLES += (scaling, memory, scoring, vae_particles)
+TABLES += (answers, growth, scaling, memory, scoring, vae_particles)

@@ -139,3 +139,10 @@ def test_other_levels_pass(count, reference, other):
 def test_the_level_of_signed_values_is_not_a_percentage():
     verdict = levels(torch.linspace(-1, 1, 1000), ELBO=0.01, a=0.2).verdict
     assert "too high by 0.2 per value" in verdict and "%" not in verdict
+
+
+def test_a_winner_with_a_sound_mean_is_said_to_have_one():
+    errors, observed = torch.tensor([1.0, -1.0] * 100), torch.full((200,), 10.0)
+    result = comparison(observed, ELBO=(noise(), errors - 0.1), a=(noise() + 1, errors + 0.2))
+    words = "a keeps the mean of 'y': its RMSE is 1.01 times that of ELBO, and its predicted total"
+    assert f"{words} is 2.0% too high, against 1.0% too low." in result.verdict

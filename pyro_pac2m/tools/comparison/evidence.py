@@ -62,7 +62,7 @@ class Errors(NamedTuple):
 
 
 class Level(NamedTuple):
-    """A predicted total that is clearly off."""
+    """How far a predicted total is off."""
 
     site: str
     #: The mean miss, and the reference's.
@@ -123,9 +123,21 @@ def level(
         # The training rows' chance moves both rows' levels, and the test does not count it.
         is_shared = abs(other) > abs(bias) / 2 and _is_clear(theirs.misses, own)
         if is_further and _is_clear(ours.misses, own) and not is_shared:
-            is_amount = ours.observed.min() >= 0 and ours.observed.max() > 0
-            return Level(name, bias, other, float(ours.observed.mean()) if is_amount else None)
+            return _level(name, ours, theirs)
     return None
+
+
+def means(errors: dict[str, Errors], reference: dict[str, Errors]) -> tuple[float, Level] | None:
+    """For the first site: the ratio of the RMSEs, and the level, whether or not they are off."""
+    for name, ours, theirs in _matched(errors, reference):
+        return math.sqrt(ours.squares.mean() / theirs.squares.mean()), _level(name, ours, theirs)
+    return None
+
+
+def _level(site: str, ours: Errors, theirs: Errors) -> Level:
+    values = ours.observed
+    mean = values.mean() if values is not None and values.min() >= 0 < values.max() else None
+    return Level(site, float(ours.misses.mean()), float(theirs.misses.mean()), mean)
 
 
 def _matched(

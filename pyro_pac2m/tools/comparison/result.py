@@ -18,7 +18,7 @@ from pyro_pac2m.tools.comparison import evidence
 from pyro_pac2m.tools.comparison.plots import plot_comparison
 from pyro_pac2m.tools.comparison.preflight import Fold
 from pyro_pac2m.tools.comparison.runs import Run
-from pyro_pac2m.tools.comparison.verdict import Findings
+from pyro_pac2m.tools.comparison.verdict import Verdict
 from pyro_pac2m.tools.fitted import Fit
 
 _COLUMNS = ["elpd", "se", "elpd_diff", "dse", "p_better", "mlpd", "seed_sd", "mcse"]
@@ -93,10 +93,13 @@ class Comparison(Stored):
         harms = {n: (*found, self._cure(n)) for n in differences if (found := self.harm(n))}
         infinite = {name: int(n) for name, n in np.isinf(self.pointwise).sum().items() if n}
         levels = {name: level for name in differences if (level := self.level(name))}
-        return Findings(
-            *(self.reference, self.best, differences, len(self.pointwise), self._unit),
-            *(harms, levels, infinite, self._caveats()),
-        ).verdict()
+        best, means = self.best, None
+        if best in differences:
+            means = evidence.means(self._errors(best), self._errors(self.reference))
+        return Verdict(
+            *(self.reference, best, differences, len(self.pointwise), self._unit),
+            *(harms, levels, means, infinite, self._caveats()),
+        ).text()
 
     def difference(self, name: Any, other: Any, trimmed: float = 0.0) -> evidence.Difference:
         """The paired difference of two rows. It is for the package's own use."""

@@ -55,14 +55,14 @@ def tune(
     ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
     >>> x = torch.linspace(1, 2, 200)
     >>> y = x * (1 + 3 * torch.randn(200))  # the slope varies from row to row
-    >>> losses = {"ELBO": PAC2Bayes(variance_weight=0), "mean term": PACmBayes(mean_weight=0.4)}
+    >>> losses = {"ELBO": PAC2Bayes(variance_weight=0), "PACmBayes": PACmBayes()}
     >>> make = lambda: (model, AutoNormal(model))
     >>> tune(make, (x, y), folds=2, losses=losses, num_steps="auto").choice
-    'mean term'
+    'PACmBayes'
 
     :param losses: By name. By default six, which with three folds make 19 fits: first
-        ``PACmBayes(mean_weight=0.4)``; then it with robustness, and with a larger ``mean_weight``;
-        plain ``PACmBayes`` with two smaller values of ``kl_weight``; and the ELBO.
+        ``PACmBayes()``; then it with robustness, with a larger ``mean_weight``, and without the
+        mean term at two smaller values of ``kl_weight``; and the ELBO.
 
     The other arguments are those of :func:`compare`.
     """
@@ -101,12 +101,12 @@ def _default_losses(num_particles: int, shared: dict[str, Any]) -> dict[str, Any
         return PACmBayes(num_particles, **options, **shared)
 
     return {
-        "mean term": loss(mean_weight=0.4),
-        "mean term(robustness=0.03)": loss(mean_weight=0.4, robustness=0.03),
-        "mean term(mean_weight=0.7)": loss(mean_weight=0.7),
+        "PACmBayes": loss(),
+        "PACmBayes(robustness=0.03)": loss(robustness=0.03),
+        "PACmBayes(mean_weight=0.7)": loss(mean_weight=0.7),
         # For networks. Under so weak a prior, the mean term did worse on validation rows.
-        "PACmBayes(kl_weight=0.2)": loss(kl_weight=0.2),
-        "PACmBayes(kl_weight=0.04)": loss(kl_weight=0.04),
+        "PACmBayes(mean_weight=0, kl_weight=0.2)": loss(mean_weight=0, kl_weight=0.2),
+        "PACmBayes(mean_weight=0, kl_weight=0.04)": loss(mean_weight=0, kl_weight=0.04),
         "Trace_ELBO": PAC2Bayes(num_particles, variance_weight=0, **shared),
     }
 

@@ -9,7 +9,7 @@ from pyro_pac2m.tools.comparison.evidence import ENOUGH_UNITS, LEAST_UNITS, Diff
 
 
 @dataclass
-class Findings:
+class Verdict:
     """All that a verdict says. The dicts are by row, best first, and leave out the reference."""
 
     reference: Any
@@ -22,14 +22,17 @@ class Findings:
     harms: dict[Any, tuple[str, float, str | None]]
     #: The rows whose predicted total is clearly off.
     levels: dict[Any, Level]
+    #: If the best row is a winner: its RMSE over the reference's, and its level.
+    means: tuple[float, Level] | None
     #: How many points have an infinite score, by row, the reference included.
     infinite: dict[Any, int]
     #: Whole sentences on the runs themselves.
     caveats: list[str]
 
-    def verdict(self) -> str:
+    def text(self) -> str:
         """A few plain sentences."""
-        sentences = self._finding() + self._harm() + self._level() + self._evidence() + self.caveats
+        sentences = self._finding() + (self._harm() + self._level() or self._sound())
+        sentences += self._evidence() + self.caveats
         return " ".join(sentence.rstrip(".") + "." for sentence in sentences)
 
     def _finding(self) -> list[str]:
@@ -94,6 +97,16 @@ class Findings:
             sentences.append(f"The best row with no sign of a wrong level is {best}")
             sentences.append("For any row, predict_totals corrects the level")
         return sentences
+
+    def _sound(self) -> list[str]:
+        if self.means is None:
+            return []
+        ratio, level = self.means
+        return [
+            f"{self.best} keeps the mean of '{level.site}': its RMSE is {ratio:.2f} times that of "
+            f"{self.reference}, and its predicted total is {_off(level.bias, level.mean)}, "
+            f"against {_off(level.reference, level.mean)}"
+        ]
 
     def _evidence(self) -> list[str]:
         sentences = []
