@@ -75,8 +75,8 @@ def check_split_by_rows(batch: Batch, origin: Origin) -> None:
     for new, old in zip(_shapes(batch), origin.get("shapes", ()), strict=False):
         if len(new) == len(old) and new[0] == old[0] and new != old:
             raise ValueError(
-                f"All batches are joined along their first axis, but one has the shape {new}, where "
-                f"the training data had {old}. Split them along that axis, or pass one tuple."
+                f"All batches are joined along their first axis, but one has the shape {new}, "
+                f"where the training data had {old}. Split them along that axis, or pass one tuple."
             )
 
 

@@ -37,7 +37,7 @@ def noise(count=200):
 def test_it_leads_with_the_finding():
     result = comparison(ELBO=noise(), a=noise() + 1, b=noise() + 2, c=noise() - 1, d=noise())
     assert result.winners == ["b", "a"] and result.best == "b"
-    first, second, third = result.verdict.split(". ")
+    first, second, third, _ = result.verdict.split(". ")
     assert first.startswith("b predicts held-out data better than ELBO, by ")
     assert second.startswith("So does a, by ") and third.startswith("c is worse, by ")
 
@@ -133,7 +133,7 @@ def test_wrong_levels_share_a_sentence_and_limit_what_to_ship():
 )
 def test_other_levels_pass(count, reference, other):
     observed = (torch.arange(count) % 10 == 0).double()
-    assert "total" not in levels(observed, ELBO=reference, a=other).verdict
+    assert "wrong level" not in levels(observed, ELBO=reference, a=other).verdict
 
 
 def test_the_level_of_signed_values_is_not_a_percentage():
