@@ -72,7 +72,7 @@ def _fit_3(state: State) -> State:
     params = (state["_parameters"] or {"store": {"params": {}}})["store"]["params"]
     dtypes = {param.dtype for param in params.values()}
     is_known = dtypes in ({torch.float32}, {torch.float64})
-    return state | {"_dtype": dtypes.pop() if is_known else None}
+    return state | {"_dtype": dtypes.pop() if is_known else None, "kept_means": False}
 
 
 def _had_settled(history: Any) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 import pyro
 from pyro.infer.autoguide.effect import AutoMessenger
 from pyro.ops.special import _SafeLog
-from pyro.optim import PyroOptim
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.subsample_messenger import SubsampleMessenger
@@ -46,13 +45,6 @@ def validates(distribution: Any) -> bool:
 def stored_param(name: str) -> Tensor:
     """The unconstrained tensor, without the transform that ``pyro.param`` applies."""
     return pyro.get_param_store()._params[name]
-
-
-def fresh_copy(optim: PyroOptim) -> PyroOptim:
-    """The same optimiser, without the state of earlier steps."""
-    optim = copy.copy(optim)
-    optim.optim_objs, optim.grad_clip, optim._state_waiting_to_be_consumed = {}, {}, {}
-    return optim
 
 
 def on_known_sites(guide: Any) -> Any:

@@ -23,8 +23,8 @@ from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.tools.fitted import Fit
 from pyro_pac2m.training.loop import Training
-from pyro_pac2m.training.schedule import Schedule
 from pyro_pac2m.training.stores import Parameters, opened
+from pyro_pac2m.training.updates import schedule
 from pyro_pac2m.training.validation import Validation
 
 
@@ -35,7 +35,7 @@ def fit(
     data: Any,
     *,
     loss: Any = None,
-    num_steps: int | Literal["auto"] = 2000,
+    num_steps: int | Literal["auto"] | None = None,
     optim: Any = None,
     lr: float | None = None,
     final_lr: float | None = None,
@@ -47,6 +47,7 @@ def fit(
     callback: Callable[[int, float], Any] | None = None,
     convert: bool = True,
     eval_mode: bool = False,
+    keep_means: bool = True,
 ) -> Fit:
     """Train ``guide`` in the current parameter store, as a loop over ``SVI.step`` would.
 
@@ -59,7 +60,7 @@ def fit(
     ...     level = pyro.sample("level", Normal(0.0, 1000.0))
     ...     with pyro.plate("rows", len(y)):
     ...         pyro.sample("y", Normal(level, 1.0), obs=y)
-    >>> result = fit(model, AutoNormal(model), (torch.linspace(249, 251, 50),), num_steps="auto")
+    >>> result = fit(model, AutoNormal(model), (torch.linspace(249, 251, 50),))
     >>> result.converged, round(result.guide.median()["level"].item())
     (True, 250)
 
@@ -67,7 +68,8 @@ def fit(
         DataLoader.
     :param loss: Any Pyro loss. By default ``PAC2Bayes()``.
     :param num_steps: A number, or ``"auto"``, which finds its own start and learning rates in any
-        units of the data, and stops when the fit has settled, or after 20,000 steps.
+        units of the data, and stops when the fit has settled, or after 20,000 steps. By default
+        ``"auto"``, but 2,000 if ``optim``, ``lr`` or ``final_lr`` is given.
     :param optim: A ``pyro.optim`` optimiser or scheduler, or a function from a list of parameters
         to a torch one. By default a fused Adam. A scheduler advances once per step, but
         ``ReduceLROnPlateau`` once per checkpoint, on the validation score or the training score.
@@ -77,17 +79,20 @@ def fit(
     :param compile: Compile the loss, which must be one of this package's.
     :param validation: Held-out data, like ``data``. They are scored at 50 evenly spaced
         checkpoints (under ``"auto"``, every 50 steps), into the column ``validation`` of the
-        history. For a latent time series, pass the training data followed by their future.
+        history. Under ``"auto"`` the fit ends at the best checkpoint, and the values that it was
+        given count as one. For a latent time series, pass the training data and their future.
     :param patience: Stop after this many checkpoints in a row without a better validation score,
         and in any case end with the parameters of the best one.
     :param callback: Called after each step with its number and its loss. True stops the fit.
     :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
     :param eval_mode: Score ``validation`` without dropout. Batch norm uses its running statistics
         there in any case.
-    :raises FloatingPointError: If the loss is NaN or a gradient is not finite. The parameters keep
-        their last values.
+    :param keep_means: Under ``"auto"``, end by moving the guide's locations until each row's mean
+        is the one that the ELBO gives it. ``Fit.kept_means`` says whether that was done.
+    :raises FloatingPointError: If the loss is NaN or a gradient is not finite. Under ``"auto"``
+        the parameters are then as they were before the call, and otherwise as before that step.
     """
-    schedule = Schedule(num_steps, optim, lr, final_lr)
+    steps = schedule(num_steps, optim, lr, final_lr)
     loss = checked_loss(PAC2Bayes() if loss is None else loss, compile)
     selection = selection_of(loss)
     batches = data if isinstance(data, Batches) else Batches(data, "data", convert)
@@ -108,13 +113,12 @@ def fit(
                 "either", selection, replicates=False, evaluates_norms=True, eval_mode=eval_mode
             ),
             None if patience is None else checked_count("patience", patience),
-            schedule.is_auto,
+            keeps_best=steps is None,
         )
     with Restoring(), opened(model, guide) as pair, Seeded(seed), _compiled(loss, compile):
-        with progress_bar(schedule.known_steps, progress) as bar:
-            update, steps = schedule.update(is_fresh=False), schedule.max_steps
+        with progress_bar(steps[0] if steps else None, progress) as bar:
             training = Training(
-                *pair, batches, loss, update, steps, selection, bar, validator, callback, seed
+                *pair, batches, loss, steps, bar, keep_means, validator, callback, seed
             )
             with closing(batches.forever(seed)) as stream, advising(pair[0], batches):
                 trained = training.run(stream)
@@ -129,6 +133,7 @@ def fit(
         trained.history,
         trained.seconds,
         converged=trained.shortcoming is None,
+        kept_means=trained.kept_means,
         _selection=tuple(selection),
         _origin=origin,
         _parameters=parameters,

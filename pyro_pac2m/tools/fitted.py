@@ -58,6 +58,8 @@ class Fit(Stored):
     #: From :func:`tune`: the cross-validation, and the name of its row that was chosen.
     comparison: Any = None
     choice: Any = None
+    #: Whether ``fit`` ended by giving each row the ELBO's mean. Under the ELBO there is no need.
+    kept_means: bool = False
 
     @property
     def convert(self) -> bool:

@@ -1,149 +1,130 @@
-"""The optimiser of ``num_steps="auto"``: Adam in each parameter's own units, until it settles."""
+"""The optimiser of ``num_steps="auto"``: Adam in the basis of the start, until it settles."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyro_pac2m.training.coordinates import GuideParts, per_log, positive_transforms
+from pyro_pac2m.training.newton import Basis
 from pyro_pac2m.training.start import Start
 from pyro_pac2m.training.updates import Adam, Update
 
-MAX_STEPS = 20_000
-#: The steps between two looks at the progress.
-WINDOW = 50
 # A window that gains less than this, in nats per point and step, is a plateau.
-_GAIN = 2e-6
-_RATE_WHEN_NEAR, _RATE, _CUT, _MAX_SETBACKS = 0.05, 0.02, 4.0, 5
-_WARM_UP, _STRIDE, _LOG_RATE = 10, 25, 0.1
+_PLATEAU = 2e-6
+#: The steps between two looks at how far each coordinate has run.
+_STRIDE = 25
 
 
-class _Track:
-    """One parameter's step size, and what it has done in this window and the last."""
+class _Pace(NamedTuple):
+    """The first rate, the steps in the first window, and the plateaus that it takes to settle."""
 
-    def __init__(self, param: Tensor, unit: Tensor) -> None:
-        self.unit, self.move = unit, torch.zeros_like(param)
-        self.origin, self.mean = param.detach().clone(), param.detach().clone()
-        self.earlier_mean = self.mean
-        self.sum, self.gradients, self.shift, self.travel = (
-            torch.zeros_like(param) for _ in range(4)
-        )
-        self.steps = 0
+    rate: float
+    window: int
+    plateaus: int
+
+
+#: For a start that is the loss's own optimum, one near it, and any other.
+_EXACT, _NEAR, _FAR = _Pace(0.001, 10, 1), _Pace(0.1, 25, 3), _Pace(0.02, 100, 4)
 
 
 class AutoUpdate(Update):
-    """Lowers its rate on each plateau, and has settled on the last."""
+    """Quarters its rate on each plateau, and has settled on the last."""
 
-    def __init__(self) -> None:
-        self._tracks: dict[Tensor, _Track] = {}
-        self._steps = self._in_window = self._setbacks = 0
-        self.has_settled = False
+    def begin(self, start: Start, num_points: float, is_optimum: bool) -> None:
+        """Move the parameters to the start. ``is_optimum`` says that the loss is least there."""
+        self.space, self.basis, self._start = start.space, start.basis, start
+        self._num_points = num_points if num_points > 1 else 100.0
+        self.space.write(start.point)
+        self._known, self._others = set(self.space.params), Adam(_FAR.rate)
+        self._gains, self._setbacks = _first_gains(start, self._num_points), 0
+        self.mean = self.earlier_mean = start.point
+        self._go(_EXACT if is_optimum else _NEAR if start.is_near else _FAR)
 
-    @property
-    def rate(self) -> float:
-        return self._rate
-
-    def begin(self, start: Start, params: dict[str, Tensor], parts: GuideParts) -> None:
-        """Move the parameters to the start."""
-        self._is_near, self._logs = start.is_near, positive_transforms(params)
-        self._num_points = start.num_points if start.num_points > 1 else 100.0
-        self._rate = _RATE_WHEN_NEAR if start.is_near else _RATE
-        self._plateaus_left, self._window = (3, WINDOW) if start.is_near else (4, 2 * WINDOW)
-        self._adam, self._is_primed = Adam(self._rate, beta2=0.99), False
-        # One point's worth of curvature gives the steps of standardised data.
-        reach = min(math.sqrt(self._num_points), 30.0)
-        for name, param in params.items():
-            param.data.copy_(start.values.get(name, param))
-            unit = start.units.get(name)
-            if param in self._logs:
-                unit = per_log(param, self._logs[param])
-            elif unit is None:  # the noise of a whole row of correlations adds up
-                unit = torch.full_like(
-                    param, len(param) ** -0.5 if param in parts.correlations else 1.0
-                )
-            elif not start.is_near:
-                unit = (reach * unit).clamp(max=1.0)
-            elif param in parts.locations:
-                unit = reach * unit
-            else:  # it may be the log of a scale, for which a step of one is large
-                unit = (reach * unit).clamp(max=1.0).maximum(unit)
-            self._tracks[param] = _Track(param, unit)
-
-    def __call__(self, params: list[Tensor]) -> None:
-        used = [param for param in params if param.grad is not None]
-        self.apply(used, [param.grad.to_dense() for param in used])  # type: ignore[union-attr]
-
-    @torch.no_grad()
-    def apply(self, params: list[Tensor], gradients: list[Tensor]) -> None:
-        """One update, from gradients that need not be in ``.grad``."""
-        for param in params:
-            if param not in self._tracks:
-                self._tracks[param] = _Track(param, torch.ones_like(param))
-        tracks = [self._tracks[param] for param in params]
-        self._steps, self._in_window = self._steps + 1, self._in_window + 1
-        self._adam.lr = self._rate * min(1.0, self._steps / _WARM_UP)
-        scaled = [gradient * track.unit for gradient, track in zip(gradients, tracks, strict=True)]
-        self._adam.apply([track.move for track in tracks], scaled)
-        for param, gradient, track in zip(params, gradients, tracks, strict=True):
-            param.addcmul_(track.move, track.unit)
-            track.travel += track.move
-            track.move.zero_()
-            track.sum += param - track.origin
-            track.gradients += gradient
-            track.steps += 1
-        if self._steps % _STRIDE == 0:
-            self._adjust_units()
-        if self._in_window == self._window:
-            self._end_window()
+    def resume(self) -> bool:
+        """Speed up again after settling too early, unless that has been tried enough."""
+        self._setbacks += 2
+        if has_hope := self._setbacks <= 4:
+            self._go(_NEAR if self._start.is_near else _FAR)
+        return has_hope
 
     def recover(self) -> bool:
         """After a step has failed, go back to the last window at a lower rate, if that may help."""
         self._setbacks += 1
-        if not self._steps or self._setbacks > _MAX_SETBACKS:
-            return False
-        for param, track in self._tracks.items():
-            param.data.copy_(track.mean)
-            self._tracks[param] = _Track(param, track.unit)
-        self._rate, self._in_window, self._is_primed = self._rate / _CUT, 0, False
-        self._adam = Adam(self._rate, beta2=0.99)
-        return True
+        if has_hope := bool(self._steps or self._setbacks > 1) and self._setbacks <= 5:
+            self.space.write(self.mean)
+            self._go(self._pace._replace(rate=self._rate / 4, plateaus=self._plateaus_left))
+        return has_hope
 
-    def means(self) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
-        """The parameters' means in the last window but one, and in the last."""
-        tracks = self._tracks.items()
-        return {p: t.earlier_mean for p, t in tracks}, {p: t.mean for p, t in tracks}
+    def _go(self, pace: _Pace) -> None:
+        self._pace, (self._rate, self._window, self._plateaus_left) = pace, pace
+        self._adam, self._steps, self.has_settled = Adam(pace.rate, beta2=0.99), 0, False
+        self._amounts, self._travel = (torch.zeros_like(self.mean) for _ in range(2))
+        self._shift: Tensor | None = None
+        self._open_window()
 
-    def _adjust_units(self) -> None:
-        far = 0
-        for param, track in self._tracks.items():
-            # Without a start from L-BFGS, an element that runs one way at full speed has far to go.
-            is_far = (track.travel.abs() > 0.7 * _STRIDE * self._rate) & (not self._is_near)
-            if param in self._logs:
-                boost = 1 + is_far * max(0.0, _LOG_RATE / self._rate - 1)
-                track.unit = boost * per_log(param, self._logs[param])
-            else:
-                track.unit = track.unit * (1 + 2 * is_far)
-            far += int(is_far.sum())
-            track.travel.zero_()
-        self._is_primed &= far <= 0.01 * sum(param.numel() for param in self._tracks)
+    def _open_window(self) -> None:
+        self._origin, self._in_window = self.space.read(), 0
+        self._moves, self._gradients = (torch.zeros_like(self.mean) for _ in range(2))
 
-    def _end_window(self) -> None:
+    @torch.no_grad()
+    def apply(self, params: list[Tensor], gradients: list[Tensor]) -> None:
+        self._steps, self._in_window = self._steps + 1, self._in_window + 1
+        self._adam.lr = self._others.lr = self._rate * min(1.0, self._steps / 10)
+        given = dict(zip(params, gradients, strict=True))
+        if others := [param for param in params if param not in self._known]:
+            self._others.apply(others, [given[param] for param in others])
+        own = (given[p] if p in given else torch.zeros_like(p) for p in self.space.params)
+        gradient = self.space.gradient(own)
+        self._adam.apply([self._amounts.zero_()], [self._gains * self.basis.slopes(gradient)])
+        point = self.space.read().add_(self.basis.move(self._gains * self._amounts))
+        self.space.write(point)
+        self._travel += self._amounts
+        self._moves += point.sub_(self._origin)
+        self._gradients += gradient
+        if self._steps % _STRIDE == 0:
+            self._speed_up_the_far()
+        if self._in_window == self._window:
+            self._close_window()
+
+    def _speed_up_the_far(self) -> None:
+        """A coordinate that runs one way at full speed has far to go. A logarithm never has."""
+        is_far = self._travel.abs() > 0.7 * _STRIDE * self._rate
+        faster = self._gains * (1 + 2 * is_far)
+        if self._start.is_near:
+            self._gains = faster.where(self.space.mask(self._start.guide.locations), self._gains)
+        else:
+            of_log = 1 + is_far * max(0.0, _NEAR.rate / self._rate - 1)
+            self._gains = faster.where(~self.space.is_log, of_log / self.basis.units)
+        if is_far.sum() > 0.01 * len(is_far):
+            self._shift = None
+        self._travel.zero_()
+
+    def _close_window(self) -> None:
         """Only gradients are used, since the value of PAC2Bayes is not what it descends."""
-        gain = 0.0
-        for param, track in self._tracks.items():
-            steps = max(track.steps, 1)
-            # Along the last window's shift, this window's gradients are free of its noise.
-            gain -= float((track.gradients * track.shift).sum()) / steps
-            track.earlier_mean, track.mean = track.mean, track.origin + track.sum / steps
-            track.shift, track.origin = param - track.origin, param.detach().clone()
-            track.sum.zero_(), track.gradients.zero_()
-            track.steps = 0
-        is_plateau = self._is_primed and gain / self._window < _GAIN * self._num_points
-        self._in_window, self._is_primed = 0, not is_plateau
-        if is_plateau:
-            self._rate, self._plateaus_left = self._rate / _CUT, self._plateaus_left - 1
-            self._window += 0 if self._is_near else WINDOW
-            self.has_settled = not self._plateaus_left
-            for param, track in self._tracks.items():  # the mean has less noise than the last step
-                param.copy_(track.mean)
-                track.origin = track.mean
+        self.gradient, shift = self._gradients / self._window, self._shift
+        self.earlier_mean, self.mean = self.mean, self._origin + self._moves / self._window
+        self._shift = self.space.read() - self._origin
+        # Along the last window's shift, this window's gradients are free of its noise.
+        gain = math.inf if shift is None else -float(self.gradient @ shift) / self._window
+        if gain < _PLATEAU * self._num_points:
+            self._rate, self._plateaus_left = self._rate / 4, self._plateaus_left - 1
+            self._window += 0 if self._start.is_near else self._pace.window // 2
+            self.has_settled, self._shift = not self._plateaus_left, None
+            self.space.write(self.mean)  # which has less noise than the last step
+        self._open_window()
+
+
+def _first_gains(start: Start, num_points: float) -> Tensor:
+    """How many of the basis's moves a step at the rate of one takes."""
+    space, (units, matrix) = start.space, start.basis
+    if not start.is_near:  # one point's worth of curvature gives the steps of standardised data
+        gains = units.reciprocal().clamp(max=min(math.sqrt(num_points), 30.0))
+        return gains.where(~space.is_log & (units != 1), 1 / units)
+    # Such a step in all locations would move each row's prediction by about its noise.
+    is_location = space.mask(start.guide.locations)
+    reach = min(math.sqrt(num_points / max(1, int(is_location.sum()))), 10.0)
+    # Anything else may be the log of a scale, for which a step of one is large.
+    others = Basis(units * ~is_location, matrix * ~is_location[: len(matrix), None])
+    sizes = torch.cat([others.matrix.norm(dim=0), others.units[len(matrix) :]])
+    return sizes.reciprocal().clamp(max=reach).clamp(min=1.0)

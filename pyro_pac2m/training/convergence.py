@@ -1,87 +1,96 @@
-"""Measures a fit as it trains, and tells whether it has converged."""
+"""Tells whether a fit has finished.
+
+A falling rate freezes a fit wherever it is, so a flat curve proves nothing. The one question is
+whether a step could still gain ``MAX_SHORTFALL``, and its answer depends on no units. Only
+gradients are used, since the value of PAC2Bayes is not what its gradient descends.
+"""
 
 import math
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
 import torch
-from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO
+from torch import Tensor
 
-from pyro_pac2m._runtime.sandbox import sandbox
-from pyro_pac2m.bounds import Bound
-from pyro_pac2m.engines.choice import Settings
-from pyro_pac2m.engines.runner import Runners
-from pyro_pac2m.losses import PointwiseLoss
-from pyro_pac2m.objective.step import Objective, Step
+from pyro_pac2m._runtime.autograd import quiet_gradients
+from pyro_pac2m._runtime.random_state import Seeded
+from pyro_pac2m.objective.step import Step
 from pyro_pac2m.points.program import Call
-from pyro_pac2m.points.roles import Selection
-from pyro_pac2m.training.shortfall import Drift
+from pyro_pac2m.training.coordinates import Coordinates, exploring
+from pyro_pac2m.training.elbo import INVALID
 
-_DRAWS = 16
-# A change over the last fifth of training, in nats per point, that counts as still moving.
-_DRIFT = 0.01
-# A learning rate below this share of its peak has collapsed.
-_COLLAPSED = 1e-4
 #: A fit whose loss could still fall by more than this, in nats per point, has not converged.
 MAX_SHORTFALL = 0.003
+#: The number of sets of draws, each with a batch, on which a gradient is measured.
+REPLICATES = 8
 
 
-def elbo_step(call: Call, draws: int = _DRAWS, selection: Selection | None = None) -> Step:
-    """The ELBO, on the fastest engine for calls like this one."""
-    runner = Runners().get(call, Settings(draws, reports_loop=False, selection=selection))
-    return Step(Objective(Bound(), selection=selection or Selection()), runner.run)
+def could_gain(
+    step: Step, calls: Sequence[Call], space: Coordinates, point: Tensor, directions: list[Tensor]
+) -> bool:
+    """Whether the loss surely falls by ``MAX_SHORTFALL`` along a direction, or down its slope."""
+    weights: list[float] = []
 
+    def gradients(at: Tensor, first_seed: int) -> Tensor:
+        space.write(at)
+        found = []
+        for seed, call in zip(range(first_seed, first_seed + REPLICATES), cycle(calls)):
+            with Seeded(seed):
+                estimate = step(call)
+            weights.append(float(estimate.summands.weight.sum()))
+            found.append(space.gradient(quiet_gradients(estimate.loss, space.params)))
+        return torch.stack(found)
 
-class Progress:
-    """Measures on the first batch and on fixed draws, so that only the parameters move it."""
+    def falls_far(direction: Tensor, here: Tensor) -> bool:
+        if not _is_negative(slopes := here @ direction):
+            return False
+        # A parabola that is still falling there has more than that to gain.
+        distance = 2 * MAX_SHORTFALL * max(1.0, *weights) / -float(slopes.mean())
+        return _is_negative(gradients(point + distance * direction, REPLICATES) @ direction)
 
-    def __init__(self, call: Call, selection: Selection) -> None:
-        self._call, self._total_weight = call, math.nan
-        self._elbo = elbo_step(call, selection=selection)
-        self.drift = Drift()
-        #: Whether there is a prior, against which each point of the batch counts just once.
-        self.is_unscaled = False
-
-    def log_predictive(self) -> float:
-        """The batch's log predictive density per point."""
-        with sandbox(self._call, 0), torch.no_grad():
-            try:
-                summands = self._elbo(self._call).summands
-            except (ValueError, RuntimeError):
-                return math.nan  # another loss may train a model that has no points
-            weight = summands.weight
-            self._total_weight = float(weight.sum())
-            self.is_unscaled = bool(summands.kl != 0 and ((weight == 1) | (weight == 0)).all())
-            return float(summands.terms().log_predictive / summands.weight.sum())
-
-    def shortfall(self, loss: Any, early: Any, late: Any) -> float:
-        """What going on from ``early`` to ``late`` and beyond would gain per point, or NaN."""
-        if isinstance(loss, PointwiseLoss):
-            step = loss.stepper.step_for(self._call)
-        elif isinstance(loss, Trace_ELBO | TraceEnum_ELBO | TraceGraph_ELBO):
-            step = self._elbo
-        else:
-            return math.nan
+    with exploring(calls[0], space.params):
         try:
-            enough = MAX_SHORTFALL * self._total_weight
-            return self.drift.shortfall(step, early, late, enough) / self._total_weight
-        except (ArithmeticError, RuntimeError, ValueError):
-            return math.nan  # the search has left the region where the model is valid
+            here = gradients(point, 0)
+            some, rest = here.chunk(2)
+            downhill = (-some.mean(0) / some.square().mean(0)).nan_to_num(0.0, 0.0, 0.0)
+            return any(falls_far(way, here) for way in directions) or falls_far(downhill, rest)
+        except INVALID:
+            return False  # the step has left the region where the model is valid
 
 
-def is_divergence(error: BaseException) -> bool:
-    """Whether numbers went wrong, rather than code."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    # torch has no class of its own for a distribution's invalid parameter.
-    is_invalid = isinstance(error, ValueError) and str(error).startswith("Expected parameter")
-    return is_invalid or isinstance(error, FloatingPointError | torch.linalg.LinAlgError)
+def _is_negative(replicates: Tensor) -> bool:
+    """By two standard errors."""
+    return bool(replicates.mean() + 2 * replicates.std() / math.sqrt(len(replicates)) < 0)
 
 
-def has_collapsed(rates: list[float]) -> bool:
-    """Whether the learning rate was next to nothing all through the last fifth of training."""
-    return max(rates[-max(1, len(rates) // 5) :]) < _COLLAPSED * max(rates)
+class Drift:
+    """The parameters' means in the second and the last third of a given number of steps."""
+
+    def __init__(self) -> None:
+        self._sums: list[dict[Tensor, tuple[Tensor, int]]] = [{}, {}]
+
+    def note(self, progress: float, params: Iterable[Tensor]) -> None:
+        """Take in a checkpoint that lies this share of the way through the training."""
+        sums = self._sums[progress > 0.65]
+        for param in params if progress > 0.3 else ():
+            total, count = sums.get(param, (0.0, 0))
+            sums[param] = total + param.detach(), count + 1
+
+    def means(self, space: Coordinates) -> list[Tensor]:
+        """As points. Where the training did not get so far, the present values stand in."""
+        now, points = {param: param.data for param in space.params}, []
+        try:
+            for sums in self._sums:
+                for param, value in now.items():
+                    total, count = sums.get(param, (value, 1))
+                    param.data = total / count
+                points.append(space.read())
+        finally:
+            for param, value in now.items():
+                param.data = value
+        return points
 
 
 def has_settled(log_predictive: pd.Series) -> bool:
@@ -94,4 +103,13 @@ def has_settled(log_predictive: pd.Series) -> bool:
     if curve[-20:-5].min() <= after.mean() <= curve[-20:-5].max():
         return True
     noise = float(np.std(np.diff(curve[-10:], n=2))) / math.sqrt(6)
-    return bool(abs(after.mean() - before.mean()) <= max(_DRIFT, 3 * noise * math.sqrt(2 / 5)))
+    return bool(abs(after.mean() - before.mean()) <= max(0.01, 3 * noise * math.sqrt(2 / 5)))
+
+
+def is_divergence(error: BaseException) -> bool:
+    """Whether numbers went wrong, rather than code."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    # torch has no class of its own for a distribution's invalid parameter.
+    is_invalid = isinstance(error, ValueError) and str(error).startswith("Expected parameter")
+    return is_invalid or isinstance(error, FloatingPointError | torch.linalg.LinAlgError)

@@ -2,42 +2,54 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyro
 import torch
 from pyro import poutine
-from pyro.infer import ELBO
+from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
 from torch import Tensor
 
 from pyro_pac2m._runtime.autograd import has_hooks
 from pyro_pac2m._runtime.interrupts import Restoring
-from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m._runtime.sandbox import Quiet, sandbox
+from pyro_pac2m.bounds import Bound
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
+from pyro_pac2m.engines.choice import Settings
+from pyro_pac2m.engines.runner import Runners
 from pyro_pac2m.losses import PointwiseLoss
+from pyro_pac2m.objective.step import Estimate, Objective, Step
 from pyro_pac2m.points.minibatch import SeededBatches
-from pyro_pac2m.points.program import Call, params_in
-from pyro_pac2m.points.roles import Selection
+from pyro_pac2m.points.program import Call, Program, params_in
 from pyro_pac2m.scoring.stream import Function
-from pyro_pac2m.training.auto import WINDOW, AutoUpdate
+from pyro_pac2m.training.auto import AutoUpdate
 from pyro_pac2m.training.convergence import (
-    MAX_SHORTFALL,
-    Progress,
-    has_collapsed,
+    REPLICATES,
+    Drift,
+    could_gain,
     has_settled,
     is_divergence,
 )
-from pyro_pac2m.training.coordinates import GuideParts
-from pyro_pac2m.training.start import find_start, initialised
+from pyro_pac2m.training.coordinates import Coordinates, Snapshot
+from pyro_pac2m.training.elbo import INVALID, BatchScale, batch_scale, prior_scale
+from pyro_pac2m.training.means import keep_means
+from pyro_pac2m.training.start import Optimum, find_start
+from pyro_pac2m.training.stores import buffers_of
 from pyro_pac2m.training.updates import Adam, Update
 from pyro_pac2m.training.validation import Validation
 
+#: The most steps of "auto".
+MAX_STEPS = 20_000
+#: The number of checkpoints, and under "auto" the steps between two.
 _CHECKPOINTS = 50
+_ELBOS = (Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO)
 
 
 class Trained(NamedTuple):
@@ -47,6 +59,7 @@ class Trained(NamedTuple):
     seconds: float
     #: Why the fit has not converged, and the cure. None if it has.
     shortcoming: str | None
+    kept_means: bool
     #: The last call, and by name the tensors that any call has trained.
     call: Call
     params: dict[str, Tensor]
@@ -54,35 +67,36 @@ class Trained(NamedTuple):
 
 @dataclass
 class Training:
-    """Takes up to ``num_steps`` steps on batches of ``data``, and keeps their history."""
+    """Takes the steps on batches of ``data``, and keeps their history."""
 
     model: Function
     guide: Function
     data: Batches
     loss: Any
-    update: Update
-    num_steps: int
-    selection: Selection
+    #: The number of steps and their optimiser. None means "auto".
+    schedule: tuple[int, Update] | None
     bar: Any
+    keeps_means: bool = True
     validation: Validation | None = None
     callback: Callable[[int, float], Any] | None = None
     #: With a seed, a plate's minibatch depends on it and the step alone, whatever the loss.
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        self._losses: list[float] = []
-        self._checks: dict[int, dict[str, float]] = {}
-        self._rates: list[float] = []
+        self.num_steps, self.update = self.schedule or (MAX_STEPS, AutoUpdate())
         self._auto = self.update if isinstance(self.update, AutoUpdate) else None
         steps = np.linspace(0, self.num_steps - 1, _CHECKPOINTS).round().astype(int).tolist()
-        self._checkpoints = {
-            0,
-            *(range(WINDOW - 1, self.num_steps, WINDOW) if self._auto else steps),
-        }
+        regular = range(_CHECKPOINTS - 1, self.num_steps, _CHECKPOINTS)
+        self._checkpoints = {0, *(regular if self._auto else steps)}
+        self._losses: list[float] = []
+        self._checks: dict[int, dict[str, float]] = {}
         self._params: dict[str, Tensor] = {}
-        self._first_values: dict[Tensor, Tensor] = {}
-        self._progress: Progress | None = None
-        self._seconds = 0.0
+        self._calls: deque[Call] = deque(maxlen=REPLICATES)
+        self._scale: BatchScale | None = None
+        self._optimum: Optimum | None = None
+        self._given: list[Snapshot] = []
+        self._runners, self._drift, self._seconds = Runners(), Drift(), 0.0
+        self._is_finished = False
 
     def run(self, batches: Iterable[Batch]) -> Trained:
         """Train, and end with the best parameters if that was asked for, even after Ctrl-C."""
@@ -93,86 +107,159 @@ class Training:
             if self.validation is not None:
                 self.validation.restore_best()
             raise
-        return self._finish()
+        history = pd.DataFrame({"loss": self._losses}).rename_axis("step")
+        history = history.join(pd.DataFrame.from_dict(self._checks, "index"))
+        shortcoming = self._shortcoming(history["log_predictive"])
+        if self.validation is not None:
+            self.validation.restore_best()
+        began, kept_means = time.perf_counter(), self._keep_means()
+        seconds = self._seconds + time.perf_counter() - began
+        return Trained(history, seconds, shortcoming, kept_means, self._call, self._params)
 
     def _advance(self, batches: Iterable[Batch]) -> None:
-        for batch in batches:
-            step, call = len(self._losses), Call(self.model, self.guide, *batch)
-            self._call, start = call, time.perf_counter()
-            if self._auto and not step:
-                self._begin(self._auto, call)
-            self._losses.append(self._guarded_step(step, call))
-            self._seconds += time.perf_counter() - start
-            self.bar.update()
-            stops = bool(self._auto and self._auto.has_settled) or step + 1 == self.num_steps
-            if stops or step in self._checkpoints:
-                stops |= self._check(step, call)
+        for step, batch in enumerate(batches):
+            self._call = Call(self.model, self.guide, *batch)
+            try:
+                stops = self._take_step(step)
+            except Exception:
+                for snapshot in self._given:
+                    snapshot.restore()
+                raise
             if self.callback is not None:
                 stops |= _is_true(self.callback(step, self._losses[-1]))
             if stops:
                 return
 
-    def _finish(self) -> Trained:
-        history = pd.DataFrame({"loss": self._losses}).rename_axis("step")
-        history = history.join(pd.DataFrame.from_dict(self._checks, "index"))
-        reason = self._why_unfinished(history["log_predictive"])
-        if self.validation is not None:
-            self.validation.restore_best()
-        cure = (
-            'Call fit again with num_steps="auto", to go on from here.'
-            if self._auto
-            else 'Try num_steps="auto", which needs no learning rate and stops by itself.'
-        )
-        shortcoming = reason and f"{reason}. {cure}"
-        return Trained(history, self._seconds, shortcoming, self._call, self._params)
+    def _take_step(self, step: int) -> bool:
+        """True if it was the last."""
+        began = time.perf_counter()
+        if not step:
+            self._begin(self._call)
+        self._calls.append(self._scaled(self._call))
+        self._losses.append(self._guarded_step(step, self._calls[-1]))
+        self._seconds += time.perf_counter() - began
+        self.bar.update()
+        stops = step + 1 == self.num_steps
+        if (auto := self._auto) and auto.has_settled:
+            ways = [auto.basis.newton_step(auto.gradient), auto.mean - auto.earlier_mean]
+            self._is_finished = not self._could_gain(auto.space, auto.mean, ways)
+            stops |= self._is_finished or not auto.resume()
+        return (self._check(step) or stops) if stops or step in self._checkpoints else False
 
-    def _why_unfinished(self, log_predictive: pd.Series) -> str | None:
-        assert self._progress is not None
-        first = self._first_values.items()
-        if self.validation is not None and not self.validation.is_finite:
-            return (
-                "its validation score is not finite, so some row of validation is impossible "
-                "under the model (evaluate(...).pointwise shows which)"
+    def _scaled(self, call: Call) -> Call:
+        return self._scale.around(call) if self._scale else call
+
+    def _begin(self, call: Call) -> None:
+        self._first, num_batches = call, self.data.num_batches or 1
+        if self._auto:
+            self._given.append(Snapshot(buffers_of(call)))
+            params = list(dict.fromkeys(_initialised(call, self.loss)))
+            self._given.append(Snapshot(params))
+        elif num_batches > 1:
+            with suppress(Exception):  # the first step will say what is wrong
+                _initialised(call, None)
+        estimate = self._estimate(call) if self._auto or num_batches > 1 else None
+        if estimate and num_batches > 1 and (scale := batch_scale(estimate, num_batches)):
+            self._scale, self._first = scale, scale.around(call)
+            estimate = self._estimate(self._first)
+        if self._auto:
+            if self.validation is not None:
+                self.validation.check_start(call, params)
+            self.bar.set_postfix_str("finding a start", refresh=False)
+            objective = self._objective or Objective(Bound())
+            start = find_start(call, params, self.data, self._scale, objective, self.bar.update)
+            weight = (
+                float(estimate.summands.weight.sum()) / prior_scale(estimate) if estimate else 0
             )
-        if len(log_predictive) > 1 and first and all(torch.equal(*pair) for pair in first):
-            return None if self._auto else "its parameters never moved"
-        if has_collapsed(self._rates):
-            return f"its learning rate collapsed to {self._rates[-1]:.1g}"
-        if self.validation is not None and self.validation.has_stalled:
-            return None
-        if not (self._auto.has_settled if self._auto else has_settled(log_predictive)):
-            return f"it had not settled after {len(log_predictive):,} steps"
-        means = (self._auto or self._progress.drift).means()
-        if self._progress.shortfall(self.loss, *means) > MAX_SHORTFALL:
-            return "its parameters were still drifting towards a better loss"
+            self._auto.begin(start, weight, is_optimum=start.is_exact and self._is_elbo)
+            self._optimum = start.optimum
+
+    @property
+    def _objective(self) -> Objective | None:
+        """None for a loss of which nothing is known."""
+        if isinstance(self.loss, PointwiseLoss):
+            return self.loss.stepper.objective
+        return Objective(Bound()) if type(self.loss) in _ELBOS else None
+
+    @property
+    def _is_elbo(self) -> bool:
+        known = self._objective
+        is_plain = known and type(known.bound) is Bound and known.kl_weight > 0
+        return bool(known and is_plain and not (known.is_robust or known.has_mean_term))
+
+    def _step_for(self, call: Call) -> Step:
+        """The loss's own step, or for Pyro's losses the ELBO's on the fast engine."""
+        if isinstance(self.loss, PointwiseLoss):
+            return self.loss.stepper.step_for(call)
+        return self._elbo_step(call)
+
+    def _elbo_step(self, call: Call) -> Step:
+        selection = (self._objective or Objective(Bound())).selection
+        settings = Settings(16, reports_loop=False, selection=selection)
+        return Step(Objective(Bound(), selection=selection), self._runners.get(call, settings).run)
+
+    def _estimate(self, call: Call) -> Estimate | None:
+        """The ELBO's, on fixed draws. Another loss may train a model that has none."""
+        with suppress(*INVALID, TypeError), sandbox(call, 0), torch.no_grad():
+            with pyro.validation_enabled(False):
+                return self._elbo_step(call)(call)
         return None
 
-    def _begin(self, auto: AutoUpdate, call: Call) -> None:
-        params = initialised(call, self.loss)
+    def _check(self, step: int) -> bool:
+        """Measure the fit on its first batch. True if it is time to stop."""
+        params, found = dict.fromkeys(self._params.values()), {"log_predictive": math.nan}
+        if estimate := self._estimate(self._first):
+            summands = estimate.summands
+            found["log_predictive"] = float(summands.terms().log_predictive / summands.weight.sum())
         if self.validation is not None:
-            self.validation.check_start(call, params.values())
-        self.bar.set_postfix_str("finding a start", refresh=False)
-        start = find_start(call, params, self.data, self.bar.update)
-        auto.begin(start, params, GuideParts(self.guide))
-
-    def _check(self, step: int, call: Call) -> bool:
-        """Measure the fit. True if it is time to stop."""
-        params = dict.fromkeys(self._params.values())
-        self._progress = progress = self._progress or Progress(call, self.selection)
-        progress.drift.note(0.0 if self._auto else (step + 1) / self.num_steps, call, params)
-        found = self._checks[step] = {"log_predictive": progress.log_predictive()}
-        if not step:
-            self._first_values = {param: param.detach().clone() for param in params}
-            if progress.is_unscaled and getattr(self.loss, "kl_weight", 1) == 1:
-                _warn_of_unscaled(self.data)
-        if self.validation is not None:
-            found["validation"] = self.validation.check(call, params)
-        self._rates.append(self.update.rate)
+            found["validation"] = self.validation.check(self._call, params)
+        self._checks[step] = found
+        self._drift.note(0.0 if self._auto else (step + 1) / self.num_steps, params)
         mean_loss = np.mean(self._losses[-max(1, self.num_steps // _CHECKPOINTS) :])
         score = found.get("validation", found["log_predictive"])
         self.update.watch(-float(mean_loss) if math.isnan(score) else score)
         self.bar.set_postfix({name: f"{value:.3f}" for name, value in found.items()}, refresh=False)
         return self.validation is not None and self.validation.has_stalled
+
+    def _could_gain(self, space: Coordinates, point: Tensor, ways: list[Tensor]) -> bool:
+        if not (space.params and self._objective):
+            return False
+        return could_gain(self._step_for(self._calls[-1]), self._calls, space, point, ways)
+
+    def _shortcoming(self, log_predictive: pd.Series) -> str | None:
+        if self.validation is not None and not self.validation.is_finite:
+            return (
+                "its validation score is not finite, so some row of validation is impossible "
+                "under the model. evaluate(...).pointwise shows which."
+            )
+        if self._is_finished or (self.validation is not None and self.validation.has_stalled):
+            return None
+        reason = f"it could still gain after {len(log_predictive):,} steps."
+        if self._auto:
+            return f"{reason} Call fit again, to go on from here."
+        space = Coordinates(param for param in self._params.values() if param.requires_grad)
+        early, late = self._drift.means(space)
+        if has_settled(log_predictive) and not self._could_gain(space, late, [late - early]):
+            return None
+        return f'{reason} Try num_steps="auto", which needs no learning rate and stops by itself.'
+
+    def _keep_means(self) -> bool:
+        optimum, objective = self._optimum, self._objective
+        if not (self.keeps_means and optimum and objective) or self._is_elbo:
+            return False
+        # Robustness is asked to move the mean, and another kl_weight has another optimum.
+        if objective.is_robust or objective.kl_weight != optimum.kl_weight:
+            return False
+        if self.validation is not None and self.validation.prefers_start:
+            return False
+        self.bar.set_postfix_str("keeping the means", refresh=False)
+        kept = keep_means(
+            optimum, self._step_for(self._calls[-1]), self._calls[-1], self.bar.update
+        )
+        if kept and self.validation is not None and not self.validation.beats_start(self._call):
+            self.validation.restore_best()
+            return False
+        return kept
 
     def _guarded_step(self, step: int, call: Call) -> float:
         while True:
@@ -207,7 +294,7 @@ class Training:
                 raise FloatingPointError(f"the loss is NaN. {self._cure}.")
             self._check_gradients(params)
             if self.validation is not None:  # bad validation data must leave the parameters alone
-                self.validation.stream(call)
+                self.validation.stream(self._call)
             update(params)
             torch.clear_autocast_cache()
         finally:
@@ -231,14 +318,15 @@ class Training:
             )
 
 
-def _warn_of_unscaled(data: Batches) -> None:
-    if (data.num_batches or 1) > 1:
-        warn(
-            f"The batches are not scaled up: {data.name} has {data.num_batches} of them, but each "
-            "is weighed against the prior as if it were all the data. Give the plate its full "
-            "size, as in pyro.plate(name, total_rows, subsample=torch.arange(len(x))), or put it "
-            "inside poutine.scale(scale=total_rows / len(x))."
-        )
+def _initialised(call: Call, loss: Any) -> list[Tensor]:
+    """The trainable parameters, after one run, whose numbers may well overflow."""
+    with poutine.trace(param_only=True) as traced, Quiet(), pyro.validation_enabled(False):
+        if loss is None or isinstance(loss, PointwiseLoss):  # without choosing an engine on those
+            nesting = getattr(loss, "max_plate_nesting", math.inf)
+            Program(declared_nesting=nesting).run_until_known(call)
+        else:
+            getattr(loss, "loss", loss)(call.model, call.guide, *call.args, **call.kwargs)
+    return [param for param in params_in(traced.trace).values() if param.requires_grad]
 
 
 def _is_compiled(loss: Any) -> bool:

@@ -1,6 +1,5 @@
-"""Optimisers that take whichever parameters a step has used."""
+"""Optimisers that take whichever parameters a step has used, and the arguments that choose one."""
 
-import math
 from collections.abc import Callable
 from operator import is_
 from typing import Any
@@ -13,17 +12,18 @@ from torch.optim.adam import adam
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from pyro_pac2m._runtime.adam import fused_adam
+from pyro_pac2m._runtime.arguments import checked_count, checked_number
 
 
 class Update:
     """Moves parameters along their gradients."""
 
-    @property
-    def rate(self) -> float:
-        """The highest of its learning rates now, or NaN if it has none."""
-        return math.nan
-
     def __call__(self, params: list[Tensor]) -> None:
+        used = [param for param in params if param.grad is not None]
+        self.apply(used, [param.grad.to_dense() for param in used])  # type: ignore[union-attr]
+
+    def apply(self, params: list[Tensor], gradients: list[Tensor]) -> None:
+        """One update, from gradients that need not be in ``.grad``. Only our own have this."""
         raise NotImplementedError
 
     def watch(self, score: float) -> None:
@@ -40,16 +40,7 @@ class Adam(Update):
         self._states: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
         self._select([])
 
-    @property
-    def rate(self) -> float:
-        return self.lr
-
-    def __call__(self, params: list[Tensor]) -> None:
-        used = [param for param in params if param.grad is not None]
-        self.apply(used, [param.grad.to_dense() for param in used])  # type: ignore[union-attr]
-
     def apply(self, params: list[Tensor], gradients: list[Tensor]) -> None:
-        """One update, from gradients that need not be in ``.grad``."""
         if len(params) != len(self._params) or not all(map(is_, params, self._params)):
             self._select(params)
         means, squares, steps = self._selected
@@ -86,10 +77,6 @@ class TorchUpdate(Update):
         self._optimiser: Any = None
         self._scheduler: Any = None
 
-    @property
-    def rate(self) -> float:
-        return _highest_rate([self._optimiser])
-
     def __call__(self, params: list[Tensor]) -> None:
         if new := [param for param in params if param not in self._known]:
             self._add(new)
@@ -124,10 +111,6 @@ class PyroUpdate(Update):
     def __init__(self, optim: PyroOptim) -> None:
         self._optim = optim
 
-    @property
-    def rate(self) -> float:
-        return _highest_rate([getattr(o, "optimizer", o) for o in self._optim.optim_objs.values()])
-
     def __call__(self, params: list[Tensor]) -> None:
         optim = self._optim
         optim(params)
@@ -140,12 +123,39 @@ class PyroUpdate(Update):
         _report(self._optim.optim_objs.values(), score)
 
 
-def _highest_rate(optimisers: list[Any]) -> float:
-    groups = (group for item in optimisers for group in getattr(item, "param_groups", ()))
-    return max((float(g["lr"]) for g in groups if g.get("lr") is not None), default=math.nan)
-
-
 def _report(schedulers: Any, score: float) -> None:
     for scheduler in schedulers:
         if isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step(score if scheduler.mode == "max" else -score)
+
+
+def schedule(num_steps: Any, optim: Any, lr: Any, final_lr: Any) -> tuple[int, Update] | None:
+    """The number of steps and the optimiser that ``fit`` is asked for, or None for ``"auto"``."""
+    options = {"optim": optim, "lr": lr, "final_lr": final_lr}
+    given = [name for name, value in options.items() if value is not None]
+    if num_steps is None:
+        num_steps = 2000 if given else "auto"
+    if isinstance(num_steps, str):
+        if num_steps != "auto":
+            raise ValueError(f'num_steps must be an integer or "auto", not {num_steps!r}.')
+        if given:
+            raise ValueError(
+                f'num_steps="auto" chooses its own optimiser and rates, so it cannot use '
+                f"{given[0]}. Leave that out, or give a number of steps."
+            )
+        return None
+    num_steps = checked_count("num_steps", num_steps)
+    if optim is None:
+        lr = checked_number("lr", 0.01 if lr is None else lr)
+        last = lr if final_lr is None else checked_number("final_lr", final_lr)
+        if min(lr, last) <= 0:
+            raise ValueError(f"lr and final_lr must be above zero, not {lr} and {final_lr}.")
+        return num_steps, Adam(lr, (last / lr) ** (1 / max(1, num_steps - 1)))
+    if len(given) > 1:
+        raise ValueError("lr and final_lr set the default optimiser. With optim, set them there.")
+    if not callable(optim):
+        raise TypeError(
+            "optim must be a pyro.optim optimiser, or a function that builds a torch one, such "
+            f"as `lambda params: torch.optim.Adam(params)`. Got {type(optim)}."
+        )
+    return num_steps, PyroUpdate(optim) if isinstance(optim, PyroOptim) else TorchUpdate(optim)

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import pyro
-import torch
 from torch import Tensor
 
 from pyro_pac2m._runtime.messages import first_line
@@ -18,6 +17,7 @@ from pyro_pac2m.points.program import Call
 from pyro_pac2m.scoring.densities import Scores
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Stream, needs_past
+from pyro_pac2m.training.coordinates import Snapshot
 from pyro_pac2m.training.stores import buffers_of
 
 _DRAWS = 200
@@ -33,7 +33,7 @@ class Validation:
         self._data, self._train = data, train
         self._request, self._patience = request, patience
         self._best, self._checks_since_best = -math.inf, 0
-        self._saved: list[tuple[Tensor, Tensor]] = []
+        self._saved, self._at_start = Snapshot(()), -math.inf
         self._stream: Stream | None = None
         self._last, self._keeps_best = math.nan, keeps_best or patience is not None
 
@@ -49,21 +49,33 @@ class Validation:
 
     def check(self, call: Call, params: Iterable[Tensor]) -> float:
         """The score per point now."""
-        stream = self.stream(call)
-        stream.feed(scores := Scores(stream))
-        score = self._last = float(scores.summary()[0].mean())
+        score = self._last = self._score(call)
         self._checks_since_best += math.isfinite(self._best)  # until then, none could be better
         if score > self._best:
             self._best, self._checks_since_best = score, 0
             if self._keeps_best:
-                tensors = (*params, *buffers_of(call))
-                self._saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
+                self._saved = Snapshot([*params, *buffers_of(call)])
         return score
 
     def check_start(self, call: Call, params: Iterable[Tensor]) -> None:
         """Make the values that the fit was given a checkpoint, unless they overflow."""
         with suppress(ArithmeticError, ValueError), Quiet(), pyro.validation_enabled(False):
             self.check(call, params)
+        self._at_start = self._best
+
+    @property
+    def prefers_start(self) -> bool:
+        """Whether no checkpoint has beaten the values that the fit was given."""
+        return self._best == self._at_start
+
+    def beats_start(self, call: Call) -> bool:
+        """Whether the present values do."""
+        return self._score(call) > self._at_start
+
+    def _score(self, call: Call) -> float:
+        stream = self.stream(call)
+        stream.feed(scores := Scores(stream))
+        return float(scores.summary()[0].mean())
 
     def stream(self, call: Call) -> Stream:
         """Opened once the training data have been read, since those set the columns' order."""
@@ -93,9 +105,7 @@ class Validation:
 
     def restore_best(self) -> None:
         """Put back the parameters and running statistics of the best check, if they were kept."""
-        with torch.no_grad():
-            for tensor, saved in self._saved:
-                tensor.copy_(saved)
+        self._saved.restore()
 
 
 def _shapes(call: Call, batches: Batches) -> str:

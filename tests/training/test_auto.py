@@ -9,8 +9,8 @@ from pyro.infer.autoguide import AutoNormal, init_to_value
 from torch.distributions import constraints
 
 from harness import assert_unchanged, snapshot
-from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, compare, fit, tune
-from pyro_pac2m.training import loop, schedule
+from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, fit
+from pyro_pac2m.training import loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:More draws")
 ROWS, NOISE, PRIOR = 60, 200.0, 1e4
@@ -139,8 +139,8 @@ def test_the_members_of_an_ensemble_come_apart():
 
 
 def test_at_its_limit_it_says_so(monkeypatch):
-    monkeypatch.setattr(schedule, "MAX_STEPS", 20)
-    with pytest.warns(PAC2Warning, match="not settled after 20 steps"):
+    monkeypatch.setattr(loop, "MAX_STEPS", 5)
+    with pytest.warns(PAC2Warning, match="could still gain after 5 steps"):
         assert not auto(line, AutoNormal(line), raw_line()).converged
 
 
@@ -155,7 +155,7 @@ def test_an_interrupt_during_the_start_leaves_the_parameters():
 
     def model(x, y):
         calls.append(None)
-        if len(calls) == 40:
+        if len(calls) == 30:
             raise KeyboardInterrupt
         line(x, y)
 
@@ -165,22 +165,6 @@ def test_an_interrupt_during_the_start_leaves_the_parameters():
     with pytest.raises(KeyboardInterrupt):
         auto(model, guide, data)
     assert_unchanged(before)
-
-
-@pytest.mark.parametrize("route", ["compare", "tune"])
-@slow
-def test_the_rows_of_a_comparison_share_one_start(route, monkeypatch):
-    starts, find_start = [], loop.find_start
-    monkeypatch.setattr(loop, "find_start", lambda *args: starts.append(1) or find_start(*args))
-    data, options = raw_line(), {"losses": {"a": elbo(), "b": elbo()}, "num_steps": "auto"}
-    if route == "tune":
-        result = tune(lambda: (line, AutoNormal(line)), data, folds=2, **options)
-    else:
-        found = compare(lambda: (line, AutoNormal(line)), data, data, **options)
-        assert found.pointwise["a"].equals(found.pointwise["b"])
-        result = found.fits["b"]
-    assert len(starts) == {"compare": 1, "tune": 3}[route]
-    assert result.converged and distance(result.guide.median()["weight"], *data) < 0.2
 
 
 @slow

@@ -5,6 +5,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoNormal
 from torch.optim import SGD, Adam, lr_scheduler
 
@@ -93,19 +94,18 @@ IMPOSSIBLE = (torch.tensor([1.0, 1e200]),)
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"lr": 0.01}, "had not settled"),
-        ({"lr": 1e-7}, "still drifting"),
-        ({"optim": lambda p: SGD(p, 0.0)}, "never moved"),
-        ({"optim": lambda p: SGD(p, 0.0), "validation": FOURS, "patience": 2}, "never moved"),
-        ({"optim": lambda p: lr_scheduler.ExponentialLR(Adam(p, 0.1), 0.5)}, "rate collapsed"),
+        ({"lr": 0.01}, "could still gain"),
+        ({"lr": 1e-7}, "could still gain"),
+        ({"optim": lambda p: SGD(p, 0.0)}, "could still gain"),
+        ({"optim": lambda p: lr_scheduler.ExponentialLR(Adam(p, 0.1), 0.5)}, "could still gain"),
         ({"lr": 0.3, "validation": IMPOSSIBLE, "patience": 2}, "validation score is not finite"),
     ],
 )
 def test_an_unfinished_fit_says_why_once(options, reason):
-    with pytest.warns(PAC2Warning, match=f'not converged.*{reason}.*num_steps="auto"') as seen:
+    with pytest.warns(PAC2Warning, match=f"not converged.*{reason}") as seen:
         result = point_fit(FOURS, **options)
     assert len(seen) == 1 and not result.converged
-    assert len(result.history) == 100 or reason == "never moved"
+    assert len(result.history) == 100
 
 
 @pytest.mark.filterwarnings("error")
@@ -145,17 +145,17 @@ def test_a_plateau_scheduler_gets_the_checkpoints_scores(library, mode, column):
     assert (scheduler.last_epoch, scheduler.best) == (50, best if mode == "max" else -best)
 
 
-@pytest.mark.filterwarnings("error:The batches")
-@pytest.mark.parametrize("cure", ["plate", "scale"])
-def test_batches_that_are_not_scaled_up_are_named_and_the_cures_work(cure):
-    def model(y, cure=None):
-        mu, size = standard("mu"), 20 if cure == "plate" else len(y)
-        with pyro.poutine.scale(scale=20 / len(y) if cure == "scale" else 1.0):
-            with pyro.plate("rows", size, subsample=torch.arange(len(y))):
-                pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+@pytest.mark.parametrize("loss", [elbo, Trace_ELBO])
+@pytest.mark.parametrize("scaled", ["nothing", "plate", "rows", "model", "model by a half"])
+def test_each_batch_of_a_sized_loader_stands_for_all_rows(scaled, loss):
+    def model(y):
+        whole = {"model": 4.0, "model by a half": 0.5}.get(scaled, 1.0)
+        with pyro.poutine.scale(scale=whole):
+            mu, size = standard("mu"), 20 if scaled == "plate" else len(y)
+            with pyro.poutine.scale(scale=4.0 if scaled == "rows" else 1.0):
+                with pyro.plate("rows", size, subsample=torch.arange(len(y))):
+                    pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
 
-    options = {"loss": elbo(), "num_steps": 60, "optim": lambda p: SGD(p, 0.04)}
-    with pytest.warns(PAC2Warning, match="not scaled up: data has 4"):
-        fit(model, AutoDelta(model), [(torch.ones(5),)] * 4, **options)
-    cured = fit(model, AutoDelta(model), [(torch.ones(5), cure)] * 4, **options)
-    assert cured.guide.median(torch.ones(5))["mu"].item() == pytest.approx(20 / 21)
+    options = {"loss": loss(), "num_steps": 40, "optim": lambda p: SGD(p, 0.05)}
+    result = fit(model, AutoDelta(model), [(torch.ones(5),)] * 4, **options)
+    assert result.guide.median(torch.ones(5))["mu"].item() == pytest.approx(20 / 21)

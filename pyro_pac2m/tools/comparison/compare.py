@@ -19,7 +19,7 @@ from pyro_pac2m.tools.comparison.preflight import Fold, Make, checked_folds, obs
 from pyro_pac2m.tools.comparison.result import Comparison
 from pyro_pac2m.tools.comparison.runs import Run, scored
 from pyro_pac2m.tools.fit import checked_loss, progress_bar
-from pyro_pac2m.training.schedule import Schedule
+from pyro_pac2m.training.updates import schedule
 
 
 @exclusive
@@ -32,7 +32,7 @@ def compare(
     groups: Any = None,
     losses: Mapping[str, Any] | None = None,
     reference: str | None = None,
-    num_steps: int | Literal["auto"] = 2000,
+    num_steps: int | Literal["auto"] | None = None,
     seeds: int | Iterable[int] = 1,
     num_particles: int = 16,
     optim: Any = None,
@@ -47,6 +47,7 @@ def compare(
     from_prior: Iterable[str] | None = None,
     convert: bool = True,
     eval_mode: bool = False,
+    keep_means: bool = True,
 ) -> Comparison:
     """Train under each loss from the same start, on the same batches, and score held-out data.
 
@@ -63,7 +64,7 @@ def compare(
     >>> x = torch.linspace(1, 2, 200)
     >>> y = x * (1 + 3 * torch.randn(200))  # the slope varies from row to row
     >>> train, test = (x[::2], y[::2]), (x[1::2], y[1::2])
-    >>> result = compare(lambda: (model, AutoNormal(model)), train, test, num_steps="auto")
+    >>> result = compare(lambda: (model, AutoNormal(model)), train, test)
     >>> result.winners
     ['PACmBayes', 'PAC2Bayes']
 
@@ -84,14 +85,14 @@ def compare(
 
     The other arguments are those of :func:`fit` and :func:`evaluate`.
     """
-    Schedule(num_steps, optim, lr, final_lr)  # refuses bad settings before any work
+    schedule(num_steps, optim, lr, final_lr)  # refuses bad settings before any work
     options: dict[str, Any] = {
         "num_steps": num_steps,
         "optim": optim,
         "lr": lr,
         "final_lr": final_lr,
     }
-    options |= {"compile": compile, "progress": False}
+    options |= {"compile": compile, "keep_means": keep_means, "progress": False}
     num_samples = checked_count("num_samples", num_samples)
     request = Request.of(local, data_plates, data_sites, from_prior, eval_mode=eval_mode)
     check_particles_are_used(num_particles, losses)

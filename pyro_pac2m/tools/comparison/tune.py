@@ -33,7 +33,7 @@ def tune(
     *,
     folds: Any = 3,
     losses: Mapping[str, Any] | None = None,
-    num_steps: int | Literal["auto"] = 2000,
+    num_steps: int | Literal["auto"] | None = None,
     lr: float | None = None,
     final_lr: float | None = None,
     num_particles: int = 16,
@@ -57,7 +57,7 @@ def tune(
     >>> y = x * (1 + 3 * torch.randn(200))  # the slope varies from row to row
     >>> losses = {"ELBO": PAC2Bayes(variance_weight=0), "PACmBayes": PACmBayes()}
     >>> make = lambda: (model, AutoNormal(model))
-    >>> tune(make, (x, y), folds=2, losses=losses, num_steps="auto").choice
+    >>> tune(make, (x, y), folds=2, losses=losses).choice
     'PACmBayes'
 
     :param losses: By name. By default six, which with three folds make 19 fits: first
