@@ -72,8 +72,8 @@ class PrivateStream(Scope, DispatchMode):
         DispatchMode.__exit__(self, *exception)
         Scope.__exit__(self)
 
-    def reseed(self, start: TorchState | dict[torch.device, Tensor] | int) -> None:
-        """Start again from a seed, a state, or a state's ``states``."""
+    def reseed(self, start: TorchState | int) -> None:
+        """Start again from a seed or a state."""
         self._start = start.states if isinstance(start, TorchState) else start
         self._generators: dict[torch.device, torch.Generator] = {}
 

@@ -38,12 +38,15 @@ class Particles:
 
 
 class Runner:
-    """Runs one model, guide and kind of arguments, on the engine that its chooser trusts."""
+    """Runs one model, guide and kind of arguments, on the engine that its chooser trusts.
 
-    def __init__(self, program: Program, settings: Settings) -> None:
+    :param choice: An engine that has been checked on such calls already.
+    """
+
+    def __init__(self, program: Program, settings: Settings, choice: Choice | None = None) -> None:
         self._program, self._settings, self._chooser = program, settings, Chooser(settings)
         self._analyses, self._description = Analyses(), Description()
-        self._steps = 0
+        self._steps, self._chooser.choice = 0, choice
 
     def run(self, call: Call, particles: range | None = None) -> Particles:
         """The sites of ``particles`` (by default all), on one minibatch."""

@@ -61,6 +61,14 @@ def family(fn: Any) -> type:
     return next(filter(_is_built_in, type(core(fn)).__mro__), object)
 
 
+def support_of(fn: Any) -> Any:
+    """Its support, or None if it does not say."""
+    try:
+        return fn.support
+    except (AttributeError, NotImplementedError):
+        return None
+
+
 def is_angle(fn: Any) -> bool:
     """Whether its values lie on a circle, where means and quantiles make no sense."""
     return isinstance(core(fn), _ANGLES)

@@ -4,21 +4,17 @@ import math
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from pyro_pac2m.points.points import Points, per_point
 from pyro_pac2m.points.sites import Site
+from pyro_pac2m.scoring.outcomes import KeptDraws, Moments, quantiles
 from pyro_pac2m.scoring.stream import Chunk
 
 _LEVELS = torch.linspace(0, 1, 21, dtype=torch.float64, device="cpu")
 _BINS = 10
-# Replicates kept for one site, in numbers, but never fewer than this many draws.
-_MAX_STORED, _MIN_DRAWS = 20_000_000, 100
-# How many replicates are sorted at a time.
-_BLOCK = 500_000
 
 #: Totals over the observed elements, from which the metrics follow.
 Sums = dict[str, Tensor]
@@ -28,35 +24,38 @@ class Calibration:
     """Reduces the replicates to sums over the observed elements, and to each element's errors."""
 
     def __init__(self) -> None:
-        self._sites: dict[str, _Replicates] = {}
+        self._sites: dict[str, _Replicates] = defaultdict(_Replicates)
         self._errors: dict[str, list[Tensor]] = defaultdict(list)
         self.sums: Sums = {}
 
     def add(self, chunk: Chunk) -> None:
         for site in chunk.sites:
             if not site.varies and "observed" in site.extras:
-                self._sites.setdefault(site.name, _Replicates()).add(site, chunk)
+                self._sites[site.name].add(site, chunk)
         if chunk.draws.start == 0:
             self._pooled = chunk.plan.pooled
             self._count_uncovered(chunk.points)
 
     def end_batch(self) -> None:
         for name, site in self._sites.items():
-            size = max(1, _BLOCK // max(1, sum(map(len, site.draws))))
-            for block in filter(len, site.observed.isfinite().nonzero()[:, 0].split(size)):
-                observed = site.observed[block].cpu().double()
-                if site.draws:
-                    draws = torch.cat([part[:, block] for part in site.draws]).T.cpu().double()
-                    median, crps = self._add_numbers(observed, draws)
-                else:
-                    median = self._add_labels(observed, site.probs[block].cpu())
-                    crps = torch.full_like(median, math.nan)
-                if site.draws or site.has_mean:
-                    mean = site.total[block].cpu().double() / site.count
-                    mean = mean.where(~mean.isnan(), median)  # as a Cauchy has none
-                    columns = mean - observed, (median - observed).abs(), crps, observed
-                    self._errors[self._pooled.get(name, name)].append(torch.stack(columns, 1))
-        self._sites = {}
+            is_counted, found = site.observed.isfinite(), torch.full_like(site.observed, math.nan)
+            median, crps = found, found.clone()
+            for cells, draws in site.draws.in_order() if site.draws.count else ():
+                kept = is_counted[cells]
+                draws = draws if kept.all() else draws[kept]
+                scores = self._add_numbers(site.observed[cells][kept], draws)
+                median[cells][kept], crps[cells][kept] = scores
+            if not site.draws.count:
+                probs = site.probs.cpu()[is_counted]
+                median[is_counted] = self._add_labels(site.observed[is_counted], probs)
+            if site.has_mean and is_counted.any():
+                mean = site.moments.result()[0]
+                mean = mean.where(~mean.isnan(), median)  # as a Cauchy has none
+                columns = mean - site.observed, (median - site.observed).abs(), crps, site.observed
+                self._errors[self._pooled.get(name, name)].append(
+                    torch.stack(columns, 1)[is_counted]
+                )
+        self._sites.clear()
 
     def errors(self) -> dict[str, Tensor]:
         """By site, ``[elements, 4]``: the mean's error, the median's absolute one, CRPS, value."""
@@ -95,20 +94,17 @@ class Calibration:
 
     def _add_numbers(self, observed: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the median and the CRPS."""
-        count, observed = draws.shape[1], observed[:, None]
-        draws = torch.from_numpy(np.sort(draws.contiguous().numpy()))  # several times as fast
+        count, observed = draws.shape[1], observed[:, None].to(draws)
         # The value's rank among the draws is a span: wide for counts, which tie. An interval gets
         # credit for its share of the span, so that a calibrated model meets its level exactly.
-        low = (draws < observed).sum(1, keepdim=True) / (count + 1)
-        high = ((draws <= observed).sum(1, keepdim=True) + 1) / (count + 1)
+        low = torch.searchsorted(draws, observed).double() / (count + 1)
+        high = (torch.searchsorted(draws, observed, right=True).double() + 1) / (count + 1)
         half = _LEVELS / 2
         inside = (high.minimum(0.5 + half) - low.maximum(0.5 - half)).clamp(min=0) / (high - low)
-        ranks = 2 * torch.arange(count, device=draws.device) - (count - 1)
-        half_spread = (draws * ranks).sum(1) / max(1, count * (count - 1))
-        at = (count - 1) * draws.new_tensor([0.05, 0.25, 0.5, 0.75, 0.95])
-        below, above = draws[:, at.floor().long()], draws[:, at.ceil().long()]
-        q05, q25, median, q75, q95 = below.lerp(above, at.frac()).T
-        crps = (draws - observed).abs().mean(1) - half_spread
+        q05, q25, median, q75, q95 = quantiles(draws, [0.05, 0.25, 0.5, 0.75, 0.95])
+        misses, ranks = draws - observed, 2 * torch.arange(count, device="cpu") - (count - 1)
+        half_spread = (misses * ranks.to(draws)).sum(1) / max(1, count * (count - 1))
+        crps = (misses.abs_().mean(1) - half_spread).double()
         self._count(
             numbers=torch.tensor(len(draws), device="cpu"),
             covered=inside.sum(0),
@@ -123,20 +119,18 @@ class _Replicates:
     """One site's, over the chunks of a batch."""
 
     def __init__(self) -> None:
-        self.draws: list[Tensor] = []
+        self.draws, self.moments = KeptDraws(), Moments()
         self.probs: Any = 0.0
-        self.total: Any = 0.0
-        self.count, self.has_mean = 0, False
 
     def add(self, site: Site, chunk: Chunk) -> None:
-        extras, self.count = site.extras, self.count + len(chunk.draws)
-        self.observed, self.has_mean = extras["observed"][0, :, 0].detach(), "mean" in extras
-        if "probs" in extras:
-            self.probs = self.probs + chunk.rows(extras["probs"]).sum(0)
-        elif sum(map(len, self.draws)) < max(_MIN_DRAWS, _MAX_STORED // len(self.observed)):
-            self.draws.append(chunk.rows(extras["draw"])[..., 0])
-        if (centre := extras.get("mean", extras.get("draw"))) is not None:
-            self.total = self.total + chunk.rows(centre)[..., 0].sum(0)
+        found = {key: chunk.rows(tensor) for key, tensor in site.extras.items()}
+        self.observed, self.has_mean = found["observed"][0].cpu().double(), "mean" in found
+        if "probs" in found:
+            self.probs = self.probs + found["probs"].sum(0)
+        else:
+            self.draws.add(found["draw"])
+        if self.has_mean:
+            self.moments.add(found["mean"], found["variance"], found.get("draw"))
 
 
 def coverage_note(sums: Sums) -> str | None:

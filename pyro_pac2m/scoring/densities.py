@@ -7,8 +7,6 @@ from torch import Tensor
 
 from pyro_pac2m.scoring.stream import Chunk, Stream
 
-_JACKKNIFE_GROUPS = 10
-
 
 class Matrix:
     """Collects ``[draws, points]``, without the masked points."""
@@ -43,9 +41,8 @@ class Scores(Matrix):
     """Collects ``[groups, points]``: the log of the summed likelihood in each group of draws."""
 
     def __init__(self, stream: Stream) -> None:
-        rounds = torch.arange(stream.num_samples, device="cpu") // stream.round
-        self._group_of_draw = rounds % _JACKKNIFE_GROUPS
-        super().__init__(int(self._group_of_draw.max()) + 1)
+        self._group_of_draw = torch.repeat_interleave(torch.tensor(stream.sets, device="cpu"))
+        super().__init__(len(stream.sets))
 
     def summary(self) -> tuple[Tensor, float, float]:
         """Each point's score; then the standard error of their sum, and its downward bias.

@@ -154,15 +154,14 @@ def log_likelihood(
         keep the guide's values for the past and go on from there, and only the future is scored.
         If nothing follows, the training rows are scored, with every latent from the guide.
     :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
-    :param eval_mode: Run all networks as under ``eval()``: without dropout, and with the running
-        statistics of batch norm. Their own modes stay as they are.
+    :param eval_mode: Run all networks as under ``eval()``, and so without dropout. Batch norm uses
+        its running statistics in any case. The networks' own modes stay as they are.
     """
     request = Request.of(local, data_plates, data_sites, from_prior, replicates=False)
     request = replace(request, eval_mode=eval_mode).with_past(past, guide, convert)
     with Restoring(), Seeded(seed):
         stream = Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
         stream.feed(matrix := Matrix(stream.num_samples))
-    stream.check_modes()
     return matrix.result()
 
 
@@ -205,7 +204,6 @@ def evaluate(
     with Restoring(), Seeded(seed):
         stream = Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
         result = scored(stream)
-    stream.check_modes()
     if note := coverage_note(result.sums):
         warn(note)
     if result.needs_more_samples:

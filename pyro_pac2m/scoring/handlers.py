@@ -1,5 +1,6 @@
 """Handlers that make a model that was written for training show each test point once, as it is."""
 
+import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,7 +11,9 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_pac2m._runtime.pyro_runtime import ENUMERATED_BY_DIM, BeforeReparam, widen_plate
+from pyro_pac2m._runtime.random_state import PrivateStream
 from pyro_pac2m.points.distributions import core
+from pyro_pac2m.points.program import current_particles
 from pyro_pac2m.points.recorder import Recorder
 
 
@@ -125,6 +128,8 @@ class ReplayWhatFits(Messenger):
         self._drawn, self._is_strict = drawn, is_strict
 
     def _pyro_sample(self, msg: Any) -> None:
+        if msg["value"] is None and not callable(msg["fn"]):  # Pyro cannot draw from torch's own
+            msg["fn"] = dist.Independent(msg["fn"], 0)
         node = self._drawn.get(msg["name"])
         if node is None or msg["is_observed"] or site_is_subsample(msg):
             return
@@ -153,3 +158,42 @@ def _fits(value: Any, message: Any) -> bool:
         if size != needed[dim] and not may_differ:
             return False
     return True
+
+
+class SharedDraws(Messenger):
+    """Seeds each site, so that all batches get the same parameters, and noise of their own."""
+
+    def __init__(self, shared: Collection[str]) -> None:
+        super().__init__()
+        self._shared = shared
+        self._stream: PrivateStream | None = None
+
+    def begin(self, seed: int, batch: int) -> None:
+        """Call this inside the sandbox of a chunk."""
+        self._stream, self._seed, self._batch = PrivateStream.innermost(), seed, batch
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether this run is the chunk's own, and not an engine's check."""
+        return self._stream is not None and PrivateStream.innermost() is self._stream
+
+    def around(self, in_guide: bool) -> "SharedDraws":
+        """The handler for a run of the guide or of the model, which is about to start."""
+        self._in_guide = in_guide
+        self._switch("", is_shared=True)  # for what is drawn outside any site, as by a network
+        return self
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if not (self._in_guide and type(msg["fn"]) is dist.Delta):
+            self._switch(msg["name"], msg["name"] in self._shared)
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        if not self._in_guide:  # after a layer's site, its weights are drawn
+            self._switch(f"after {msg['name']}", bool(msg["infer"].get("shared_noise")))
+
+    def _switch(self, name: str, is_shared: bool) -> None:
+        if self._stream is not None and self.is_under_way:
+            particles = current_particles()
+            particle = particles if isinstance(particles, int) else None
+            key = self._seed, particle, self._in_guide, name, 0 if is_shared else self._batch
+            self._stream.reseed(int(hashlib.sha256(repr(key).encode()).hexdigest()[:15], 16))

@@ -1,89 +1,73 @@
-"""Takes the likelihood's own moments and probabilities out of a run, row by row."""
+"""Takes an outcome out of a run, and reduces its draws to moments and quantiles."""
 
 import math
+import weakref
+from collections.abc import Iterator, Sequence
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
+import numpy as np
 import torch
+from pyro.distributions import DirichletMultinomial
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, OneHotCategorical, StudentT
+from torch.distributions import Bernoulli, Multinomial, OneHotCategorical
 
 from pyro_pac2m._runtime.tensors import tensor_of
-from pyro_pac2m.points.distributions import core, factorise, joint_mask, own_mask, widen
-from pyro_pac2m.points.sites import Kind, Lift, Site
-from pyro_pac2m.scoring.plan import Plan
-from pyro_pac2m.scoring.replicates import fresh_draw
-from pyro_pac2m.scoring.stream import Chunk
+from pyro_pac2m.points.distributions import core
+from pyro_pac2m.points.outcomes import class_probs, counted, fresh_draw, is_angle, moments
+from pyro_pac2m.points.program import add_particle_dim
+from pyro_pac2m.points.sites import Lift
+
+# Draws beyond this many bytes wait in a temporary file, and so many of them are sorted at a time.
+_MOST_BYTES, _BLOCK = 64_000_000, 2_000_000
 
 
-class Outcome:
-    """The ``keep`` of a request. It keeps nothing until :meth:`choose` has seen the plan.
+def read(message: Any, lift: Lift, draws: bool = True, observes: bool = True) -> dict[str, Tensor]:
+    """What a site says of each of its elements, with the particles first.
 
-    Each tensor is ``[particles, rows, elements]``, and ``probs`` has the classes after that.
+    Numbers have a ``mean``, a ``variance`` and a ``draw``. Where the moments are unknown, the draw
+    stands in for the mean. Classes have ``probs`` along a last dim, and moments only if they are
+    yes or no. The ``observed`` values are NaN where they are masked.
 
-    :param for_totals: Whether to keep the ``observed`` values, in place of ``probs`` or a ``draw``.
+    :param draws: Whether the caller needs the whole distribution, and not only the moments.
     """
-
-    def __init__(self, for_totals: bool) -> None:
-        self._for_totals = for_totals
-        self.name: str | None = None
-
-    def choose(self, plan: Plan, site: str | None) -> None:
-        """Follow this site, or else the only one that the model observes or predicts."""
-        if plan.has_site_for_each_row:
-            raise ValueError(
-                "The model makes a site for each row, as a loop over time does, and this table "
-                "needs one site for all rows. Use predict."
-            )
-        names = sorted(name for name in plan.data if plan.families[name] != "Unit")
-        if site not in names and not (site is None and len(names) == 1):
-            raise ValueError(
-                f"site must name the outcome, a sample site that the model observes or that "
-                f"nothing reads. Here those are {names}, and site is {site!r}."
-            )
-        self.name = site or names[0]
-        self._row_dim = plan.row_dims.get((self.name, "value"))
-
-    def __call__(self, message: Any, site: Site, lift: Lift) -> dict[str, Tensor]:
-        if site.name != self.name:
-            return {}
-        fn, value = message["fn"], tensor_of(message["value"])
-        inner, shape = core(fn), torch.broadcast_shapes(fn.shape(), value.shape)
-        dim = 0 if self._row_dim is None else len(shape) + self._row_dim
-
-        def by_row(tensor: Tensor, *classes: int) -> Tensor:
-            whole = tensor.expand(*(shape or (1,)), *classes).movedim(dim, 0)
-            return lift(whole.reshape(len(whole), -1, *classes), 0)
-
-        if isinstance(inner, Bernoulli | Categorical | OneHotCategorical) and not self._for_totals:
-            probs = inner.probs
-            probs = torch.stack([1 - probs, probs], -1) if isinstance(inner, Bernoulli) else probs
-            shape = shape[:-1] if isinstance(inner, OneHotCategorical) else shape
-            return {"probs": by_row(probs, probs.shape[-1])}
-        found = _moments(inner)
-        if not self._for_totals:
-            found["draw"] = fresh_draw(fn, value) if site.kind is Kind.OBSERVED else value
-        elif site.kind is Kind.OBSERVED:
-            elements, freed = factorise(fn)
-            outer = True if message["mask"] is None else widen(message["mask"], freed)
-            mask = tensor_of(joint_mask(outer, own_mask(elements, value)))
-            found["observed"] = (1.0 * value).where(widen(mask, elements.event_dim), math.nan)
-        return {key: by_row(tensor) for key, tensor in found.items()}
-
-    def of(self, chunk: Chunk) -> dict[str, Tensor]:
-        """The tensors, with one row for each of the chunk's draws, and with their gradients."""
-        (site,) = (site for site in chunk.sites if site.name == self.name and not site.in_guide)
-        count, extras = len(chunk.draws), site.extras.items()
-        return {key: t[:count].expand(count, *t.shape[1:]) for key, t in extras if key != "value"}
+    fn, value = message["fn"], tensor_of(message["value"])
+    if is_angle(fn):
+        raise ValueError(
+            f"'{message['name']}' is an angle, whose mean and quantiles depend on where the circle "
+            "is cut. Call predict, and average the sine and cosine of its draws."
+        )
+    shape = torch.broadcast_shapes(fn.batch_shape + fn.event_shape, value.shape)
+    probs, known, event_dims = class_probs(fn), moments(fn), len(fn.event_shape)
+    found = dict(zip(("mean", "variance"), known or (), strict=False))
+    if probs is None and (draws or not known):
+        drawn = found["draw"] = fresh_draw(fn, value) if message["is_observed"] else value
+        found = {"mean": 1.0 * drawn, "variance": torch.zeros(()).to(1.0 * drawn)} | found
+    if observes and message["is_observed"]:
+        found["observed"] = (1.0 * value).where(counted(message | {"value": value}), math.nan)
+    if isinstance(core(fn), OneHotCategorical):
+        labels = torch.arange(shape[-1], device=value.device)
+        found = {key: (found[key] * labels).sum(-1) for key in found.keys() & {"observed"}}
+        shape, event_dims = shape[:-1], event_dims - 1
+    found = {key: lift(tensor.expand(shape), event_dims) for key, tensor in found.items()}
+    if probs is not None and draws:
+        found["probs"] = lift(probs.expand(*shape, probs.shape[-1]), event_dims + 1)
+    return found
 
 
-def _moments(fn: Any) -> dict[str, Tensor]:
-    if isinstance(fn, StudentT):  # its own write in place, which vmap cannot
-        variance = (fn.scale**2 * fn.df / (fn.df - 2)).where(fn.df > 2, math.inf)
-        return {"mean": fn.loc.where(fn.df > 1, math.nan), "variance": variance}
+def can_draw(message: Any, as_given: bool) -> bool:
+    """Whether the site can draw values, and if ``as_given``, values to hold against its own."""
+    inner, value = core(message["fn"]), message["value"]
     try:
-        return {"mean": fn.mean, "variance": fn.variance}
-    except (AttributeError, NotImplementedError):
-        return {}
+        if not as_given:
+            return fresh_draw(message["fn"], value) is not None
+        observed = read(message, add_particle_dim)["observed"]
+    except (RuntimeError, AttributeError, AssertionError, TypeError, ValueError):
+        return False
+    if isinstance(inner, Multinomial | DirichletMultinomial):  # log_prob ignores total_count
+        return bool((value.sum(-1) == inner.total_count).all())
+    has_fractions = isinstance(inner, Bernoulli) and bool((observed.nan_to_num().frac() != 0).any())
+    return observed.numel() > 0 and not has_fractions
 
 
 class Moments:
@@ -92,20 +76,70 @@ class Moments:
     def __init__(self) -> None:
         self._count = 0
 
-    def add(self, means: Tensor, variances: Tensor | None) -> None:
-        """Take in the components of some more draws."""
-        means = means.detach()
+    def add(self, means: Tensor, variances: Tensor | None, draws: Tensor | None = None) -> None:
+        """Take in more components. Their ``draws`` stand in for moments that are not finite."""
+        means, variances = means.detach(), None if variances is None else variances.detach()
+        if not self._count:
+            self._sums = torch.zeros(2, *means.shape[1:], dtype=torch.double, device="cpu")
+            self._lacking = torch.zeros_like(self._sums, dtype=torch.int32)
+        spread = 0.0 if variances is None else variances.sum(0)
+        if draws is not None and not (means.sum(0) + spread).isfinite().all():
+            assert variances is not None
+            is_finite = torch.stack([means.isfinite(), variances.isfinite()])
+            self._lacking += (~is_finite).sum(1).cpu()
+            means = means.where(is_finite[0], draws)
+            spread = variances.where(is_finite.all(0), (draws - means).square()).sum(0)
         if not self._count:  # sums about a value near the mean lose no digits
             self._origin = 1.0 * means[0]
-            self._sums = torch.zeros(2, *means.shape[1:], dtype=torch.double, device="cpu")
         centred = means - self._origin
         self._count += len(means)
         self._sums[0] += centred.sum(0).cpu()
-        self._sums[1] += centred.square_().sum(0).cpu()
-        if variances is not None:
-            self._sums[1] += variances.detach().sum(0).cpu()
+        self._sums[1] += (centred.square_().sum(0) + spread).cpu()
 
     def result(self) -> tuple[Tensor, Tensor]:
-        """In double precision, on the CPU."""
+        """In double precision, on the CPU. What most components lack, the mixture lacks too."""
         shift, square = self._sums / self._count
-        return self._origin.cpu() + shift, (square - shift.square()).clamp(min=0)
+        has_mean, has_variance = 2 * self._lacking <= self._count
+        variance = (square - shift.square()).clamp(min=0).where(has_variance, math.inf)
+        mean = self._origin.cpu() + shift
+        return mean.where(has_mean, math.nan), variance.where(has_mean, math.nan)
+
+
+class KeptDraws:
+    """All draws of some cells, to be read back a block of cells at a time, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._file = SpooledTemporaryFile(_MOST_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.count = 0
+
+    def add(self, draws: Tensor) -> None:
+        """Take in ``[draws, cells]``."""
+        is_wide = draws.element_size() > 4
+        array = (
+            draws.detach().cpu().to(torch.double if is_wide else torch.float).contiguous().numpy()
+        )
+        self._file.write(array.data)
+        self.count, self._cells, self._dtype = self.count + len(array), array.shape[1], array.dtype
+
+    def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """Some of the cells, and their draws as ``[cells, draws]``."""
+        size, file = max(1, _BLOCK // self.count), self._file
+        for start in range(0, self._cells, size):
+            block = np.empty((self.count, min(size, self._cells - start)), self._dtype)
+            for number, part in enumerate([block] if size >= self._cells else block):
+                file.seek((number * self._cells + start) * block.itemsize)
+                part.data.cast("B")[:] = file.read(part.nbytes)
+            yield slice(start, start + size), np.ascontiguousarray(block.T)
+
+    def in_order(self) -> Iterator[tuple[slice, Tensor]]:
+        """The blocks, with each cell's draws sorted."""
+        for cells, block in self.blocks():
+            block.sort()  # several times as fast as torch
+            yield cells, torch.from_numpy(block)
+
+
+def quantiles(in_order: Tensor, levels: Sequence[float]) -> Tensor:
+    """``[levels, cells]``: the least value that at least this share of a cell's draws reach."""
+    ranks = [max(1, math.ceil(level * in_order.shape[1] - 1e-9)) - 1 for level in levels]
+    return in_order[:, ranks].T.double()

@@ -4,7 +4,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.table import check_begins_with
 from pyro_pac2m.points.description import Description, Names
 from pyro_pac2m.points.distributions import core
+from pyro_pac2m.points.outcomes import support_of
 from pyro_pac2m.points.roles import Layout, Role
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring import sources, splicing
@@ -22,7 +22,7 @@ from pyro_pac2m.scoring.request import Request, Rows
 
 # What one chunk may allocate in all. Little of it is alive at one time.
 _CHUNK_BYTES = 200_000_000
-_MAX_CHUNK = 250
+_MAX_CHUNK = 1000
 
 
 def make_plan(seen: Recording, request: Request) -> Plan:
@@ -146,8 +146,9 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
         enumerated=frozenset(n for n in fns if recorder.statements[n].is_enumerated) - guided,
         weighted=frozenset(s.name for s in sites if s.name in data and _varies(s.scale)),
         pooled=_pooled([site for site in sites if site.name in data], in_loops, seen),
+        steps=_steps(data, seen) - guided,
         families={name: type(core(fn)).__name__ for name, fn in fns.items()},
-        supports={name: _support(fn) for name, fn in fns.items()},
+        supports={name: support_of(fn) for name, fn in fns.items()},
         reads={s.name: recorder.latents_in([s.log_prob, s.extras.get("value")]) for s in sites},
         unknown_names=unknown,
         num_rows=seen.num_rows,
@@ -159,18 +160,18 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
     )
 
 
-def _support(fn: Any) -> Any:
-    try:
-        return fn.support
-    except (AttributeError, NotImplementedError):
-        return None
-
-
 def _varies(scale: Tensor | float) -> bool:
     """A single number has been broadcast, and has no stride along the cells."""
     if not isinstance(scale, Tensor):
         return False
     return any(step and size > 1 for step, size in zip(scale.stride(), scale.shape, strict=True))
+
+
+def _steps(data: Names, seen: Recording) -> Names:
+    loops: dict[Hashable, set[str]] = defaultdict(set)
+    for site in seen.modelled:
+        loops[seen.recorder.statements[site.name].place].add(site.name)
+    return frozenset().union(*(own for own in loops.values() if len(own) > 1 and own & data))
 
 
 def _pooled(data: list[Site], in_loops: Names, seen: Recording) -> dict[str, str]:

@@ -88,7 +88,6 @@ def predict(
         stream = prediction_stream(function, guide, data, num_samples, request, past, convert)
         stream.feed(values := Values(stream, pick))
         found = values.result(per_row)
-    stream.check_modes()
     draws = {}
     for (name, _), tensor in found.items():
         padding = stream.program.nesting - values.sites[name].batch_dims

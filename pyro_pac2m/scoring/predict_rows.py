@@ -1,7 +1,7 @@
 """The table of predictions, with a line for each row of the data."""
 
-import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.data.table import Table
+from pyro_pac2m.points.sites import Lift, Site
 from pyro_pac2m.scoring.intervals import tail_of
-from pyro_pac2m.scoring.outcomes import Moments, Outcome
-from pyro_pac2m.scoring.quantiles import Quantiles
+from pyro_pac2m.scoring.outcomes import KeptDraws, Moments, quantiles, read
+from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Chunk, Function
 from pyro_pac2m.scoring.values import prediction_stream
 
 
+@exclusive
 def predict_rows(
     model: Function,
     guide: Function,
@@ -68,8 +71,7 @@ def predict_rows(
     with Restoring(), Seeded(seed):
         stream = prediction_stream(model, guide, batches, num_samples, request, past, convert)
         outcome.choose(stream.plan, site)
-        stream.feed(table := _Table(outcome, stream.num_samples, tail))
-    stream.check_modes()
+        stream.feed(table := _Table(outcome, tail))
     columns = {name: torch.cat([part[name] for part in table.parts]) for name in table.parts[0]}
     count, width = next(iter(columns.values())).shape
     rows = index.index(count)
@@ -80,42 +82,87 @@ def predict_rows(
     return frame.set_axis(rows.repeat(width)).set_index(elements, append=True)
 
 
+@dataclass
+class Outcome:
+    """The ``keep`` of a request. It keeps nothing until :meth:`choose` has seen the plan.
+
+    :param for_totals: Whether to keep the ``observed`` values, in place of ``probs`` or a ``draw``.
+    """
+
+    for_totals: bool
+    name: str | None = None
+
+    def choose(self, plan: Plan, site: str | None) -> None:
+        """Follow this site, or else the only one that the model observes or predicts."""
+        if plan.has_site_for_each_row:
+            raise ValueError(
+                "The model makes a site for each row, as a loop over time does, and this table "
+                "needs one site for all rows. Use predict."
+            )
+        names = sorted(name for name in plan.data if plan.families[name] != "Unit")
+        # Without its values, an outcome that later sites read looks like a latent.
+        others = sorted((plan.local | plan.from_prior) - plan.guided - plan.data)
+        if site not in names + others and not (site is None and len(names) == 1):
+            raise ValueError(
+                f"site must name an outcome, a sample site that the guide does not draw. Here "
+                f"those are {names + others}, and site is {site!r}."
+            )
+        self.name = site or names[0]
+
+    def __call__(self, message: Any, site: Site, lift: Lift) -> dict[str, Tensor]:
+        if site.name != self.name:
+            return {}
+        return read(message, lift, draws=not self.for_totals, observes=self.for_totals)
+
+    def of(self, chunk: Chunk) -> dict[str, Tensor]:
+        """What :func:`read` gave, as ``[draws, rows, elements]``, and with its gradients."""
+        (site,) = (site for site in chunk.sites if site.name == self.name and not site.in_guide)
+        found, count = {}, len(chunk.draws)
+        from_right = chunk.plan.row_dims.get((site.name, "value"))
+        for key in site.extras.keys() - {"value"}:
+            tensor = site.extras[key][:count]
+            classes = tensor.shape[-1:] if key == "probs" else ()
+            # A one-hot value has a dim for the classes too.
+            rank = max(site.extras["value"].dim(), tensor.dim() - len(classes))
+            if from_right is not None:
+                tensor = tensor.movedim(rank + from_right, 1)
+            rows = tensor.shape[1] if tensor.dim() > 1 + len(classes) else 1
+            tensor = tensor.reshape(len(tensor), rows, -1, *classes)
+            found[key] = tensor.expand(count, *tensor.shape[1:])
+        return found
+
+
 class _Table:
     """Reduces each batch to its columns, each ``[rows, elements]``."""
 
-    def __init__(self, outcome: Outcome, count: int, tail: float) -> None:
-        self._outcome, self._count = outcome, count
-        self._levels = {"median": 0.5, "lower": tail, "upper": 1 - tail}
+    def __init__(self, outcome: Outcome, tail: float) -> None:
+        self._outcome, self._levels = outcome, {"median": 0.5, "lower": tail, "upper": 1 - tail}
         self.parts: list[dict[str, Tensor]] = []
 
     def add(self, chunk: Chunk) -> None:
         kept = {key: tensor.detach() for key, tensor in self._outcome.of(chunk).items()}
         if chunk.draws.start == 0:
-            self._moments, self._entropy = Moments(), torch.zeros((), device="cpu")
-            self._quantiles = None
-            if "draw" in kept:
-                support = chunk.plan.supports[self._outcome.name or ""]
-                is_discrete = getattr(support, "is_discrete", False)
-                self._quantiles = Quantiles(self._count, kept["draw"][0].numel(), is_discrete)
-        if self._quantiles is None:
+            self._moments, self._entropy, self._draws = Moments(), Moments(), KeptDraws()
+        if "probs" in kept:
             self._moments.add(kept["probs"], None)
-            self._entropy = self._entropy + _entropy(kept["probs"]).sum(0).cpu().double()
+            self._entropy.add(_entropy(kept["probs"]), None)
         else:
-            self._moments.add(kept.get("mean", kept["draw"]), kept.get("variance"))
-            self._quantiles.add(kept["draw"].flatten(1))
+            self._moments.add(kept["mean"], kept["variance"], kept["draw"])
+            self._draws.add(kept["draw"].flatten(1))
 
     def end_batch(self) -> None:
         mean, variance = self._moments.result()
-        if self._quantiles is None:
+        if self._draws.count:
+            ends = mean.new_empty(len(self._levels), mean.numel())
+            for cells, draws in self._draws.in_order():
+                ends[:, cells] = quantiles(draws, list(self._levels.values()))
+            columns = {"mean": mean, "sd": variance.sqrt()}
+            columns |= zip(self._levels, ends.reshape(-1, *mean.shape), strict=True)
+        else:
             columns = {f"prob[{number}]": prob for number, prob in enumerate(mean.unbind(-1))}
             columns["entropy"] = _entropy(mean.clamp(min=0))
-            excess = columns["entropy"] - self._entropy / self._count
+            excess = columns["entropy"] - self._entropy.result()[0]
             columns["mutual_information"] = excess.clamp(min=0)
-        else:
-            ends = self._quantiles.result(list(self._levels.values())).double()
-            columns = {"mean": mean, "sd": variance.sqrt().where(~mean.isnan(), math.nan)}
-            columns |= zip(self._levels, ends.reshape(-1, *mean.shape), strict=True)
-        self._quantiles = None
         self.parts.append(columns)
 
 

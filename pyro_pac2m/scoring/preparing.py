@@ -59,16 +59,15 @@ def in_training(roots: Any) -> list[nn.Module]:
     return [item for item in found if isinstance(item, nn.Module) and item.training]
 
 
-def mixes_rows(module: nn.Module) -> bool:
+def _mixes_rows(module: nn.Module) -> bool:
     """Whether it has running statistics, and in training mode uses those of the batch."""
     return isinstance(module, _BATCH_NORMS) and module.track_running_stats
 
 
 @contextmanager
 def in_eval_mode(modules: list[nn.Module], request: Request) -> Iterator[None]:
-    """Switches those of the ``modules`` that the request asks for."""
-    wanted = modules if request.eval_mode else filter(mixes_rows, modules * request.evaluates_norms)
-    chosen = [module for module in wanted if module.training]
+    """Switches the batch norms among the ``modules``, or if the request asks for it, all."""
+    chosen = [m for m in modules if m.training and (request.eval_mode or _mixes_rows(m))]
     try:
         for module in chosen:
             module.training = False  # train() would also wake the parts that the user has frozen

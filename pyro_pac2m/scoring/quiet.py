@@ -65,16 +65,17 @@ class QuietNoise(Messenger):
         if (found := _from_noise(fn)) is None:
             return
         like, shape, value_of = found
-        block = self._block(name, math.prod(shape) // index.numel())
+        block = self._block(name, math.prod(shape) // index.numel(), like.dtype)
         if block is not None:
             noise = block[index.reshape(-1) % len(block)].reshape(shape)
             msg["value"], msg["done"] = value_of(noise.to(like)), True
 
-    def _block(self, name: str, width: int) -> Tensor | None:
+    def _block(self, name: str, width: int, dtype: torch.dtype) -> Tensor | None:
         """The site's own columns, as ``[particles, width]``."""
         if (name, width) not in self._blocks:
             with without_function_modes(), without_dispatch_modes(), torch.inference_mode(False):
-                self._blocks[name, width] = vmap.outside(self._next_columns, width)
+                block = vmap.outside(self._next_columns, width)
+                self._blocks[name, width] = None if block is None else block.to(dtype)
         return self._blocks[name, width]
 
     def _next_columns(self, width: int) -> Tensor | None:
@@ -85,6 +86,16 @@ class QuietNoise(Messenger):
         with torch.device("cpu"):
             panels = [_normal_points(self._sizes, self._seed, number) for number in numbers]
         return torch.cat(panels, 1).narrow(1, start % _PANEL, width)
+
+
+class NoNoise(QuietNoise):
+    """Holds the sites that :class:`QuietNoise` would draw at their centres."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        super().__init__([1], 0, names)
+
+    def _next_columns(self, width: int) -> Tensor:
+        return torch.zeros(1, width, device="cpu")
 
 
 @lru_cache(_MOST_COLUMNS // _PANEL)

@@ -1,35 +1,44 @@
 """Runs a trained guide and its model on new data, as a plan says."""
 
+import copy
+import math
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.pyro_runtime import on_known_sites
+from pyro_pac2m.points.distributions import core
+from pyro_pac2m.points.outcomes import fresh_draw, support_of
 from pyro_pac2m.points.program import Call, Context, Tracer, current_particles, traced
 from pyro_pac2m.points.recorder import Recorder
 from pyro_pac2m.points.sites import Kind, Lift, Site, read_site
-from pyro_pac2m.scoring import replicates, splicing
+from pyro_pac2m.scoring import outcomes, splicing
 from pyro_pac2m.scoring.handlers import (
     GuideFinished,
     GuideRecorder,
     OriginalObservations,
     ReplayWhatFits,
+    SharedDraws,
     WholePlates,
 )
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.scoring.shared_draws import SharedDraws
 from pyro_pac2m.scoring.splicing import Splice, StandIns
 
 #: In place of a guide: from the index of the particles to the latents' values.
 Given = Callable[[Tensor | int], dict[str, Tensor]]
+# In single precision, the log-prob of a count this large is off by about 0.01.
+_LARGE_COUNT = 10_000
 
 
 def row_of(table: Tensor, index: Tensor | int) -> Tensor:
@@ -49,6 +58,10 @@ class Replay(Tracer):
     #: each training point cannot run to its end on other data.
     recorder: Recorder | None = None
     draws: SharedDraws | None = None
+    #: A handler that draws the guide's noise.
+    noise: Messenger | None = None
+    #: Values of the model's sites that an earlier run has drawn.
+    held: Given | None = None
     #: The guide leaves sites out on purpose, and the rules for points check the data's shapes.
     validates: bool = field(default=False, kw_only=True)
 
@@ -77,14 +90,19 @@ class Replay(Tracer):
             trace: Any = traced(
                 call.model,
                 call,
-                self.draws and self.draws.around(plan.shared, in_guide=False),
+                self.draws and self.draws.around(in_guide=False),
+                self.held and _Holding(self.held(current_particles())),
                 ReplayWhatFits(kept, is_strict=self.draws is not None and not past_call),
                 StandIns(past, request.redraws_future) if is_filled else None,
                 *(enumeration, OriginalObservations(), plate()),
                 *(WholePlates(plan.whole_plates, self.recorder), around_model),
             )
+        # A prediction reads no density of a value that was drawn. Only an engine's check does.
+        spares = request.predicts and self.draws is not None and self.draws.is_under_way
         for name, node in trace.nodes.items():
             node.update(past=past.get(name), is_stale=name in splice.stale)
+            if spares and isinstance(node.get("fn"), TorchDistributionMixin):
+                node["fn"] = node["fn"] if node["is_observed"] else node["fn"].mask(False)
         guide_trace = Trace()
         for name, node in kept.items() if plan.weighs_guide and self.given is None else ():
             guide_trace.add_node(name, **node)
@@ -93,6 +111,12 @@ class Replay(Tracer):
     def finish(self, site: Site, message: Any, lift: Lift) -> None:
         plan, request, is_whole, mask = self.plan, self.request, True, site.present
         site.has_past = message["past"] is not None
+        if site.log_prob is not None and _has_large_counts(site, message):
+            precise = message | {
+                "fn": _in_double(message["fn"]),
+                "value": message["value"].double(),
+            }
+            site.log_prob = read_site(precise, False, lift).log_prob.float()  # type: ignore[union-attr]
         is_given = site.kind in (Kind.OBSERVED, Kind.FACTOR)
         if is_given and site.has_past and message["past"]["is_observed"]:
             past = read_site(message["past"], False, lift)
@@ -105,15 +129,15 @@ class Replay(Tracer):
         else:
             is_plain = is_whole and site.value is not None and not site.enum_ids
             as_given = not request.predicts
-            replicated = is_plain and request.replicates and replicates.can_draw(message, as_given)
+            replicated = is_plain and request.replicates and outcomes.can_draw(message, as_given)
         if "stand_ins" in message:
             site.varies = False
         if request.predicts and not message["is_stale"]:
-            site.extras = replicates.values(message, lift, replicated)
+            site.extras = _values(message, lift, replicated)
             if site.present is not mask and site.present is not None:
                 site.extras["unmasked"] = torch.ones_like(site.present) if mask is None else mask
         elif replicated:
-            site.extras = replicates.draw(message, lift, site.present)
+            site.extras = _elements(outcomes.read(message, lift), site.present)
         if request.keep is not None:
             site.extras |= request.keep(message, site, lift)
 
@@ -122,9 +146,10 @@ class Replay(Tracer):
         plan, (_, guide, args, kwargs) = self.plan, call
         drawn = GuideRecorder(plan.stop_after, isinstance(poutine.unwrap(guide), Messenger))
         guide = on_known_sites(guide) if self.request.predicts else guide
-        seeds = self.draws.around(plan.shared, in_guide=True) if self.draws else nullcontext()
+        seeds = self.draws.around(in_guide=True) if self.draws else nullcontext()
+        noise, whole = self.noise or nullcontext(), WholePlates(plan.whole_plates)
         try:
-            with seeds, suppress(GuideFinished), drawn, plate(), WholePlates(plan.whole_plates):
+            with seeds, noise, suppress(GuideFinished), drawn, plate(), whole:
                 if plan.stop_after != frozenset():
                     guide(*args, **kwargs)
         except Exception as error:
@@ -132,3 +157,64 @@ class Replay(Tracer):
                 raise
             self.recorder.guide_error = error
         return {message["name"]: message for message in drawn.messages}
+
+
+class _Holding(Messenger):
+    """Gives sites these values, whatever other handlers have given them."""
+
+    def __init__(self, values: dict[str, Tensor]) -> None:
+        super().__init__()
+        self._values = values
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["name"] in self._values:
+            msg["value"], msg["done"] = self._values[msg["name"]], True
+
+
+def _has_large_counts(site: Site, message: Any) -> bool:
+    """Their log-prob is a small difference of large terms."""
+    fn, value = core(message["fn"]), site.value
+    if value is None or site.varies or "stand_ins" in message or not value.numel():
+        return False
+    assert site.log_prob is not None
+    if site.log_prob.dtype is not torch.float32 or value.device.type not in ("cpu", "cuda"):
+        return False
+    if not getattr(support_of(fn), "is_discrete", False):
+        return False
+    is_bounded = isinstance(fn, dist.BetaBinomial | torch.distributions.Binomial)
+    largest = fn.total_count if is_bounded and not vmap.is_batched(fn.total_count) else value
+    return bool((largest > _LARGE_COUNT).any())
+
+
+def _in_double(item: Any) -> Any:
+    """A copy of a distribution, in double precision."""
+    if isinstance(item, torch.distributions.Distribution):
+        item = copy.copy(item)
+        vars(item).update({name: _in_double(part) for name, part in vars(item).items()})
+    return item.double() if isinstance(item, Tensor) and item.is_floating_point() else item
+
+
+def _values(message: Any, lift: Lift, redraws: bool) -> dict[str, Tensor]:
+    """The site's ``value``, and if it ``redraws``, a fresh ``draw`` of the same shape."""
+    fn, value = message["fn"], message["value"]
+    if not isinstance(value, Tensor):
+        return {}
+    found = {"value": lift(value, 0)}
+    if redraws:
+        drawn = fresh_draw(fn, value)
+        if "stand_ins" in message:  # which have been drawn, and read by later sites
+            drawn = torch.where(message["stand_ins"], value, drawn)
+        found["draw"] = lift(drawn, 0)
+    return found
+
+
+def _elements(found: dict[str, Tensor], present: Tensor | None) -> dict[str, Tensor]:
+    """An outcome as ``[particles, elements]``, which counts as observed only where ``present``."""
+    observed = found["observed"][:1]
+    if present is not None:
+        is_counted = present.any(0).reshape(1, -1, 1)
+        observed = observed.reshape(1, is_counted.numel(), -1).where(is_counted, math.nan)
+    return {
+        key: tensor.reshape(len(tensor), -1, *tensor.shape[-1:] * (key == "probs"))
+        for key, tensor in (found | {"observed": observed}).items()
+    }

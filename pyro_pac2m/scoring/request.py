@@ -48,8 +48,6 @@ class Request:
     predicts: bool = False
     #: Whether all values after the past are stand-ins, and not only NaN.
     redraws_future: bool = False
-    #: Whether batch norm uses its running statistics, whatever its mode.
-    evaluates_norms: bool = False
     #: Whether every module runs as under ``eval()``, and so without dropout.
     eval_mode: bool = False
     keep: Keep | None = None

@@ -12,10 +12,10 @@ from torch.distributions import biject_to
 
 from pyro_pac2m._runtime.pyro_runtime import BeforeReparam
 from pyro_pac2m.points.distributions import core, factorise, widen
+from pyro_pac2m.points.outcomes import fresh_draw
 from pyro_pac2m.points.roles import Layout, Role
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.plan import NewGroups
-from pyro_pac2m.scoring.replicates import fresh_draw
 
 
 class Splice(BeforeReparam):

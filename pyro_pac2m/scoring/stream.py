@@ -1,8 +1,10 @@
 """Held-out data under a guide's draws, as a stream of chunks that reducers consume."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
@@ -12,26 +14,33 @@ from torch import Tensor
 from pyro_pac2m._runtime.arguments import checked_count
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.sandbox import sandbox
+from pyro_pac2m._runtime.tensors import leaves_in
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.origin import are_the_same, check_split_by_rows, recall, was_trained_on
 from pyro_pac2m.data.table import joined, longest
-from pyro_pac2m.engines.choice import Settings
+from pyro_pac2m.engines.choice import Choice, Settings, choose_engine
 from pyro_pac2m.engines.runner import Runner
+from pyro_pac2m.engines.vmap import Vmap
 from pyro_pac2m.points.points import assemble
 from pyro_pac2m.points.program import Call, Program
 from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring import sources
+from pyro_pac2m.scoring.handlers import SharedDraws
 from pyro_pac2m.scoring.plan import Plan, scored_layout
 from pyro_pac2m.scoring.planning import make_plan
-from pyro_pac2m.scoring.preparing import in_eval_mode, in_training, mixes_rows, set_up
+from pyro_pac2m.scoring.preparing import in_eval_mode, in_training, set_up
+from pyro_pac2m.scoring.quiet import NoNoise, QuietNoise
 from pyro_pac2m.scoring.recording import record
 from pyro_pac2m.scoring.replay import Given, Replay
-from pyro_pac2m.scoring.request import Request, Rows
-from pyro_pac2m.scoring.shared_draws import SharedDraws
+from pyro_pac2m.scoring.request import Keep, Request, Rows
 
 Function = Callable[..., Any]
+# The most draws in a chunk, unless one call runs under vmap. A later batch may be larger than the
+# first, and the plate's check runs a whole chunk in the loop.
+_CAUTIOUS_CHUNK = 250
+_INDEPENDENT_SETS, _MOST_KEPT_PLANS = 10, 32
 
 
 class Chunk(NamedTuple):
@@ -62,8 +71,7 @@ def planned(call: Call, request: Request, given: Given | None = None) -> tuple[P
     """The plan of a call, and the program that follows it. Raises if no score would be fair."""
     if request.past is not None and given is None:
         check_past(Call(call.model, call.guide, *request.past), request)
-    switches = request.eval_mode or request.evaluates_norms
-    with in_eval_mode(in_training(call[:2]) if switches else [], request):
+    with in_eval_mode(in_training(call[:2]), request):
         seen = record(call, request, given)
     plan = make_plan(seen, request)
     return plan, replace(seen.program, tracer=Replay(plan, request, given), lists_operations=True)
@@ -87,6 +95,20 @@ def check_past(past: Call, request: Request) -> None:
     own = (plan.of_rows | plan.local & plan.guided) - plan.description.amortised.keys()
     if own and was_trained_on(Batch(*past[2:]), recall(past.guide)) is False:
         raise ValueError(sources.OTHER_PAST.format(min(own)))
+
+
+class StalePlan(Exception):
+    """A plan that was kept from an earlier call does not fit this one."""
+
+
+@dataclass
+class _Prepared:
+    """What one shape of batch needs before it can run."""
+
+    plan: Plan
+    program: Program
+    #: For each ``keep`` of a prediction: the engine, and the sites of its first run.
+    engines: dict[Any, tuple[Choice, list[Any]]] = field(default_factory=dict)
 
 
 class Stream:
@@ -116,33 +138,44 @@ class Stream:
                 request = replace(request, rows=Rows.TRAINING, past=None)
                 batches = batches.like(whole)
         self.pair, self.batches, self.request = (model, guide), batches.in_order(), request
-        self._given = given
         unread = iter(self.batches)
         batch = next(unread)
         self._unread: Iterator[Batch] | None = chain([batch], unread)
-        self._planned: dict[Any, tuple[Plan, Program]] = {}
-        self._runners: dict[Plan, Runner] = {}
-        self._warned: set[str] = set()
+        self._given, self._warned = given, set[str]()
+        self._held: Given | None = None
+        self._runners: dict[Plan, tuple[Runner, SharedDraws]] = {}
         self._modules = in_training((model, guide))
+        self._prepared = self._kept_by_fit(batch)
+        self._is_from_earlier = bool(self._prepared)
         with advising(model, self.batches):
             set_up(Call(model, guide, *(request.past or batch)), request)
             #: The first batch's.
             self.plan, self.program = self.plan_of(Call(model, guide, *batch))
 
-        #: An ensemble's members take turns, so each round of this many draws is exact.
-        self.round = self.program.ensemble_size or 1
-        self.num_samples = math.ceil(num_samples / self.round) * self.round
-        size = math.ceil(self.num_samples / math.ceil(self.num_samples / self.plan.largest_chunk))
+        # An ensemble's members take turns, so each round of that many draws is exact.
+        each = self.program.ensemble_size or 1
+        rounds = math.ceil(num_samples / each)
+        count = 1 if request.predicts else min(rounds, _INDEPENDENT_SETS)
+        #: The sizes of runs of draws that are independent of each other, for a score's error.
+        self.sets = [each * len(range(first, rounds, count)) for first in range(count)]
+        self.num_samples = rounds * each
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        seeds = torch.randint(2**62, (self.num_samples,), generator=generator, device="cpu")
-        self._size, self._seeds, self._first_number = size, seeds[::size].tolist(), 0
-        self._draws = SharedDraws(request.predicts, batches.single is not None)
+        self._seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+        self._size, self._first_number, self._is_centred = 0, 0, False
         if like is not None:
-            self._size, self._seeds, self._draws, self._first_number = like.draws_to_repeat()
+            vars(self).update({k: vars(like)[k] for k in ("_size", "_seed")}, _first_number=2**32)
 
-    def draws_to_repeat(self) -> tuple[int, list[int], SharedDraws, int]:
-        """The size and seeds of the chunks, their shared draws, and a batch number beyond ours."""
-        return self._size, self._seeds, self._draws, self._first_number + 2**32
+    def with_other_noise(self) -> "Stream":
+        """The same parameters, with new draws of all that belongs to the rows."""
+        return self._varied(_first_number=self._first_number + 2**32)
+
+    def at_centre(self, keep: Keep) -> "Stream":
+        """The same draws from the priors, with the guide's normal latents held at their centres."""
+        return self._varied(_is_centred=True, request=replace(self.request, keep=keep))
+
+    def continued(self, held: Given) -> "Stream":
+        """New draws from the guide, under which the model's sites in ``held`` keep their values."""
+        return self._varied(_held=held, _seed=int(torch.randint(2**62, (), device="cpu")))
 
     def feed(self, *reducers: Reducer) -> None:
         """Give every chunk to every reducer."""
@@ -156,47 +189,105 @@ class Stream:
             for reducer in reducers:
                 reducer.end_batch()
 
-    def check_modes(self) -> None:
-        """Warn if a row's result would depend on its batch."""
-        modules = () if self.request.eval_mode else self._modules
-        if any(module.training and mixes_rows(module) for module in modules):
-            warn(
-                "A batch norm is in training mode, so each point's result depends on the others in "
-                "its batch. To use the running statistics, call .eval() on its network first, or "
-                "pass eval_mode=True."
-            )
-
     def calls(self) -> Iterator[Call]:
         """One for each batch."""
         return (Call(*self.pair, *batch) for batch in self.batches)
 
     def plan_of(self, call: Call) -> tuple[Plan, Program]:
         """Batches of one shape share a plan, so its ``located`` is that of the first of them."""
-        key = call.shapes()
-        if key not in self._planned:
-            self._planned[key] = planned(call, self.request, self._given)
-        plan, program = self._planned[key]
+        if (key := call.shapes()) not in self._prepared:
+            self._prepared[key] = _Prepared(*planned(call, self.request, self._given))
+        plan = self._prepared[key].plan
         for message in (message for message in plan.warnings if message not in self._warned):
             self._warned.add(message)
             warn(message)
-        return plan, program
+        return plan, self._prepared[key].program
+
+    def _varied(self, **attributes: Any) -> "Stream":
+        other = copy.copy(self)
+        vars(other).update(attributes, _runners={}, _unread=None)
+        return other
+
+    def _kept_by_fit(self, batch: Batch) -> dict[Any, _Prepared]:
+        """A ``Fit`` keeps a prediction's plan for single calls that differ only in values."""
+        kept, request = recall(self.pair[1]).get("plans"), self.request
+        leaves = list(leaves_in(batch))
+        is_plain = all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves)
+        is_alone = self.batches.single is not None and not (request.past or self._given)
+        if kept is None or not (is_plain and is_alone and request.predicts) or request.locates:
+            return {}
+        forms = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves]
+        wishes = vars(request) | {"keep": type(request.keep), "new_groups": {**request.new_groups}}
+        modes = list(map(id, self._modules)), torch.is_inference_mode_enabled()
+        key = self.pair[0], repr((forms, list(batch.kwargs), wishes, modes))
+        kept[key] = kept.pop(key, {})
+        if len(kept) > _MOST_KEPT_PLANS:
+            del kept[next(iter(kept))]
+        return kept[key]
 
     def _chunks(self, call: Call, number: int) -> Iterator[Chunk]:
-        (plan, program), size, request = self.plan_of(call), self._size, self.request
+        plan, request = self.plan_of(call)[0], self.request
         if plan not in self._runners:
-            allows_plate = not request.predicts and self._given is None
-            settings = Settings(
-                size, is_training=False, reports_loop=False, allows_plate=allows_plate
-            )
-            tracer = Replay(plan, request, self._given, draws=self._draws)
-            self._runners[plan] = Runner(replace(program, tracer=tracer), settings)
-        for start, seed in zip(range(0, self.num_samples, size), self._seeds, strict=True):
-            modes = in_eval_mode(self._modules, request)
-            with sandbox(call, seed), torch.set_grad_enabled(plan.needs_autograd), modes:
-                self._draws.begin(seed, number)
-                sites = self._runners[plan].run(call, range(start, start + size)).sites
+            self._runners[plan] = self._runner(call)
+        (runner, draws), size = self._runners[plan], self._size
+        for start in range(0, self.num_samples, size):
+            with self._running(call, self._seed + start):
+                draws.begin(self._seed + start, number)
+                sites = self._run(runner, call, range(start, start + size))
                 points = None
                 if not request.predicts:
                     layout = scored_layout(sites, size, plan.description, request.selection)
                     points = assemble(layout, size)
             yield Chunk(plan, range(start, min(start + size, self.num_samples)), sites, points)
+
+    @contextmanager
+    def _running(self, call: Call, seed: int) -> Iterator[None]:
+        needs_autograd = self._prepared[call.shapes()].plan.needs_autograd
+        with sandbox(call, seed), torch.set_grad_enabled(needs_autograd):
+            with in_eval_mode(self._modules, self.request):
+                yield
+
+    def _runner(self, call: Call) -> tuple[Runner, SharedDraws]:
+        """The first runner also sets the size of the chunks."""
+        prepared, request = self._prepared[call.shapes()], self.request
+        plan, draws = prepared.plan, SharedDraws(prepared.plan.shared)
+        noise = QuietNoise(self.sets, self._seed, plan.shared)
+        noise = NoNoise(plan.shared) if self._is_centred else noise
+        tracer = Replay(plan, request, self._given, None, draws, noise, self._held)
+        program = replace(prepared.program, tracer=tracer, lists_operations=False)
+        settings = Settings(
+            self.num_samples, is_training=False, reports_loop=False, allows_plate=False
+        )
+        choice: Choice | None = prepared.engines.get(repr(request.keep), (None,))[0]
+        if choice is None:
+            with self._running(call, self._seed):
+                choice = choose_engine(program, call, settings)
+        is_vmapped = isinstance(choice.engine, Vmap)
+        if not self._size:
+            is_free = is_vmapped and self.batches.single is not None
+            most = plan.largest_chunk if is_free else min(plan.largest_chunk, _CAUTIOUS_CHUNK)
+            self._size = math.ceil(self.num_samples / math.ceil(self.num_samples / most))
+        settings = replace(settings, num_particles=self._size)
+        if not (is_vmapped or request.predicts or self._given):
+            program = replace(program, lists_operations=True)
+            return Runner(program, replace(settings, allows_plate=True)), draws
+        return Runner(program, settings, choice), draws
+
+    def _run(self, runner: Runner, call: Call, particles: range) -> list[Site]:
+        """A plan from an earlier call is trusted while its runs give the same sites as they did."""
+        try:
+            result = runner.run(call, particles)
+        except Exception as error:
+            if self._is_from_earlier:
+                raise StalePlan from error
+            raise
+        if particles.start == 0 and self.request.predicts:
+            engines, form = self._prepared[call.shapes()].engines, _form(result.sites)
+            known = engines.setdefault(repr(self.request.keep), (result.choice, form))
+            if self._is_from_earlier and known[1] != form:
+                raise StalePlan
+        return result.sites
+
+
+def _form(sites: list[Site]) -> list[Any]:
+    return [(site.name, site.kind, site.shape) for site in sites]

@@ -80,7 +80,6 @@ def to_arviz(
         if plan.enumerated and plan.data - plan.outcomes:
             _sum_out(stream, values)
         found = values.result(per_row)
-    stream.check_modes()
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
     for (name, key), tensor in found.items():
         site, group = values.sites[name], "predictions" if name in plan.outcomes else "posterior"

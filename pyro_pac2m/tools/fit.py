@@ -109,9 +109,7 @@ def fit(
         validator = Validation(
             validation,
             batches,
-            Request(
-                "either", selection, replicates=False, evaluates_norms=True, eval_mode=eval_mode
-            ),
+            Request("either", selection, replicates=False, eval_mode=eval_mode),
             None if patience is None else checked_count("patience", patience),
             keeps_best=steps is None,
         )

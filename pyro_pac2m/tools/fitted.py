@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -16,7 +17,7 @@ from pyro_pac2m.data.origin import Origin, lent, remember
 from pyro_pac2m.scoring.evaluate import Evaluation, evaluate
 from pyro_pac2m.scoring.predict import predict
 from pyro_pac2m.scoring.predict_rows import predict_rows
-from pyro_pac2m.scoring.stream import Function
+from pyro_pac2m.scoring.stream import Function, StalePlan
 from pyro_pac2m.scoring.to_arviz import to_arviz
 from pyro_pac2m.tools.diagnosis.diagnose import diagnose
 from pyro_pac2m.tools.diagnosis.result import Diagnosis
@@ -118,15 +119,25 @@ class Fit(Stored):
     def _call(self, function: Any, data: Any, options: dict[str, Any]) -> Any:
         plates, sites = self._selection
         options = {"data_plates": plates, "data_sites": sites, "convert": self.convert} | options
-        with self.in_use() as pair:
+        with self.in_use() as pair, lent(pair[1], self._origin | {"plans": self._plans}):
+            try:
+                return function(*pair, data, **options)
+            except StalePlan:
+                self._plans.clear()
             return function(*pair, data, **options)
+
+    @cached_property
+    def _plans(self) -> dict[Any, Any]:
+        """What its predictions have found out about the model, for the next to use."""
+        return {}
 
     def _is_on_accelerator(self) -> bool:
         return bool(self._parameters and not all(t.is_cpu for t in self._parameters.values))
 
     def _stored_state(self) -> dict[str, Any]:
         roots = [unwrapped(self.model), unwrapped(self.guide)]
-        return vars(self) | {"_parameters": self._parameters and self._parameters.stored(roots)}
+        state = {name: value for name, value in vars(self).items() if name != "_plans"}
+        return state | {"_parameters": self._parameters and self._parameters.stored(roots)}
 
     def _restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

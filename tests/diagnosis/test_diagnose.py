@@ -161,7 +161,7 @@ def test_rounding_is_not_taken_for_overdispersion(float32):
     x = torch.ones(ROWS, 1)
     data = (x, torch.poisson(torch.full((ROWS,), 15.0).exp()))
     found = diagnose(poisson, lambda *_: pyro.sample("weight", dist.Delta(15 * x[0], 0, 1)), data)
-    assert "float64" in found.verdict and not found.suspects
+    assert "no latent stands out" in found.verdict and not found.suspects
 
 
 def test_a_simplex_and_a_shuffled_loader_get_honest_labels():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import pyro_pac2m as pac
-from pyro_pac2m import PAC2Bayes, PAC2Warning, compare, fit
+from pyro_pac2m import PAC2Bayes, compare, fit
 
 X = torch.linspace(4, 6, 12, dtype=torch.double)[:, None]
 #: What the frozen networks below give under eval().
@@ -58,12 +58,17 @@ def test_eval_mode_gives_the_score_of_eval_on_every_route_and_leaves_the_modes(l
     assert [part.training for part in net.modules()] == [True, True, False]
 
 
-@pytest.mark.parametrize(
-    "function", [pac.evaluate, pac.log_likelihood, pac.predict, pac.predict_rows, pac.to_arviz]
-)
-def test_a_batch_norm_in_training_mode_is_named(function):
-    with pytest.warns(PAC2Warning, match="batch norm is in training mode.*eval_mode=True"):
-        function(*pair(LAYERS["norm"]()), DATA, num_samples=4)
+def test_a_batch_norm_uses_its_running_statistics_and_keeps_its_mode():
+    net, options = LAYERS["norm"](), {"num_samples": 4}
+    scores = [
+        pac.evaluate(*pair(net), DATA, **options).mlpd,
+        pac.log_likelihood(*pair(net), DATA, **options).mean().item(),
+        pac.to_arviz(*pair(net), DATA, **options)["log_likelihood"]["y"].mean().item(),
+    ]
+    assert scores == pytest.approx([SCORE] * 3)
+    assert pac.predict_rows(*pair(net), (X[:1],))["mean"].item() == pytest.approx(4)
+    assert pac.predict(*pair(net), (X,))["y"].mean() == pytest.approx(5, abs=0.05)
+    assert net.training
 
 
 def test_dropout_stays_on_unless_it_is_turned_off():

@@ -8,7 +8,8 @@ import pytest
 import torch
 from scipy import stats
 
-from pyro_pac2m.scoring import quantiles
+from pyro_pac2m import evaluate, predict
+from pyro_pac2m.scoring import outcomes
 from pyro_pac2m.scoring.predict_rows import predict_rows
 from regressions import line, regression, solved_guide
 
@@ -29,9 +30,9 @@ def model_of(likelihood):
 NORMAL = model_of(lambda mean: dist.Normal(mean, 1.0))
 
 
-@pytest.mark.parametrize("room", [10**7, 100], ids=["kept draws", "histogram"])
+@pytest.mark.parametrize("room", [10**7, 100], ids=["in memory", "in a file"])
 def test_a_normal_matches_its_closed_form(room, monkeypatch):
-    monkeypatch.setattr(quantiles, "_MAX_KEPT", room)
+    monkeypatch.setattr(outcomes, "_MOST_BYTES", room)
     x = torch.tensor([0.0, 1.0, -4.0])
     table = predict_rows(NORMAL, guide, (x,), prob=0.8, num_samples=4000)
     sd = (1 + (0.5 * x) ** 2).sqrt()
@@ -41,25 +42,17 @@ def test_a_normal_matches_its_closed_form(room, monkeypatch):
     assert table.loc[0, ["mean", "sd"]].tolist() == [0, 1]  # the likelihood's own, not sampled
 
 
-@pytest.mark.parametrize(
-    ("law", "is_discrete"),
-    [
-        (stats.poisson(0.07), True),
-        (stats.nbinom(2, 0.1), True),
-        (stats.cauchy(1e6, 3), False),
-        (stats.lognorm(1, scale=1e-5), False),
-    ],
-)
-def test_the_histogram_agrees_with_exact_quantiles(law, is_discrete, monkeypatch):
-    monkeypatch.setattr(quantiles, "_MAX_KEPT", 32 * 50)
-    draws, levels = law.rvs((1000, 50), random_state=0).astype(float), [0.05, 0.5, 0.95]
-    found = quantiles.Quantiles(1000, 50, is_discrete)
+@pytest.mark.parametrize("block", [10**6, 7000])
+@pytest.mark.parametrize("law", [stats.poisson(0.07), stats.cauchy(1e6, 3)])
+def test_quantiles_are_exact_in_any_blocks(law, block, monkeypatch):
+    monkeypatch.setattr(outcomes, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(outcomes, "_BLOCK", block)
+    draws, levels = law.rvs((1000, 50), random_state=0), [0.05, 0.5, 0.95]
+    kept = outcomes.KeptDraws()
     for chunk in torch.tensor(draws).split(24):
-        found.add(chunk)
-    exact = np.quantile(draws, levels, 0, method="inverted_cdf")
-    assert (
-        abs(found.result(levels).numpy() - exact) / (law.ppf(0.95) - law.ppf(0.05))
-    ).mean() < 0.01
+        kept.add(chunk)
+    found = torch.cat([outcomes.quantiles(part, levels) for _, part in kept.in_order()], 1)
+    assert np.array_equal(found, np.quantile(draws, levels, 0, method="inverted_cdf"))
 
 
 @pytest.mark.parametrize("family", ["Bernoulli", "Categorical", "OneHotCategorical"])
@@ -134,3 +127,68 @@ def test_one_of_several_outcomes_must_be_named():
     with pytest.raises(ValueError, match=r"site must name.*\['height', 'weight'\]"):
         predict_rows(model, guide, (torch.zeros(2),))
     assert predict_rows(model, guide, (torch.zeros(2),), site="weight")["mean"].tolist() == [5, 5]
+
+
+class PositivePoisson(dist.Poisson):
+    def log_prob(self, value):
+        return super().log_prob(value) - (-torch.expm1(-self.rate)).log()
+
+    def sample(self, sample_shape=()):
+        rate = self.rate.expand(self._extended_shape(torch.Size(sample_shape)))
+        first = -torch.log1p(torch.rand_like(rate) * torch.expm1(-rate))
+        return 1 + torch.poisson((rate - first).clamp(min=0))
+
+
+def test_a_subclass_has_the_mean_of_its_own_draws_in_tables_and_scores():
+    model, x = model_of(lambda mean: PositivePoisson(0.5 + 0 * mean)), torch.zeros(20)
+    mean = 0.5 / (1 - math.exp(-0.5))
+    assert predict_rows(model, guide, (x,))["mean"].mean() == pytest.approx(mean, abs=0.02)
+    assert evaluate(model, guide, (x, x + 1)).bias == pytest.approx(mean - 1, abs=0.02)
+
+
+def test_a_plain_torch_likelihood_gives_the_table_of_pyros():
+    plain, x = model_of(lambda mean: torch.distributions.Normal(mean, 1.0)), torch.ones(3)
+    for data in (x,), (x, x):
+        table, expected = (predict_rows(model, guide, data) for model in (plain, NORMAL))
+        pd.testing.assert_frame_equal(table[["mean", "sd"]], expected[["mean", "sd"]])
+    assert predict(plain, guide, (x,))["y"].std() == pytest.approx(1.25**0.5, abs=0.05)
+
+
+def test_angles_are_scored_and_drawn_but_have_no_table():
+    model, x = model_of(lambda mean: dist.VonMises(0 * mean + 3.1, 8.0)), torch.ones(3)
+    with pytest.raises(ValueError, match="'y' is an angle.*predict"):
+        predict_rows(model, guide, (x,), num_samples=5)
+    assert (predict(model, guide, (x,), num_samples=30)["y"] - 3.1).cos().mean() > 0.85
+    scores = evaluate(model, guide, (x, 3.1 * x), num_samples=10)
+    assert scores.mlpd == pytest.approx(stats.vonmises(8).logpdf(0), abs=1e-4)
+    assert scores.rmse is None and scores.coverage_90 is None
+
+
+def test_a_few_draws_without_a_variance_leave_a_deviation_finite():
+    model = model_of(lambda a: dist.StudentT(torch.where(a < -0.4, 1.9, 12.0)))
+    table = predict_rows(model, guide, (torch.tensor([1.0, -4.0]),))
+    assert table.loc[0, "sd"] == pytest.approx(1.2**0.5, abs=0.1) and table.loc[1, "sd"] == math.inf
+
+
+def test_an_outcome_that_a_later_site_reads_can_be_named():
+    def hurdle(x):
+        with pyro.plate("rows", len(x)):
+            buys = pyro.sample("buys", dist.Bernoulli(x))
+            with pyro.poutine.mask(mask=buys.bool()):
+                pyro.sample("amount", dist.LogNormal(0.0, 1.0))
+
+    table = predict_rows(hurdle, lambda x: None, (torch.tensor([0.3, 0.9]),), site="buys")
+    assert table["prob[1]"].tolist() == pytest.approx([0.3, 0.9])
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "law"),
+    [
+        (lambda a: dist.Poisson(1e7 + 0 * a), stats.poisson(1e7)),
+        (lambda a: dist.Binomial(10**7, 1e-5 + 0 * a), stats.binom(10**7, 1e-5)),
+    ],
+)
+def test_large_counts_are_scored_in_enough_digits(likelihood, law, float32):
+    model, y = model_of(likelihood), law.rvs(20, random_state=0)
+    found = evaluate(model, guide, (np.ones(20), 1.0 * y), num_samples=10).pointwise
+    np.testing.assert_allclose(found, law.logpmf(y), atol=1e-3)

@@ -42,7 +42,7 @@ def checked_folds(
     """The folds to run. ``is_whole`` says that each row must give its points in some fold."""
     for make in makes.values():
         _check_fresh(make, splits[0].train, seed)
-    request = replace(request, evaluates_norms=True, may_lack_names=len(makes) > 1)
+    request = replace(request, may_lack_names=len(makes) > 1)
     latents = [_needs_past(make, splits[0].train, request, seed) for make in makes.values()]
     if latent := next(filter(None, latents), None):
         continued = [split.with_past(latent) for split in splits]

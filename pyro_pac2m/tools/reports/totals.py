@@ -19,7 +19,8 @@ from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.data.table import Table
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.intervals import limits, summed, tail_of, variance_of_sum
-from pyro_pac2m.scoring.outcomes import Moments, Outcome
+from pyro_pac2m.scoring.outcomes import Moments
+from pyro_pac2m.scoring.predict_rows import Outcome
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Chunk, Function, Stream
 from pyro_pac2m.tools.reports.derivatives import jacobian
