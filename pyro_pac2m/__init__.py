@@ -6,6 +6,7 @@ from pyro_pac2m._runtime.stored import _blank, class_named  # noqa: F401
 from pyro_pac2m.guides.ensemble import AutoEnsemble
 from pyro_pac2m.guides.mixture import AutoMixture
 from pyro_pac2m.guides.networks import to_bayesian
+from pyro_pac2m.guides.serving import to_torch
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes, PointwiseLoss
 from pyro_pac2m.objective.terms import Terms
 from pyro_pac2m.points.explanation import Explanation
@@ -51,5 +52,6 @@ __all__ = [
     "summary",
     "to_arviz",
     "to_bayesian",
+    "to_torch",
     "tune",
 ]

@@ -1,7 +1,11 @@
 """to_bayesian gives the network that PyroSample and a normal guide give."""
 
 import copy
+import io
 import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pyro
@@ -9,16 +13,18 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
-from pyro.infer import SVI, Predictive, Trace_ELBO
+from pyro.infer import SVI, Predictive, RenyiELBO, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroModule, PyroSample
 from pyro.nn.module import to_pyro_module_
 from pyro.optim import Adam
 from torch import nn
 from torch.distributions import kl_divergence
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
 
 from harness import compiled_steps, gradients, load_store
-from pyro_pac2m import PAC2Bayes, PACmBayes, compare, fit, log_likelihood, predict
+from pyro_pac2m import PAC2Bayes, PACmBayes, compare, fit, log_likelihood, predict, to_torch
 from pyro_pac2m.engines.compiling import kernel
 from pyro_pac2m.guides.networks import BayesianLinear, to_bayesian
 from pyro_pac2m.scoring.predict_rows import predict_rows
@@ -97,7 +103,7 @@ def test_loss_and_gradient_are_those_of_pyro_sample_in_expectation(use, output_d
             pyro.sample(name, dist.Normal(loc, log_scale.exp()).to_event(loc.dim()))
 
     def estimates(model, guide):
-        loss = PACmBayes(500, kl_weight=0.01)
+        loss = PACmBayes(500, kl_weight=0.01, mean_weight=0.1)
         values = [loss.differentiable_loss(model, guide, *args) for _ in range(20)]
         params = list(net.parameters())
         return torch.stack([torch.cat([v.detach()[None], gradients(v, params)]) for v in values])
@@ -237,27 +243,258 @@ def test_other_layers_train_unless_frozen_and_two_networks_stay_apart():
     assert type(first[0]) is nn.Linear
 
 
-def test_a_new_network_keeps_its_weights_beside_an_old_one_in_the_store():
-    to_bayesian(mlp())(rows()[0])
-    net = to_bayesian(mlp())
-    before = copy.deepcopy(net.state_dict())
-    net(rows()[0])
-    torch.testing.assert_close(net.state_dict(), before)
+def in_model(net):
+    """Its parameters' names in the store, after a run of a model."""
+    trace = poutine.trace(net).get_trace(rows()[0])
+    return [name for name, node in trace.nodes.items() if node["type"] == "param"]
 
 
-def test_a_loaded_store_restores_the_network(tmp_path):
-    old, x = to_bayesian(mlp(), "0"), rows()[0]
-    old(x)
-    pyro.get_param_store().save(tmp_path / "store")
-    pyro.clear_param_store()
-    load_store(tmp_path / "store")
-    with pytest.raises(ValueError, match="has the shape.*clear_param_store"):
-        to_bayesian(nn.Sequential(nn.Linear(WIDTH, 2)))(x)
-    pyro.clear_param_store()
-    load_store(tmp_path / "store")
+@pytest.fixture
+def saved(tmp_path):
+    """Saves the store with these networks and clears it. What it returns loads it."""
+
+    def save(*nets):
+        for net in nets:
+            in_model(net)
+        pyro.get_param_store().save(tmp_path / "store")
+        pyro.clear_param_store()
+        return partial(load_store, tmp_path / "store")
+
+    return save
+
+
+def assert_same_weights(net, other):
+    torch.testing.assert_close(net.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("use", [in_model, lambda net: net(rows()[0]), to_torch])
+@pytest.mark.parametrize("loads_first", [True, False])
+def test_a_loaded_store_restores_the_network_in_place(loads_first, use, saved):
+    load = saved(old := to_bayesian(mlp(), "0"))
+    loads_first and load()
     new = to_bayesian(mlp(), "0")
-    new(x)
-    torch.testing.assert_close(new.state_dict(), old.state_dict())
+    params = list(new.parameters())
+    loads_first or load()
+    use(new)
+    assert_same_weights(new, old)
+    assert list(map(id, map(pyro.param, in_model(new)))) == list(map(id, params))
+
+
+def test_a_loaded_store_rewinds_a_network_in_training(saved):
+    load = saved(start := to_bayesian(mlp()))
+    net = copy.deepcopy(start)
+    svi = SVI(partial(regression, net), no_guide, Adam({"lr": 0.1}), loss := PAC2Bayes())
+    svi.step(*rows())
+    load()
+    loss.loss(svi.model, no_guide, *rows())
+    assert_same_weights(net, start)
+
+
+def test_a_loaded_store_that_does_not_fit_is_refused(saved):
+    saved(to_bayesian(mlp()))()
+    with pytest.raises(ValueError, match="has the shape.*another name"):
+        in_model(to_bayesian(nn.Sequential(nn.Linear(WIDTH, 2))))
+    with pytest.raises(ValueError, match="which this network lacks"):
+        in_model(to_bayesian(nn.Linear(WIDTH, 2)))
+    assert in_model(to_bayesian(nn.Linear(WIDTH, 2), name="other"))[0] == "other.weight_loc"
+
+
+def test_a_store_that_could_mean_two_networks_needs_a_name(saved):
+    olds = [to_bayesian(mlp()), to_bayesian(mlp()), to_bayesian(nn.Linear(WIDTH, 2))]
+    saved(*olds)()
+    with pytest.raises(ValueError, match=r"\['to_bayesian', 'to_bayesian_2'\].*name="):
+        in_model(to_bayesian(mlp()))
+    assert_same_weights(to_bayesian(nn.Linear(WIDTH, 2)), olds[2])
+    assert_same_weights(to_bayesian(mlp(), name="to_bayesian_2"), olds[1])
+
+
+def test_a_name_belongs_to_its_latest_network_and_to_one_in_a_run(saved):
+    first, second = (to_bayesian(mlp(), name="model.net") for _ in range(2))
+    saved(first, second)()
+    assert_same_weights(to_bayesian(mlp(), name="model.net"), second)
+    with pytest.raises(ValueError, match="Two networks are named 'model.net'"):
+        in_model(lambda x: first(x) + second(x))
+
+
+CHANGES = {
+    "assignment": lambda net, other: net.__setitem__(2, other[2]),
+    "load": lambda net, other: net.load_state_dict(other.state_dict()),
+    "load by assignment": lambda net, other: net.load_state_dict(other.state_dict(), assign=True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("before", ["a run", "a loaded store"])
+def test_the_store_follows_what_is_put_into_the_module(before, change, saved):
+    if before == "a loaded store":
+        saved(to_bayesian(mlp(), "0"))()
+    net, other = to_bayesian(mlp(), "0"), to_bayesian(mlp(), "0")
+    before == "a run" and in_model(net)
+    head = other[2].weight.detach().clone()
+    CHANGES[change](net, other)
+    in_model(net)
+    assert torch.equal(net[2].weight, head) and pyro.param("to_bayesian.2.weight") is net[2].weight
+    assert len(pyro.get_param_store()) == 6
+
+
+def test_changes_after_a_store_was_loaded_are_kept_or_refused(saved):
+    load = saved(old := to_bayesian(mlp(), "0"))
+    net, other = to_bayesian(mlp(), "0"), to_bayesian(mlp(), "0")
+    load()
+    net.load_state_dict(other.state_dict())
+    in_model(net)
+    assert_same_weights(net, other)
+    net[2] = nn.Linear(WIDTH, 1)
+    load()
+    with pytest.raises(ValueError, match="'to_bayesian.2.weight'.*call the network once"):
+        in_model(net)
+    pyro.clear_param_store()
+    net(rows()[0]), load(), in_model(net)
+    assert_same_weights(net, old)
+
+
+def test_functional_call_uses_the_given_tensors_and_leaves_the_module():
+    net = to_bayesian(mlp(), "0")
+    in_model(net)
+    before, given = copy.deepcopy(net), {"2.weight": 0 * net[2].weight, "2.bias": torch.ones(1)}
+    assert poutine.trace(partial(functional_call, net, given))(rows()[0]).eq(1).all()
+    in_model(net)
+    assert_same_weights(net, before)
+
+
+def test_a_convolution_trains_in_any_memory_format():
+    parts = nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(3, 1)
+    net = to_bayesian(nn.Sequential(*parts)).to(memory_format=torch.channels_last)
+    weight, before = net[1].weight, net[1].weight.detach().clone()
+    SVI(partial(regression, net), no_guide, Adam({}), PAC2Bayes()).step(*rows())
+    assert net[1].weight is weight and not weight.is_contiguous() and (weight != before).all()
+
+
+def test_outside_a_model_threads_can_call_it_and_the_store_stays_empty():
+    net, x = to_bayesian(Net(lambda net, x: net.first(x) - net.first(x))), rows()[0]
+    with ThreadPoolExecutor(4) as pool:
+        assert not torch.stack(list(pool.map(net, [x] * 200))).any()
+    assert not pyro.get_param_store()
+
+
+@pytest.mark.parametrize("loss", [Trace_ELBO(), PAC2Bayes(2)])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_may_hold_only_plain_layers(reentrant, loss):
+    def gradient(net, around):
+        pyro.set_rng_seed(0)
+        net.zero_grad()
+        model = partial(regression, lambda x: net[2](around(net[:2], x.requires_grad_())))
+        loss.loss_and_grads(model, no_guide, *rows())
+        return [param.grad for param in net.parameters()]
+
+    checkpointed, net = partial(checkpoint, use_reentrant=reentrant), to_bayesian(mlp(), "2")
+    with pytest.raises(ValueError, match="checkpoint.*Leave it out"):
+        gradient(to_bayesian(mlp()), checkpointed)
+    if isinstance(loss, Trace_ELBO):
+        torch.testing.assert_close(gradient(net, checkpointed), gradient(net, lambda f, x: f(x)))
+
+
+def test_a_loss_that_compares_vectorised_particles_is_refused():
+    model, args = partial(regression, to_bayesian(mlp())), rows()
+    with pytest.raises(ValueError, match="Leave vectorize_particles out"):
+        RenyiELBO(max_plate_nesting=1, vectorize_particles=True).loss(model, no_guide, *args)
+    assert RenyiELBO().loss(model, no_guide, *args) > 0
+
+
+def test_frozen_layers_stay_unless_they_are_named():
+    net = mlp()
+    net[0].requires_grad_(False)
+    assert type(to_bayesian(copy.deepcopy(net))[0]) is nn.Linear
+    trained = in_model(to_bayesian(net, "0", name="net"))
+    assert trained == [
+        "net.0.weight_log_scale",
+        "net.0.bias_log_scale",
+        "net.2.weight",
+        "net.2.bias",
+    ]
+
+
+def test_a_batch_norm_sees_in_training_the_noise_that_it_passes_on_under_eval():
+    norm = nn.BatchNorm1d(1, momentum=None)
+    net, x = to_bayesian(nn.Sequential(nn.Linear(WIDTH, 1), norm), init_scale=2.0), rows(200)[0] + 3
+    with torch.no_grad():
+        training = torch.stack([net(x) for _ in range(200)])
+        served = torch.stack([net.eval()(x) for _ in range(200)])
+    assert served.std().item() == pytest.approx(training.std().item(), rel=0.2)
+
+
+class Described(nn.Linear):
+    def size(self):
+        return self.in_features
+
+
+def test_a_subclass_of_linear_keeps_its_methods():
+    net = to_bayesian(Described(WIDTH, 1))
+    for twin in (net, copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
+        assert twin.size() == WIDTH and not torch.equal(twin.weight, twin.weight)
+    assert type(to_torch(net)) is Described
+    assert type(to_torch(to_bayesian(PyroModule[nn.Linear](2, 2)))) is nn.Linear
+
+
+def test_to_torch_gives_back_the_plain_network_and_leaves_the_bayesian_one():
+    plain, x = nn.ModuleList([mlp(nn.Dropout()), Net(USES["plain"][0])]), rows()[0]
+    nets = nn.ModuleList(map(to_bayesian, copy.deepcopy(plain)))
+    in_model(nets[0])
+    served = to_torch(nets)
+    assert_same_weights(served, plain)
+    assert torch.equal(served[0](x), plain.eval()[0](x))
+    assert b"pyro" not in pickle.dumps(served[0])
+    assert nets.training and not torch.equal(nets[1](x), nets[1](x))
+    with pytest.raises(ValueError, match="a layer from to_bayesian"):
+        to_torch(plain)
+
+
+def branching(net, x):
+    hidden = net.first(x)
+    return net.second(hidden) if hidden.sum() > 0 else hidden
+
+
+@pytest.mark.parametrize("use", [*(use for use, _ in USES.values()), branching])
+def test_each_fixed_draw_is_one_whole_network(use):
+    plain, x = Net(use), rows()[0]
+    served = to_torch(to_bayesian(copy.deepcopy(plain), init_scale=0.5), 3)
+    stacks = served.module.state_dict()
+    draws = [functional_call(plain, {k: v[i] for k, v in stacks.items()}, x) for i in range(3)]
+    torch.testing.assert_close(served(x), torch.stack(draws))
+
+
+def test_fixed_draws_follow_the_posterior_in_threads_and_pickles():
+    net, x = to_bayesian(nn.Linear(WIDTH, 1), init_scale=0.5), torch.ones(1, WIDTH)
+    draws = (served := to_torch(net, 4000))(x)
+    assert draws.mean().item() == pytest.approx(to_torch(net)(x).item(), abs=0.1)
+    assert draws.std().item() == pytest.approx(1.5, rel=0.05)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(draws, again) for again in pool.map(served, [x] * 200))
+    assert torch.equal(pickle.loads(pickle.dumps(served))(x), draws)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@torch.no_grad()
+def test_fixed_draws_of_a_transformer(float32):
+    layer = to_bayesian(nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True))
+    draws = to_torch(layer, 3)(x := torch.randn(2, 5, WIDTH))
+    assert 0 < (draws - to_torch(layer)(x)).abs().max() < 0.2 and draws.shape == (3, 2, 5, WIDTH)
+
+
+@pytest.mark.parametrize("count", [None, 3])
+@pytest.mark.slow
+def test_an_exported_network_runs_without_pyro(count, float32):
+    served, x, file = to_torch(to_bayesian(mlp()), count), torch.ones(5, WIDTH), io.BytesIO()
+    shapes = torch.export.ShapesCollection()
+    shapes[x] = {0: torch.export.Dim("rows")}
+    torch.export.save(torch.export.export(served, (x,), dynamic_shapes=shapes), file)
+    program = (
+        "import io, sys; sys.modules.update(pyro=None, pyro_pac2m=None); import torch\n"
+        "net = torch.export.load(io.BytesIO(sys.stdin.buffer.read())).module()\n"
+        f"print(net(torch.ones(2, {WIDTH})).sum().item())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], input=file.getvalue())
+    assert float(output) == pytest.approx(served(x[:2]).sum().item(), rel=1e-4)
 
 
 class Model(PyroModule):
@@ -353,6 +590,8 @@ def tied():
         (mlp, {"layers": "head"}, "names 'head'"),
         (mlp, {"prior_scale": 0}, "prior_scale must be above zero"),
         (mlp, {"init_scale": float("nan")}, "init_scale must be a finite"),
+        (mlp, {"name": 3}, "name must be None or a string"),
+        (lambda: mlp().requires_grad_(False), {}, r"frozen.*layers=\['0', '2'\]"),
         (nn.Tanh, {}, "holds no torch.nn.Linear"),
         (tied, {}, "'0' shares a parameter"),
         (lambda: mlp(nn.LazyLinear(2)), {}, "'1' has no weights until"),

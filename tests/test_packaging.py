@@ -28,7 +28,7 @@ def test_the_public_names():
     """A name that has been released stays."""
     losses = {"PAC2Bayes", "PACmBayes", "PointwiseLoss", "PAC2Warning", "AutoEnsemble"}
     functions = {"fit", "log_likelihood", "evaluate", "compare"}
-    functions |= {"predict", "to_arviz", "tune", "diagnose"}
+    functions |= {"predict", "to_arviz", "tune", "diagnose", "to_torch"}
     functions |= {"summary", "predict_rows", "predict_totals", "to_bayesian", "AutoMixture"}
     results = {"Fit", "Evaluation", "Comparison", "Diagnosis", "Explanation", "Terms"}
     assert set(pyro_pac2m.__all__) == losses | functions | results

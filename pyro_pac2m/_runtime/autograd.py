@@ -24,6 +24,11 @@ def leaves_of(outputs: Iterable[Tensor]) -> list[Tensor]:
     return leaves
 
 
+def is_in_backward() -> bool:
+    """Whether autograd is calling, as it does to recompute a checkpoint."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def has_hooks(tensor: Tensor) -> bool:
     """Whether the user has registered a gradient hook on it."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

@@ -91,6 +91,8 @@ _STEPS: dict[tuple[str, int], Callable[[State], State]] = {
     ("PointwiseLoss", 1): _loss_1,
     ("PointwiseLoss", 3): _loss_3,
     ("PACmBayes", 3): _pacm_3,
+    ("BayesianLinear", 3): lambda state: state | {"plain_class": torch.nn.Linear},
+    ("BayesianNetwork", 3): lambda state: state | {"name": None, "hook": None},
     ("Evaluation", 1): _evaluation_1,
     ("Comparison", 1): _comparison_1,
     ("Fit", 1): _fit_1,

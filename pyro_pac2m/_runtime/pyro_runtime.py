@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyro
+from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceTailAdaptive_ELBO
 from pyro.infer.autoguide.effect import AutoMessenger
 from pyro.ops.special import _SafeLog
 from pyro.poutine.messenger import Messenger
@@ -45,6 +46,15 @@ def validates(distribution: Any) -> bool:
 def stored_param(name: str) -> Tensor:
     """The unconstrained tensor, without the transform that ``pyro.param`` applies."""
     return pyro.get_param_store()._params[name]
+
+
+def averages_particles() -> bool:
+    """Whether the loss that is running is a plain mean over particles. Only the stack shows it."""
+    frame: Any = inspect.currentframe()
+    while frame is not None and not isinstance(loss := frame.f_locals.get("self"), ELBO):
+        frame = frame.f_back
+    is_plain = isinstance(loss, Trace_ELBO | TraceEnum_ELBO | TraceGraph_ELBO)
+    return is_plain and not isinstance(loss, TraceTailAdaptive_ELBO)
 
 
 def on_known_sites(guide: Any) -> Any:

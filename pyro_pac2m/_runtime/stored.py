@@ -19,6 +19,7 @@ _HOMES = {
     "AutoMixture": "guides.mixture",
     "BayesianLinear": "guides.networks",
     "BayesianNetwork": "guides.networks",
+    "DrawnNetwork": "guides.serving",
     "PointwiseLoss": "losses",
     "PAC2Bayes": "losses",
     "PACmBayes": "losses",

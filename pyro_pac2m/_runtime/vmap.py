@@ -9,12 +9,14 @@ is missing, a model whose recurrent layer holds or reads a latent runs in the lo
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 _C: Any = getattr(torch._C, "_functorch", None)
 _NEEDED = (
@@ -90,6 +92,36 @@ def spread(tensor: Tensor, count: int) -> Tensor:
     other = batch(tensor.expand(count, *tensor.shape).clone())
     torch._C._swap_tensor_impl(tensor, other)
     return other
+
+
+def over_stacks(module: nn.Module, stacks: list[Any], args: Any, kwargs: Any) -> Any:
+    """The module's outputs for each slice of these parameters of its own, stacked.
+
+    ``vmap`` over ``functional_call`` takes twice as long for a small network, and swaps the
+    parameters under the eyes of other threads.
+    """
+
+    def call(part: Callable[[Tensor], Tensor]) -> Any:
+        return _with_params(module, {id(stack): part(stack) for stack in stacks})(*args, **kwargs)
+
+    def whole(output: Any) -> Any:
+        return (
+            None if output is None else (plain := unbatch(output)).expand(count, *plain.shape[1:])
+        )
+
+    count = len(stacks[0])
+    with suppress(RuntimeError, AttributeError):  # the loop runs anything, or shows the real fault
+        return run(lambda _: tree_map(whole, call(batch)), stacks[0])
+    outputs = [call(itemgetter(index)) for index in range(count)]
+    return tree_map(lambda *parts: None if parts[0] is None else torch.stack(parts), *outputs)
+
+
+def _with_params(module: Any, params: dict[int, Tensor]) -> Any:
+    twin = object.__new__(type(module))
+    own = {key: params.get(id(param), param) for key, param in module._parameters.items()}
+    parts = {key: m if m is None else _with_params(m, params) for key, m in module._modules.items()}
+    vars(twin).update(vars(module), _parameters=own, _modules=parts)
+    return twin
 
 
 def decomposed(kind: str, *args: Any) -> Any:

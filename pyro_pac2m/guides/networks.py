@@ -1,16 +1,18 @@
 """Makes the linear layers of a network Bayesian."""
 
 import math
+import threading
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import chain, count
+from functools import cache
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary
 
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.nn import PyroModule
 from pyro.poutine.mask_messenger import MaskMessenger
 from pyro.poutine.messenger import Messenger, block_messengers
 from pyro.poutine.plate_messenger import PlateMessenger
@@ -18,26 +20,23 @@ from pyro.poutine.scale_messenger import ScaleMessenger
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.utils.weak import WeakIdKeyDictionary
 
 from pyro_pac2m._runtime.arguments import checked_names, checked_number
-from pyro_pac2m._runtime.pyro_runtime import HANDLERS
+from pyro_pac2m._runtime.autograd import is_in_backward
+from pyro_pac2m._runtime.pyro_runtime import HANDLERS, averages_particles
 from pyro_pac2m._runtime.stored import Stored
 from pyro_pac2m.engines.output_draws import OutputDraws
+from pyro_pac2m.guides.mirror import mirror, take_loaded
 from pyro_pac2m.points.sites import PARTICLE_PLATE
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_PREFIX, _START_SHARE = "to_bayesian", 0.02
+_START_SHARE = 0.02
 # With fewer inputs or outputs than this and than rows, a layer's weights are the cheaper draw.
 _WIDE = 100
 _PREDICTIVE_PLATE = "_num_predictive_samples"
-#: For each trace, each network's :class:`_Run`.
+#: For each trace, or outside a model each thread, each network's :class:`_Run`.
 _RUNS: WeakKeyDictionary[Any, dict[Any, "_Run"]] = WeakKeyDictionary()
-#: For each parameter, the network that has registered it under each prefix.
-_OWNERS = WeakIdKeyDictionary()
-#: What a prefix in the store can be to a network, from its first choice to its last.
-_OURS, _LOADED, _FREE, _TAKEN = range(4)
 
 
 def to_bayesian(
@@ -46,6 +45,7 @@ def to_bayesian(
     *,
     prior_scale: float = 1.0,
     init_scale: float | None = None,
+    name: str | None = None,
 ) -> Module:
     """Give each weight and bias of the linear layers a normal posterior, in place.
 
@@ -62,19 +62,25 @@ def to_bayesian(
     False
 
     :param layers: Names from ``module.named_modules()``, each of a linear layer or of a part that
-        holds some. By default all linear layers.
+        holds some. By default all linear layers that are not frozen. A frozen layer that is
+        named keeps its weights as the means, and only its spread is trained.
     :param prior_scale: The standard deviation of the normal prior, whose mean is zero.
     :param init_scale: The posterior's standard deviation at the start, around the present values.
         By default 2% of the root mean square of the weights that read the same input, so the
         inputs' units do not matter.
+    :param name: What its parameters' names in the store begin with. By default ``to_bayesian``,
+        or if another network is there, ``to_bayesian_2`` and so on.
     :return: The module.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an instance of torch.nn.Module, not {module!r}.")
     prior_scale = _checked_scale("prior_scale", prior_scale)
     init_scale = None if init_scale is None else _checked_scale("init_scale", init_scale)
-    chosen, network = _chosen(module, checked_names("layers", layers)), BayesianNetwork(module)
-    for name, layer in chosen.items():
+    if name is not None and not (isinstance(name, str) and name):
+        raise ValueError(f"name must be None or a string that is not empty, not {name!r}.")
+    chosen = _chosen(module, checked_names("layers", layers))
+    network = BayesianNetwork(module, name)
+    for path, layer in chosen.items():
         starts = _START_SHARE * _input_sizes(layer)
         starts = (starts if init_scale is None else torch.full_like(starts, init_scale)).log()
         weights, bias = starts[: layer.in_features], starts[-1]
@@ -83,11 +89,25 @@ def to_bayesian(
             delattr(layer, part)
             layer.register_parameter(f"{part}_loc", loc)
             layer.register_parameter(f"{part}_log_scale", log_scale)
-        layer.__class__ = BayesianLinear
-        vars(layer).update(network=network, name=name, prior_scale=prior_scale)
+        plain = _plain_class(layer)
+        layer.__class__ = _bayesian_class(plain)
+        vars(layer).update(network=network, name=path, prior_scale=prior_scale, plain_class=plain)
     # It comes first, so that pickle meets it before any parameter.
     module.__dict__ = {"forward": network, **vars(module)}
+    network.catch_up()
     return module
+
+
+def _plain_class(layer: nn.Linear) -> Any:
+    return next(cls for cls in type(layer).__mro__ if not issubclass(cls, PyroModule))
+
+
+@cache
+def _bayesian_class(plain: type) -> Any:
+    """It keeps the methods of a subclass of Linear."""
+    if plain is nn.Linear:
+        return BayesianLinear
+    return type("BayesianLinear", (BayesianLinear, plain), {"__module__": __name__})
 
 
 def _input_sizes(layer: nn.Linear) -> Tensor:
@@ -122,13 +142,20 @@ def _chosen(module: nn.Module, names: tuple[str, ...] | None) -> dict[str, Any]:
                 f"{list(linears)}."
             )
         wanted |= inside
-    chosen = {name: layer for name, layer in linears.items() if layer in wanted}
+    chosen = {n: m for n, m in linears.items() if m in wanted and (names or _is_trained(m))}
+    if not chosen:
+        raise ValueError(
+            "All the module's linear layers are frozen. To keep their weights and train only "
+            f"their spread, name them, as in layers={list(linears)}."
+        )
     every = [p for m in module.modules() for p in m.parameters(recurse=False)]
     for name, layer in chosen.items():
         own = dict(layer.named_parameters(recurse=False))
         is_plain = type(layer).forward is nn.Linear.forward and "weight" in own
         if not is_plain or ("bias" not in own and layer.bias is not None):
             why = "has its own forward, or weights that are no plain parameters"
+        elif isinstance(layer, PyroModule) and type(layer) is not PyroModule[_plain_class(layer)]:
+            why = "is a PyroModule of your own, whose methods it would lose"
         elif isinstance(layer.weight, nn.UninitializedParameter):
             why = "has no weights until the module has been called once"
         elif any(sum(p is other for other in every) > 1 for p in own.values()):
@@ -139,22 +166,31 @@ def _chosen(module: nn.Module, names: tuple[str, ...] | None) -> dict[str, Any]:
     return chosen
 
 
+def _is_trained(layer: nn.Module) -> bool:
+    return any(param.requires_grad for param in layer.parameters())
+
+
 @dataclass
 class _Run:
     """What a network keeps during one run of the model."""
 
-    prefix: str
-    #: Which of its parts are in training mode, in which a batch norm mixes the rows.
+    #: Its name in the store, or None outside a model.
+    prefix: str | None
+    #: Which of its parts are in training mode, and whether a batch norm is among them.
     modes: Hashable
+    centres_rows: bool
     #: The weight and bias of each layer that has been used, or None if it drew its outputs.
     drawn: dict[nn.Module, list[Any] | None] = field(default_factory=dict)
+    #: Under a batch norm, each row's sign, by the number of rows.
+    signs: dict[int, Tensor] = field(default_factory=dict)
 
 
 class BayesianNetwork(Stored):
     """Takes the place of a converted module's ``forward``."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, name: str | None) -> None:
+        self.module, self.name = module, name
+        self.hook = module.register_load_state_dict_pre_hook(self.catch_up)
 
     @property
     def __wrapped__(self) -> Any:
@@ -164,60 +200,58 @@ class BayesianNetwork(Stored):
         with self.run():
             return self.__wrapped__(*args, **kwargs)
 
+    def catch_up(self, *_: Any) -> None:
+        """Take a loaded store now, so that it cannot overwrite what the user puts in next."""
+        with suppress(ValueError):  # the next call says so
+            take_loaded(self)
+
     @contextmanager
     def run(self) -> Iterator[_Run]:
         """A run lasts as long as the model's trace or, if there is none, as this call."""
-        tracers = [h for h in HANDLERS if isinstance(h, TraceMessenger) and not h.param_only]
-        with nullcontext(tracers[-1]) if tracers else TraceMessenger() as tracer:
-            runs = _RUNS.setdefault(tracer.trace, {})
-            if self not in runs:
-                runs[self] = _Run(
-                    self._register(), tuple(m.training for m in self.module.modules())
-                )
+        tracers = [h for h in HANDLERS if isinstance(h, TraceMessenger)]
+        traces = [tracer.trace for tracer in tracers if not tracer.param_only]
+        runs = _RUNS.setdefault(traces[-1] if traces else threading.current_thread(), {})
+        if self in runs:
             yield runs[self]
-
-    def _register(self) -> str:
-        """As in a PyroModule, parameters that have been loaded into the store replace our own."""
-        if any(getattr(handler, "name", None) == _PREDICTIVE_PLATE for handler in HANDLERS):
-            raise ValueError(
-                "Under Predictive(parallel=True), all draws would share the weights of a network "
-                "from to_bayesian. Use pyro_pac2m.predict, or parallel=False."
-            )
-        prefix, loaded = self._prefix(), {}
-        for path, own in self.module.named_parameters():
-            if own.requires_grad:
-                stored = pyro.param(f"{prefix}.{path}", own).unconstrained()  # type: ignore[attr-defined]
-                if stored.shape != own.shape:
-                    raise ValueError(
-                        f"The stored parameter '{prefix}.{path}' has the shape "
-                        f"{tuple(stored.shape)}, not {tuple(own.shape)}. Call "
-                        "pyro.clear_param_store()."
-                    )
-                _OWNERS.setdefault(stored, {})[prefix] = ref(self)
-                if stored is not own:
-                    loaded[own] = stored
-        for part in self.module.modules() if loaded else ():
-            held = vars(part)["_parameters"]
-            held.update({key: loaded.get(own, own) for key, own in held.items()})
-        return prefix
-
-    def _prefix(self) -> str:
-        """Where the store has our parameters, or else some that were loaded, or else has none."""
-        own, ranks = set(self.module.parameters()), dict[str, int]()
-        for name, param in pyro.get_param_store().named_parameters():
-            if (prefix := name.partition(".")[0]).startswith(_PREFIX):
-                owner = _OWNERS.get(param, {}).get(prefix)
-                is_ours = owner() is self if owner else param in own
-                rank = _OURS if is_ours else _TAKEN if owner else _LOADED
-                ranks.setdefault(prefix, rank)
-        every = chain([_PREFIX], (f"{_PREFIX}_{number}" for number in count(2)))
-        ranks[next(prefix for prefix in every if prefix not in ranks)] = _FREE
-        return min(ranks, key=ranks.__getitem__)
+            return
+        _check_surroundings(is_traced=bool(traces))
+        prefix, parts = take_loaded(self), list(self.module.modules())
+        if any(run.prefix == prefix for run in runs.values()):
+            raise ValueError(f"Two networks are named '{prefix}'. Give each a name of its own.")
+        if tracers:
+            mirror(self.module, prefix)
+        centres = any(m.training and getattr(m, "track_running_stats", False) for m in parts)
+        try:
+            runs[self] = _Run(prefix if traces else None, tuple(m.training for m in parts), centres)
+            yield runs[self]
+        finally:
+            if not traces:
+                runs.pop(self, None)
 
     def _stored_state(self) -> dict[str, Any]:
         for param in self.module.parameters():
             vars(param).pop("unconstrained", None)  # a weak reference, left by pyro.param
         return vars(self)
+
+
+def _check_surroundings(is_traced: bool) -> None:
+    if not is_traced and is_in_backward():
+        raise ValueError(
+            "A Bayesian layer lies inside torch.utils.checkpoint, which would draw its weights "
+            "again and lose its KL. Leave it out of the checkpoint or out of to_bayesian's layers. "
+            "This package's losses can save memory with particle_chunk."
+        )
+    sizes = {h.name: h.size for h in HANDLERS if isinstance(h, PlateMessenger)}
+    if _PREDICTIVE_PLATE in sizes:
+        raise ValueError(
+            "Under Predictive(parallel=True), all draws would share the weights of a network "
+            "from to_bayesian. Use pyro_pac2m.predict, or parallel=False."
+        )
+    if sizes.get(PARTICLE_PLATE, 1) > 1 and not averages_particles():
+        raise ValueError(
+            "This loss compares its particles, but under vectorize_particles=True they would "
+            "share the weights of a network from to_bayesian. Leave vectorize_particles out."
+        )
 
 
 class BayesianLinear(Stored, nn.Linear):
@@ -226,6 +260,7 @@ class BayesianLinear(Stored, nn.Linear):
     network: BayesianNetwork
     name: str
     prior_scale: float
+    plain_class: type
     weight_loc: Tensor
     weight_log_scale: Tensor
     bias_loc: Tensor | None
@@ -242,11 +277,27 @@ class BayesianLinear(Stored, nn.Linear):
                 run.drawn[self] = None
                 return self._draw_outputs(input, run)
             output = linear(input, *self._draw(run))
+            if run.centres_rows and input.dim() > 1:
+                output = self._flipped(input, output, run)
             outputs.note((self, run.modes), output)
             return output
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, prior_scale={self.prior_scale:g}"
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__class__ = _bayesian_class(self.plain_class)
+
+    def _flipped(self, input: Tensor, output: Tensor, run: _Run) -> Tensor:
+        """A batch norm cancels the noise that all rows share, so training would not see it.
+
+        So a random half of the rows get the mirror image of the draw, which is as likely.
+        """
+        mean, rows = linear(input, self.weight_loc, self.bias_loc), len(input)
+        if rows not in run.signs:
+            run.signs[rows] = _signs(mean.new_empty(rows))
+        return mean + run.signs[rows].view(-1, *[1] * (mean.dim() - 1)) * (output - mean)
 
     def _lend(self) -> list[Any]:
         """For code that reads the weights without calling the layer, as attention does."""
@@ -274,8 +325,7 @@ class BayesianLinear(Stored, nn.Linear):
         spread = linear(input * input, variances[0]).add_(floor).sqrt_()
         # With a sign of its own, each row's noise is standard normal and uncorrelated with the
         # others', for far fewer random numbers.
-        signs = (torch.rand_like(mean[..., :1]) < 0.5).to(mean.dtype) * 2 - 1
-        noise = signs * torch.randn_like(mean.new_empty(self.out_features))
+        noise = _signs(mean[..., :1]) * torch.randn_like(mean.new_empty(self.out_features))
         return (spread * noise).add_(mean)
 
     def _parts(self) -> list[tuple[Any, Any]]:
@@ -286,6 +336,8 @@ class BayesianLinear(Stored, nn.Linear):
         return [weight] if self.bias_loc is None else [weight, bias]
 
     def _add_kl(self, variances: list[Tensor], run: _Run) -> None:
+        if run.prefix is None:
+            return
         kl: Any = 0.0
         for (loc, log_scale), variance in zip(self._parts(), variances, strict=True):
             squares = (loc * loc).sum() + variance.sum()
@@ -296,6 +348,10 @@ class BayesianLinear(Stored, nn.Linear):
         infer: Any = {"is_auxiliary": True, "shared_noise": True}
         with block_messengers(_is_for_rows):
             pyro.sample(name, factor, obs=factor.sample(), infer=infer)
+
+
+def _signs(like: Tensor) -> Tensor:
+    return (torch.rand_like(like) < 0.5).to(like.dtype) * 2 - 1
 
 
 def _is_for_rows(handler: Messenger) -> bool:

@@ -44,6 +44,8 @@ class MomentTracer(Tracer):
 
     def finish(self, site: Site, message: Any, lift: Lift) -> None:
         fn, value = message["fn"], message["value"]
+        if message["infer"].get("shared_noise"):  # a network's KL, which is no likelihood
+            site.kind = Kind.DENSITY
         nearest = family(fn)
         is_sure = nearest in FAMILIES
         if site.kind is not Kind.OBSERVED or site.enum_ids or not (is_sure or nearest in _BASES):
