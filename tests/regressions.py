@@ -28,12 +28,15 @@ def counts(rows=200):
 
 
 def least_squares(x, y, groups=None):
-    """The weights, and their sandwich covariance."""
+    """The weights, and their sandwich covariance with what each cluster fits of itself."""
     groups = torch.arange(len(x)) if groups is None else groups
     bread = torch.linalg.pinv(x.T @ x)
     weight, count = bread @ x.T @ y, int(groups.max()) + 1
     scores = x.new_zeros(count, x.shape[1]).index_add(0, groups, x * (y - x @ weight)[:, None])
-    return weight, bread @ scores.T @ scores @ bread * count / (count - 1)
+    curvatures = torch.stack([x[groups == g].T @ x[groups == g] for g in range(count)])
+    meat, self_fit = scores.T @ scores, (curvatures @ bread @ curvatures).sum(0)
+    dispersion = (bread @ meat).trace() / (x.shape[1] - (bread @ self_fit).trace())
+    return weight, bread @ (meat + dispersion * self_fit) @ bread
 
 
 def solved_guide(x, y):

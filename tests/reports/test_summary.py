@@ -3,17 +3,36 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
+import statsmodels.api as sm
 import torch
 from pyro import poutine
-from pyro.infer import RenyiELBO, Trace_ELBO
-from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
-from scipy.optimize import root
+from pyro.infer import Trace_ELBO, config_enumerate
+from pyro.infer.autoguide import AutoDelta, AutoNormal, AutoNormalMessenger, init_to_feasible
+from scipy import stats
+from scipy.optimize import minimize
 
-from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, PointwiseLoss, fit
-from pyro_pac2m.tools.reports.summary import summary
+from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, fit, summary
+from pyro_pac2m.tools.reports.sandwich import t_quantile
 from regressions import counts, least_squares, line, regression, solved_guide
 
 ELBO = Trace_ELBO()
+
+
+def untrained(model, data, **options):
+    """The table needs a guide only as a start."""
+    guide = AutoNormal(model, init_loc_fn=init_to_feasible)
+    guide(*data)
+    return summary(model, guide, data, **options)
+
+
+def linear(likelihood, prior=10.0):
+    def model(x, y=None):
+        weight = pyro.sample("weight", dist.Normal(0.0, prior).expand([x.shape[1]]).to_event(1))
+        family = likelihood(x @ weight)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", family, obs=y)
+
+    return model
 
 
 def test_a_wrong_model_gets_the_sandwich_and_the_guide_its_own_spread():
@@ -24,7 +43,9 @@ def test_a_wrong_model_gets_the_sandwich_and_the_guide_its_own_spread():
     np.testing.assert_allclose(table["estimate"], weight, atol=1e-4)
     np.testing.assert_allclose(table["se"], covariance.diag().sqrt(), rtol=0.01)
     np.testing.assert_allclose(table["spread"], x.square().sum(0).rsqrt(), rtol=0.05)
-    np.testing.assert_allclose(table["upper"] - table["lower"], 3.92 * table["se"], rtol=1e-4)
+    np.testing.assert_allclose(
+        table["upper"] - table["lower"], 2 * stats.t.isf(0.025, 200) * table["se"], 1e-3
+    )
 
 
 def test_groups_give_cluster_errors():
@@ -33,7 +54,7 @@ def test_groups_give_cluster_errors():
     y = y + 2 * torch.randn(20)[groups]
     labels = pd.Series([f"school {group}" for group in groups.tolist()])
     table = summary(regression, solved_guide(x, y), (x, y), loss=ELBO, groups=labels)
-    np.testing.assert_allclose(table["se"], least_squares(x, y, groups)[1].diag().sqrt(), rtol=0.01)
+    np.testing.assert_allclose(table["se"], least_squares(x, y, groups)[1].diag().sqrt(), rtol=0.02)
 
 
 def test_group_effects_count_through_the_kl_term():
@@ -56,49 +77,153 @@ def test_group_effects_count_through_the_kl_term():
     assert table.loc["mean", "spread"] < 0.08
 
 
-def held_without_grad(log_lik):
-    with torch.no_grad():
-        weight = (0.05 * log_lik.mean(0)).exp()
-    return weight * log_lik.mean(0)
+def test_two_columns_of_groups_are_two_ways_of_clustering():
+    firm, year = np.divmod(np.arange(1600), 40)
+    feature, noise = (torch.randn(40)[firm] + torch.randn(40)[year] for _ in range(2))
+    x, labels = torch.stack([torch.ones(1600), feature], 1), pd.DataFrame({"a": firm, "b": year})
+    table = untrained(regression, (x, noise), groups=labels)
+    options = {"cov_type": "cluster", "cov_kwds": {"groups": labels.to_numpy()}}
+    expected = sm.OLS(noise.numpy(), x.numpy()).fit(**options).bse
+    np.testing.assert_allclose(table["se"], expected, rtol=0.1)
+    assert (table["se"] > 1.2 * untrained(regression, (x, noise), groups=firm)["se"]).all()
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        PAC2Bayes(kl_weight=0),
-        PACmBayes(kl_weight=0, elbo_weight=0.1, robustness=0.1),
-        PACmBayes(kl_weight=0, mean_weight=0.4),
-        pytest.param(PointwiseLoss(kl_weight=0, bound=held_without_grad), marks=pytest.mark.slow),
-    ],
-    ids=["PAC2Bayes", "robustness", "mean_weight", "no_grad"],
-)
-def test_errors_match_refits_with_other_weights_where_terms_are_held(loss):
-    y = torch.tensor([0.0, 1.0, 1.0, 2.0, 3.0, 7.0, 9.0, 12.0])
+def test_the_table_is_the_glms_under_every_guide_and_loss():
+    x, y = counts()
+    expected = sm.GLM(y.numpy(), x.numpy(), sm.families.Poisson()).fit(cov_type="HC1")
+    wide = AutoNormal(regression, init_scale=1.0, init_loc_fn=init_to_feasible)
+    guides = wide, AutoEnsemble(regression, 3), AutoNormalMessenger(regression)
+    for guide, loss in zip(guides, (PACmBayes(), PAC2Bayes(), None), strict=True):
+        guide(x, y, True)
+        for name, param in guide.named_parameters():
+            if "scale" not in name:
+                param.data.clamp_(-1, 1)
+        table = summary(regression, guide, (x, y, True), loss=loss)
+        np.testing.assert_allclose(table["estimate"], expected.params, atol=0.003)
+        np.testing.assert_allclose(table["se"], expected.bse, rtol=0.02)
 
-    def model(weights):
-        a = pyro.sample("a", dist.Normal(0.0, 10.0))
-        with pyro.plate("rows", len(y)), poutine.scale(scale=weights):
-            pyro.sample("y", dist.Poisson(a.exp()), obs=y)
 
-    guide, ones = AutoEnsemble(model, 2), torch.ones(len(y))
-    guide(ones)
-    (members,) = guide.parameters()
+def test_a_point_that_fits_itself_keeps_its_error():
+    model = linear(lambda link: dist.Binomial(2000, logits=link))
+    table = untrained(model, (torch.tensor([[1.0, 0], [1, 1]]), torch.tensor([120.0, 150])))
+    error = (1 / 120 + 1 / 1880 + 1 / 150 + 1 / 1850) ** 0.5
+    assert table.loc["weight[1]", "se"] == pytest.approx(error, rel=0.05)
+    assert table["upper"].iloc[1] - table["lower"].iloc[1] == pytest.approx(3.29 * error, rel=0.05)
 
-    def refit(weights, start):
-        def gradient(values):
-            members.data.copy_(torch.as_tensor(values))
-            value = loss.differentiable_loss(model, guide, weights)
-            return torch.autograd.grad(value, members)[0].numpy()
 
-        found = root(gradient, start)
-        assert np.abs(gradient(found.x)).max() < 1e-6
-        return found.x
+def test_many_weights_on_few_rows_get_the_intervals_of_least_squares():
+    x, y = torch.randn(30, 15), torch.randn(30)
+    model = linear(lambda link: dist.Normal(link, pyro.sample("noise", dist.LogNormal(0.0, 3.0))))
+    table = untrained(model, (x, y), sites=["weight"])
+    expected = np.diff(sm.OLS(y.numpy(), x.numpy()).fit().conf_int(0.1))[:, 0]
+    assert ((table["upper"] - table["lower"]) / expected).mean() == pytest.approx(1, abs=0.1)
 
-    centre = refit(ones, [1.3, 1.5] if type(loss) is PointwiseLoss else [0.3, 2.2])
-    moves = [(refit(ones + 1e-3 * row, centre) - centre).mean() / 1e-3 for row in torch.eye(8)]
-    members.data.copy_(torch.as_tensor(centre))
-    table = summary(model, guide, (ones,), loss=loss)
-    assert table.loc["a", "se"] == pytest.approx(np.linalg.norm(moves) * (8 / 7) ** 0.5, rel=0.01)
+
+@pytest.mark.parametrize("family", ["zero counts", "separation"])
+def test_where_residuals_vanish_the_error_is_the_posteriors(family):
+    if family == "separation":
+        x = torch.linspace(-2, 2, 40)[:, None]
+        y, likelihood = 1.0 * (x[:, 0] > 0), lambda link: dist.Bernoulli(logits=link)
+    else:
+        x, y, likelihood = torch.ones(8, 1), torch.zeros(8), lambda link: dist.Poisson(link.exp())
+    grid = torch.linspace(-60, 60, 2001)
+    logs = likelihood(grid[:, None] * x.T).log_prob(y).sum(1) - grid**2 / 200
+    posterior = logs.softmax(0)
+    deviation = (posterior @ grid**2 - (posterior @ grid) ** 2).sqrt()
+    row = untrained(linear(likelihood), (x, y)).iloc[0]
+    assert row["se"] == pytest.approx(float(deviation), rel=0.2)
+    assert posterior[(grid > row["lower"]) & (grid < row["upper"])].sum() > 0.85
+
+
+@pytest.mark.parametrize("is_centred", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_variance_component_and_its_error_are_those_of_the_marginal_likelihood(is_centred):
+    def model(y):
+        scale = pyro.sample("scale", dist.LogNormal(0.0, 3.0))
+        with pyro.plate("groups", len(y)):
+            effect = pyro.sample("effect", dist.Normal(0.0, scale if is_centred else 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(effect * (1 if is_centred else scale), 1.0), obs=y)
+
+    y = torch.randn(80)
+    y = y * (2 / y.square().mean()).sqrt()  # so the effects have a variance of one
+    row = untrained(model, (y,), sites=["scale"]).iloc[0]
+    assert row["estimate"] == pytest.approx(1, abs=0.05)
+    assert row["se"] == pytest.approx((2 / 80) ** 0.5, rel=0.25)
+    assert row["lower"] * row["upper"] == pytest.approx(row["estimate"] ** 2, rel=1e-3)
+
+
+def test_kl_weight_and_robustness_move_the_optimum_as_they_move_the_loss():
+    x, y = torch.ones(60, 1), 2 + torch.randn(60)
+    model = linear(lambda link: dist.Normal(link, 1.0), prior=0.2)
+    table = untrained(model, (x, y), loss=PAC2Bayes(kl_weight=0.25))
+    assert table["estimate"].item() == pytest.approx(float(y.sum()) / (60 + 25 / 4), abs=2e-3)
+
+    y[:6] = 9.0
+    table = untrained(regression, (x, y), loss=PACmBayes(robustness=0.3))
+    found = minimize(lambda m: -np.exp(-0.15 * (y.numpy() - m) ** 2).sum(), 2.0)
+    assert table["estimate"].item() == pytest.approx(found.x.item(), abs=0.01)
+
+
+def test_a_scale_on_the_whole_model_changes_nothing():
+    x, y = line()
+    scaled = summary(poutine.scale(regression, 0.01), solved_guide(x, y), (x, y))
+    pd.testing.assert_frame_equal(scaled, summary(regression, solved_guide(x, y), (x, y)))
+
+
+def test_the_models_own_parameters_are_fitted_and_left_as_they_were():
+    layer = torch.nn.Linear(1, 1)
+
+    def model(x, y):
+        pyro.deterministic("slope", pyro.module("layer", layer).weight)
+        noise = pyro.param("noise", torch.tensor(1.0), constraint=dist.constraints.positive)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(layer(x[:, 1:])[:, 0], noise), obs=y)
+
+    (x, y), before = line(), layer.weight.clone()
+    row = summary(model, lambda x, y: None, (x, y)).loc["slope"]
+    weight, covariance = least_squares(x, y)
+    assert row["estimate"] == pytest.approx(float(weight[1]), abs=0.005)
+    assert row["se"] == pytest.approx(float(covariance[1, 1].sqrt()), rel=0.03)
+    assert torch.equal(layer.weight, before) and pyro.param("noise") == 1
+
+
+def test_enumerated_and_masked_latents_are_served():
+    @config_enumerate
+    def model(y):
+        share = pyro.sample("share", dist.Beta(1.0, 1.0))
+        with poutine.mask(mask=False):
+            pyro.sample("unused", dist.LogNormal(0.0, 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(20 * pyro.sample("z", dist.Bernoulli(share)), 1.0), obs=y)
+
+    y, guide = 20.0 * (torch.arange(400) < 100), AutoNormal(poutine.block(model, hide=["z"]))
+    guide(y)
+    row = summary(model, guide, (y,), sites=["share"]).iloc[0]
+    np.testing.assert_allclose(row[["estimate", "se"]], [0.25, 0.1875**0.5 / 20], rtol=0.02)
+
+
+def test_a_site_of_each_row_is_reported_at_new_rows():
+    def model(x, y=None):
+        pyro.deterministic("chance", (x @ regression(x, y)).sigmoid())
+
+    (x, y), new = line(), pd.DataFrame({"one": 1.0, "dose": [0.0, 1.0, 9.0]}, ["a", "b", "c"])
+    weight, covariance = least_squares(x, y)
+    table = summary(model, solved_guide(x, y), (x, y), sites=["chance"], at=(new,))
+    rows = torch.tensor(new.to_numpy())
+    reach = stats.t.isf(0.05, 200) * (rows @ covariance * rows).sum(1).sqrt()
+    assert table.index.equals(new.index)
+    for name, side in (("estimate", 0), ("lower", -1), ("upper", 1)):
+        np.testing.assert_allclose(table[name], (rows @ weight + side * reach).sigmoid(), rtol=0.02)
+    both = summary(model, solved_guide(x, y), (x, y), sites=["weight", "chance"], at=(new,))
+    assert list(both.index[1:3]) == ["weight[1]", "chance[a]"]
+    with pytest.raises(ValueError, match=r"with at=rows also \['chance'\]"):
+        summary(model, solved_guide(x, y), (x, y), sites=["chance"])
+
+
+def test_t_quantiles_match_scipys():
+    for freedom in (4, 9, 100):
+        for tail in (0.25, 0.05, 0.001):
+            assert t_quantile(tail, freedom) == pytest.approx(stats.t.isf(tail, freedom), rel=0.01)
 
 
 def test_deterministic_sites_give_contrasts_and_labels_name_elements():
@@ -119,8 +244,8 @@ def test_deterministic_sites_give_contrasts_and_labels_name_elements():
 
 def test_the_table_ignores_batches_containers_and_the_random_state():
     x, y = counts()
-    loss, guide = PACmBayes(elbo_weight=0.1), AutoNormal(regression)
-    fit(regression, guide, (x, y, True), loss=loss, num_steps=200, lr=0.1, final_lr=0.002, seed=0)
+    loss, guide = PACmBayes(), AutoNormal(regression, init_loc_fn=init_to_feasible)
+    guide(x, y, True)
     state, before = torch.get_rng_state(), [p.clone() for p in guide.parameters()]
     table = summary(regression, guide, (x, y, True), loss=loss)
     assert torch.equal(state, torch.get_rng_state())
@@ -130,14 +255,21 @@ def test_the_table_ignores_batches_containers_and_the_random_state():
     for data in (frames, iter([(x[:70], y[:70], True), (x[70:], y[70:], True)])):
         with torch.no_grad():
             pd.testing.assert_frame_equal(summary(regression, guide, data, loss=loss), table)
+    with torch.inference_mode():
+        for data in ((x.clone(), y.clone(), True), [(x.clone(), y.clone(), True)]):
+            pd.testing.assert_frame_equal(summary(regression, guide, data, loss=loss), table)
 
 
-@pytest.mark.parametrize("vectorize", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_the_engine_changes_nothing(vectorize):
+@pytest.mark.slow
+def test_a_model_that_only_the_loop_can_run_gets_the_same_table():
+    def model(x, y):
+        assert regression(x, y)[0].item() < 1e9
+
     x, y = line(50)
-    loss = PAC2Bayes(variance_weight=0, vectorize_particles=vectorize, particle_chunk=2)
-    table = summary(regression, solved_guide(x, y), (x, y), loss=loss)
-    np.testing.assert_allclose(table["se"], least_squares(x, y)[1].diag().sqrt(), rtol=0.02)
+    table = summary(model, solved_guide(x, y), (x, y))
+    expected = summary(regression, solved_guide(x, y), (x, y))
+    pd.testing.assert_frame_equal(table, expected, rtol=0.1)
+    pd.testing.assert_series_equal(table["se"], expected["se"])
 
 
 def test_raw_columns_in_single_precision_give_the_same_errors(float32):
@@ -173,71 +305,55 @@ def test_parameters_that_change_nothing_are_no_fault():
     guide(y)
     guide.shares = torch.tensor([0.5, 0.25, 0.25])
     table = summary(model, guide, (y,), loss=ELBO)
-    np.testing.assert_allclose(table["se"], np.sqrt([0.25, 0.1875, 0.1875]) / 20, rtol=0.01)
+    np.testing.assert_allclose(table["se"], np.sqrt([0.25, 0.1875, 0.1875]) / 20, rtol=0.02)
 
 
-def test_an_unfinished_fit_is_named():
+def test_collinear_columns_are_as_uncertain_as_their_prior(float32):
     x, y = line()
-    with pytest.warns(PAC2Warning, match=r"unfinished.*'weight\[0\]'"):
-        summary(regression, solved_guide(x, y + 1), (x, y), loss=ELBO)
+    table = untrained(regression, (torch.cat([x, x[:, 1:]], 1), y))
+    np.testing.assert_allclose(table["se"][1:], 100 / 2**0.5, rtol=0.02)
 
 
-def test_collinear_columns_are_named(float32):
-    x, y = line()
-    x = torch.cat([x, x[:, 1:]], 1)
-    with pytest.raises(ValueError, match=r"singular.*determine 'weight\[1\]' and 'weight\[2\]'"):
-        summary(regression, solved_guide(x, y), (x, y), loss=ELBO)
+def test_a_kink_gets_the_error_of_a_median():
+    y = dist.Normal(0.0, 1.0).icdf(torch.linspace(0.001, 0.999, 400))
+    table = untrained(linear(lambda link: dist.Laplace(link, 1.0)), (torch.ones(400, 1), y))
+    assert table["se"].item() == pytest.approx((np.pi / 2 / 400) ** 0.5, rel=0.05)
 
 
-def test_a_kink_is_refused_and_its_cure_works():
-    def model(y, family):
-        centre = pyro.sample("centre", dist.Normal(0.0, 10.0))
-        with pyro.plate("rows", len(y)):
-            pyro.sample("y", family(centre, 1.0), obs=y)
-
-    def guide(y, family):
-        pyro.sample("centre", dist.Normal(pyro.param("loc", y.mean()), 0.07))
-
-    y = torch.randn(200)
-    with pytest.raises(ValueError, match="jumps with 'loc'"):
-        summary(model, guide, (y, dist.Laplace), loss=ELBO)
-    assert pyro.param("loc") == y.mean()
-    table = summary(model, guide, (y, dist.SoftLaplace), loss=ELBO)
-    assert table.loc["centre", "se"] == pytest.approx(200**-0.5, rel=0.2)
-
-
-@pytest.mark.parametrize(
-    ("draw", "message"),
-    [
-        (lambda p: dist.Beta(p, 1.0), "second derivatives"),
-        (lambda p: dist.Gamma(p, 1.0), "second derivatives"),
-        (dist.Bernoulli, "those of 'z' are not"),
-    ],
-)
-def test_guides_without_smooth_draws_are_refused(draw, message):
+@pytest.mark.slow
+def test_an_optimum_that_does_not_exist_is_named():
     def model(y):
-        z = pyro.sample("z", draw(torch.tensor(0.5)))
+        a = pyro.sample("a", dist.Normal(0.0, 1.0).mask(False))
+        with pyro.plate("rows", len(y)):
+            pyro.factor("rises", a.expand(len(y)))
+
+    with pytest.warns(PAC2Warning, match="did not settle"):
+        untrained(model, (torch.ones(3),))
+
+
+def test_a_discrete_latent_of_the_guide_is_refused():
+    def guide(y):
+        return pyro.sample("z", dist.Bernoulli(0.5))
+
+    def model(y):
+        z = guide(y)
         with pyro.plate("rows", len(y)):
             pyro.sample("y", dist.Normal(z, 1.0), obs=y)
 
-    def guide(y):
-        pyro.sample("z", draw(pyro.param("p", torch.tensor(0.5))))
-
-    with pytest.raises(ValueError, match=message):
-        summary(model, guide, (torch.randn(20),), loss=ELBO)
+    with pytest.raises(ValueError, match="'z' is none.*enumerate"):
+        summary(model, guide, (torch.randn(20),))
 
 
-def test_too_many_parameters_are_refused():
-    data = torch.randn(5, 50), torch.randn(5)
-    with pytest.raises(ValueError, match="2,600 parameters.*2,000"):
-        summary(regression, AutoMultivariateNormal(regression), data, loss=ELBO)
+def test_too_many_latents_are_refused():
+    with pytest.raises(ValueError, match="1,200 latent values.*1,000"):
+        untrained(regression, (torch.randn(5, 1200), torch.randn(5)))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"prob": 90}, "prob must lie"),
-        ({"loss": RenyiELBO()}, "loss must be"),
+        ({"loss": "ELBO"}, "loss must be"),
         ({"sites": ["y"]}, r"those are \['weight'\]"),
         ({"labels": {"w": "ab"}}, "labels names 'w'"),
         ({"groups": [1, 2]}, "each of the 20 rows"),
@@ -262,14 +378,15 @@ def test_labels_move_with_columns_that_are_put_back_in_order():
     assert found.equals(result.diagnose((frame, y), labels={"weight": frame.columns}).table)
 
 
-def test_groups_may_be_named_and_a_part_of_the_training_rows_is_noticed():
+def test_groups_may_be_named():
     (x, y), school = line(), np.arange(200) % 20
 
     def model(x, y, school):
         regression(x, y)
 
-    data, guide = {"x": x, "y": y, "school": school}, AutoNormal(model)
-    result = fit(model, guide, data, loss=ELBO, num_steps="auto")
-    assert result.summary(data, groups="school").equals(result.summary(data, groups=school))
-    with pytest.warns(PAC2Warning, match="data has 190 rows, but the guide's last fit had 200"):
-        result.summary({name: column[:190] for name, column in data.items()})
+    data, guide = {"x": x, "y": y, "school": school}, solved_guide(x, y)
+
+    def table(groups):
+        return summary(model, lambda x, y, school: guide(x, y), data, groups=groups)
+
+    assert table("school").equals(table(school))

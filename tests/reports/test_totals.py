@@ -8,10 +8,9 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO
-from pyro.infer.autoguide import AutoNormal
+from pyro.infer.autoguide import AutoNormal, init_to_feasible
 
-from pyro_pac2m import PAC2Warning, PACmBayes, fit
-from pyro_pac2m.tools.reports.totals import predict_totals
+from pyro_pac2m import PACmBayes, fit, predict_totals
 from regressions import counts, least_squares, line, regression, solved_guide
 
 ELBO, Z = Trace_ELBO(), 1.6449
@@ -21,11 +20,18 @@ def errors_of(table):
     return (table["upper"] - table["lower"]) / (2 * Z)
 
 
+def untrained(model, data, train, **options):
+    """The table needs a guide only as a start."""
+    guide = AutoNormal(model, init_loc_fn=init_to_feasible)
+    guide(*train)
+    return predict_totals(model, guide, data, train=train, **options)
+
+
 @pytest.mark.parametrize("is_clustered", [False, True])
 def test_a_line_matches_the_closed_form_by_segment(is_clustered):
     (x, y), (new_x, new_y) = line(), line(90)
     groups = torch.arange(200) % (20 if is_clustered else 200)
-    y = y + 2 * torch.randn(200)[groups] * is_clustered
+    y = x[:, 1] + 2 * torch.randn(200)[groups].sign()  # so the noise is the same in all rows
     by = np.arange(90) % 10 if is_clustered else np.where(new_x[:, 1] > 1, "high", "low")
     weights = torch.rand(90)
     options = {"by": by, "weights": weights, "groups": groups if is_clustered else None}
@@ -39,12 +45,12 @@ def test_a_line_matches_the_closed_form_by_segment(is_clustered):
         error = (own @ new_x @ covariance @ new_x.T @ own + noise * own.square().sum()).sqrt()
         assert row["predicted"] == pytest.approx(float(own @ new_x @ weight), abs=1e-3)
         assert row["observed"] == pytest.approx(float(own @ new_y))
-        assert errors_of(row) == pytest.approx(float(error), rel=0.03)
+        assert errors_of(row) == pytest.approx(float(error), rel=0.15 if is_clustered else 0.03)
 
 
-def test_under_the_blend_a_total_has_the_level_and_the_error_of_a_sample_mean():
+def test_under_our_loss_a_total_has_the_level_and_the_error_of_a_sample_mean():
     x, y = counts()
-    train, loss = (x[:, :1], y, True), PACmBayes(elbo_weight=0.1)
+    train, loss = (x[:, :1], y, True), PACmBayes()
     options = {"num_steps": 150, "lr": 0.1, "final_lr": 0.002, "seed": 0}
     result = fit(regression, AutoNormal(regression), train, loss=loss, **options)
     new = (torch.ones(600, 1), None, True)
@@ -52,7 +58,7 @@ def test_under_the_blend_a_total_has_the_level_and_the_error_of_a_sample_mean():
     assert list(table.columns) == ["predicted", "lower", "upper"]
     assert table.loc["total", "predicted"] == pytest.approx(3 * float(y.sum()), rel=1e-6)
     expected = float(y.std()) * (600 + 600**2 / 200) ** 0.5
-    assert errors_of(table)["total"] == pytest.approx(expected, rel=0.01)
+    assert errors_of(table)["total"] == pytest.approx(expected, rel=0.02)
 
     loaded = pickle.loads(pickle.dumps(result))
     pd.testing.assert_frame_equal(loaded.predict_totals(new, train=train), table)
@@ -86,37 +92,109 @@ def test_masked_training_rows_do_not_count():
     table = predict_totals(model, guide, new, train=(x, y.where(seen, 99.0), seen), loss=ELBO)
     expected = predict_totals(regression, guide, new, train=(x[50:], y[50:]), loss=ELBO)
     pd.testing.assert_frame_equal(table, expected, rtol=0.01)
+    with pytest.raises(ValueError, match="masks some rows of 'z', so pass weights"):
+        predict_totals(model, guide, (x, y, seen), train=(x, y, seen))
+    table = predict_totals(model, guide, (x, y, seen), train=(x, y, seen), weights=seen)
+    np.testing.assert_allclose(table[["predicted", "observed"]], y[50:].sum(), atol=0.01)
+
+
+def test_a_noisy_segment_is_wide_and_a_quiet_one_narrow():
+    x = torch.stack([torch.ones(1000), 1.0 * (torch.arange(1000) < 100)], 1)
+    y, new = (1 + 9 * x[:, 1]) * torch.randn(1000), x[90:110]
+    table = untrained(regression, (new,), (x, y), by=new[:, 1])
+    expected = [float(y[100:].std()) * 10.1**0.5, float(y[:100].std()) * 11**0.5]
+    np.testing.assert_allclose(errors_of(table), expected, rtol=0.1)
+
+
+def test_a_new_group_adds_its_effect_and_a_known_one_does_not():
+    def model(group, y=None, size=20):
+        with pyro.plate("groups", size):
+            effect = pyro.sample("effect", dist.Normal(0.0, 2.0))
+        with pyro.plate("rows", len(group)):
+            pyro.sample("y", dist.Normal(effect[group], 1.0), obs=y)
+
+    group, new = torch.arange(400) // 20, 20 * (torch.arange(20) // 10)
+    train, options = (group, 2 * torch.randn(20)[group] + torch.randn(400)), {"by": new}
+    table = untrained(model, (new, None, 21), train, from_prior={"effect": [20]}, **options)
+    np.testing.assert_allclose(errors_of(table), [15**0.5, 410**0.5], rtol=0.12)
+    assert table.loc[0, "predicted"] == pytest.approx(float(train[1][:20].sum()) / 2.025, abs=0.3)
 
 
 def walk(y):
     with pyro.plate("steps", len(y)):
         level = pyro.sample("step", dist.Normal(0.0, 1.0)).cumsum(-1)
-        pyro.sample("y", dist.Normal(level, 1.0), obs=y)
-
-
-def lagged(y):
-    a = pyro.sample("a", dist.Normal(0.0, 1.0))
-    with pyro.plate("steps", len(y) - 1):
-        pyro.sample("y", dist.Normal(a * y[:-1], 1.0), obs=y[1:])
+        pyro.sample("y", dist.Normal(level, 0.1), obs=y)
 
 
 def looped(y):
-    a = pyro.sample("a", dist.Normal(0.0, 1.0))
+    a, last = pyro.sample("a", dist.Normal(1.0, 0.001)), y[0]
     for t in range(1, len(y)):
-        pyro.sample(f"y_{t}", dist.Normal(a * y[t - 1], 1.0), obs=y[t])
+        last = pyro.sample(f"y_{t}", dist.Normal(a * last, 1.0), obs=y[t])
 
 
-def correlated(y):
-    a = pyro.sample("a", dist.Normal(0.0, 1.0))
-    pyro.sample("y", dist.MultivariateNormal(a.expand(len(y)), torch.eye(len(y)) + 1), obs=y)
+@pytest.mark.parametrize("model", [walk, looped])
+def test_a_forecast_adds_up_the_rows_after_the_past(model):
+    y = torch.randn(12).sign().cumsum(0)
+    table = untrained(model, (y,), (y[:8],), past=(y[:8],), num_samples=4000)
+    assert table.loc["total", "predicted"] == pytest.approx(4 * float(y[7]), abs=0.4)
+    assert errors_of(table)["total"] == pytest.approx(30**0.5, rel=0.06)  # 4² + 3² + 2² + 1²
+    assert table.loc["total", "observed"] == y[8:].sum()
 
 
-@pytest.mark.parametrize("model", [walk, lagged, looped, correlated])
-def test_dependent_rows_are_refused(model):
-    y, guide = torch.randn(6), AutoNormal(model)
-    guide(y)
-    with pytest.raises(ValueError, match="Use predict"):
-        predict_totals(model, guide, (y,), train=(y,), loss=ELBO)
+def test_outcomes_that_are_read_from_the_arguments_are_refused():
+    def lagged(y):
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        with pyro.plate("steps", len(y) - 1):
+            pyro.sample("y", dist.Normal(a * y[:-1], 1.0), obs=y[1:])
+
+    y = torch.randn(6)
+    with pytest.raises(ValueError, match="write a loop"):
+        untrained(lagged, (y,), (y,))
+
+
+def test_rows_of_a_joint_likelihood_stay_correlated():
+    def model(y):
+        a = pyro.sample("a", dist.Normal(0.0, 0.001))
+        pyro.sample("y", dist.MultivariateNormal(a.expand(len(y)), torch.eye(len(y)) + 1), obs=y)
+
+    y = torch.randn(6)
+    assert errors_of(untrained(model, (y,), (y,)))["total"] == pytest.approx(42**0.5, rel=0.1)
+
+
+def test_frequency_times_severity_is_a_deterministic_site():
+    def model(one, count=None, size=None):
+        rate, mean = pyro.sample("both", dist.LogNormal(0.0, 3.0).expand([2]).to_event(1))
+        with pyro.plate("rows", len(one)):
+            count = pyro.sample("count", dist.Poisson(rate), obs=count)
+            with poutine.mask(mask=count > 0):
+                shape = count.clamp(min=1)
+                size = pyro.sample("size", dist.Gamma(shape, shape / mean), obs=size)
+            pyro.deterministic("cost", count * size, event_dim=0)
+
+    count = torch.poisson(torch.full([400], 0.7))
+    size = dist.Gamma(count.clamp(min=1), count.clamp(min=1) / 5).sample()
+    train, cost = (torch.ones(400), count, size), count * size
+    for new in (train, train[:1]):
+        table = untrained(model, new, train, site="cost")
+        assert table.loc["total", "predicted"] == pytest.approx(float(cost.sum()), rel=0.01)
+        assert errors_of(table)["total"] == pytest.approx(float(cost.std()) * 800**0.5, rel=0.06)
+        assert list(table.get("observed", [])) == pytest.approx(
+            [float(cost.sum())] * (new is train)
+        )
+    with pytest.raises(ValueError, match=r"one of \['count', 'size'\] or a deterministic"):
+        untrained(model, train, train)
+
+
+def test_a_level_that_the_model_misses_is_corrected():
+    def model(one, y=None):
+        centre = pyro.sample("centre", dist.Normal(0.0, 10.0))
+        with pyro.plate("rows", len(one)):
+            pyro.sample("y", dist.LogNormal(centre, 0.3), obs=y)
+
+    y = dist.Exponential(1.0).sample([300])
+    table = untrained(model, (torch.ones(300),), (torch.ones(300), y))
+    assert table.loc["total", "predicted"] == pytest.approx(float(y.sum()))
+    assert errors_of(table)["total"] == pytest.approx(float(y.std()) * 600**0.5, rel=0.05)
 
 
 @pytest.mark.slow
@@ -149,33 +227,35 @@ def test_events_without_a_plate_get_a_binomial_interval():
     x, y = torch.ones(400), (torch.arange(400) % 4 == 0).double()
     table = predict_totals(model, guide, (x[:100],), train=(x, y), loss=ELBO)
     assert table.loc["total", "predicted"] == pytest.approx(25)
-    assert errors_of(table)["total"] == pytest.approx((3 / 16 * 125) ** 0.5, rel=0.01)
-    with pytest.raises(ValueError, match="same value in every training row"):
-        predict_totals(model, guide, (x,), train=(x, 0 * y), loss=ELBO)
+    assert errors_of(table)["total"] == pytest.approx((3 / 16 * 125) ** 0.5, rel=0.02)
+    row = predict_totals(model, guide, (x[:5],), train=(x, 1 - y * (torch.arange(400) < 40))).iloc[
+        0
+    ]
+    assert row["lower"] < row["predicted"] < row["upper"] == 5
 
 
-def test_censored_outcomes_are_refused():
+def test_censored_rows_leave_the_model_uncorrected():
     def model(time, is_seen):
-        rate = pyro.sample("rate", dist.LogNormal(0.0, 1.0))
+        rate = pyro.sample("rate", dist.LogNormal(0.0, 3.0))
         with pyro.plate("rows", len(time)):
             pyro.sample("time", dist.Exponential(rate).mask(is_seen), obs=time)
             pyro.factor("survived", -rate * time * ~is_seen)
 
-    time, guide = torch.rand(20), AutoNormal(model)
+    time = dist.Exponential(1.0).sample([400]).clamp(max=0.7)
     data = time, time < 0.7
-    guide(*data)
-    with pytest.raises(ValueError, match="censored"):
-        predict_totals(model, guide, data, train=data, loss=ELBO)
+    table = untrained(model, data, data, weights=torch.ones(400) / 400)
+    assert table.loc["total", "predicted"] == pytest.approx(
+        float(time.sum() / data[1].sum()), rel=0.01
+    )
 
 
-@pytest.mark.slow
-def test_a_row_that_swamps_a_total_is_named_and_clipping_cures_it():
-    x, y = counts()
-    train, loss = (x, y, True), PACmBayes(elbo_weight=0.1)
-    options = {"num_steps": 150, "lr": 0.1, "final_lr": 0.002, "seed": 0}
-    result = fit(regression, AutoNormal(regression), train, loss=loss, **options)
-    new = x.index_put((torch.tensor(7), torch.tensor(1)), torch.tensor(15.0))
-    with pytest.warns(PAC2Warning, match="Row 7 of data"):
-        result.predict_totals((new, None, True), train=train)
-    table = result.predict_totals((new.clamp(max=3), None, True), train=train)
-    assert errors_of(table)["total"] < 0.15 * y.sum()
+def test_classes_have_no_total():
+    x, y = line(20)
+
+    def model(x, y=None):
+        logits = pyro.sample("logits", dist.Normal(0.0, 1.0).expand([3]).to_event(1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Categorical(logits=logits), obs=y)
+
+    with pytest.raises(ValueError, match="classes or angles"):
+        untrained(model, (x,), (x, (y > 0).long()))

@@ -1,7 +1,8 @@
 """The table of effects."""
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -9,51 +10,55 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m._runtime.arguments import checked_names
-from pyro_pac2m._runtime.autograd import without_hooks
 from pyro_pac2m._runtime.interrupts import Restoring
-from pyro_pac2m._runtime.sandbox import sandbox
-from pyro_pac2m._runtime.tensors import tensor_of
+from pyro_pac2m._runtime.lock import exclusive
+from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.origin import batches_for
-from pyro_pac2m.data.table import Table
-from pyro_pac2m.engines.choice import Settings
-from pyro_pac2m.engines.runner import Runner
+from pyro_pac2m.data.table import Table, joined
 from pyro_pac2m.points.labels import check_labelled_sites, element_labels
-from pyro_pac2m.points.points import Points
-from pyro_pac2m.points.program import Call, Program, Tracer
-from pyro_pac2m.points.roles import Role, Selection
-from pyro_pac2m.points.sites import Kind, Lift, Site
-from pyro_pac2m.scoring.intervals import limits, tail_of, variance_of_sum
+from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.roles import Selection
+from pyro_pac2m.scoring.intervals import tail_of
 from pyro_pac2m.scoring.plan import Plan
-from pyro_pac2m.scoring.stream import Function
-from pyro_pac2m.tools.reports.derivatives import jacobian
-from pyro_pac2m.tools.reports.mirrored import mirrored
-from pyro_pac2m.tools.reports.sandwich import MAX_PARAMETERS, Sandwich, pointwise
+from pyro_pac2m.scoring.request import Rows
+from pyro_pac2m.scoring.stream import Function, planned
+from pyro_pac2m.tools.reports.density import Density, kept
+from pyro_pac2m.tools.reports.sandwich import (
+    Clusterings,
+    Sandwich,
+    clusterings_of,
+    sandwich,
+    t_quantile,
+)
 
-# The draws for the means, those of them that also give the slopes, and the most in one run.
-_DRAWS, _SLOPE_DRAWS, _CHUNK = 4096, 512, 1024
-_ELEMENTS = 4_000_000
+_MAX_ROWS, _BLOCK = 10_000, 500
+# Of the differences that give a site's slopes, in the latents' deviations.
+_STEP = 0.1
 
 
+@exclusive
+@torch.inference_mode(False)
 def summary(
     model: Function,
     guide: Function,
     data: Any,
     *,
-    loss: Any,
+    loss: Any = None,
     groups: Any = None,
     prob: float = 0.9,
     sites: Iterable[str] | None = None,
+    at: Any = None,
     labels: Mapping[str, Any] | None = None,
     data_plates: Iterable[str] | None = None,
     data_sites: Iterable[str] | None = None,
     convert: bool = True,
 ) -> pd.DataFrame:
-    """Estimates, with standard errors that allow for a wrong model and a mean-field guide.
+    """The model's parameters, with standard errors that allow for a wrong model.
 
-    The frame has a row for each element of a site. ``estimate`` is its mean under the guide, ``se``
-    the standard error of that mean, ``lower`` and ``upper`` the ends of the interval, and
-    ``spread`` the guide's own deviation. Under a log link and one of our losses, ``estimate`` need
-    not be the ELBO's coefficient.
+    It finds the ELBO's optimum itself, whichever loss trained the guide, and leaves the guide as it
+    was. The frame has a row for each element of a site. ``estimate`` is its value at the latents'
+    centre, ``se`` the standard error, ``lower`` and ``upper`` the ends of the interval, and
+    ``spread`` the guide's own deviation.
 
     >>> import pyro, torch
     >>> from pyro.distributions import Normal
@@ -65,126 +70,135 @@ def summary(
     ...         pyro.sample("y", Normal(slope * x, 1.0), obs=y)
     >>> x, guide = torch.linspace(0, 1, 50), AutoNormal(model)
     >>> y = 2 * x + torch.randn(50)
-    >>> result = fit(model, guide, (x, y), num_steps="auto", seed=0)
-    >>> list(summary(model, guide, (x, y), loss=result.loss).columns)
+    >>> _ = fit(model, guide, (x, y), seed=0)
+    >>> list(summary(model, guide, (x, y)).columns)
     ['estimate', 'se', 'lower', 'upper', 'spread']
 
     :param data: All the data that trained the guide.
-    :param loss: The loss that trained it: one of ours, or ``Trace_ELBO()``.
-    :param groups: A label for each row. Rows with the same label may depend on each other.
+    :param loss: Only its ``kl_weight``, ``robustness``, ``data_plates`` and ``data_sites`` count.
+    :param groups: A label for each row. Rows with the same label may depend on each other. Each
+        column of a frame is one way of clustering.
     :param prob: The probability of the intervals.
     :param sites: By default every latent that the points share, and every deterministic site
-        outside the data's plates, such as a contrast or an average effect.
+        that does not follow the rows, such as a contrast or an average effect. With ``at``, those
+        that do follow them.
+    :param at: The model's arguments for the rows at which to take deterministic sites. One site
+        with one value for each row gets the rows' index.
     :param labels: By site, names for its elements, such as ``{"weight": frame.columns}``.
 
-    ``data_plates`` and ``data_sites`` serve ``Trace_ELBO``, since our losses have their own.
+    ``data_plates`` and ``data_sites`` serve Pyro's losses, since ours have their own.
     """
     tail, wanted = tail_of(prob), checked_names("sites", sites)
-    loss = pointwise(loss, Selection.of(data_plates, data_sites))
     frames = Table(batches := batches_for(guide, data, convert))
     with Restoring():
-        sandwich = Sandwich(model, guide, batches.fixed(), loss)
-        codes = _clusters(sandwich, frames, groups)
-        offered = _reportable(sandwich.points, sandwich.plan)
-        check_labelled_sites(labels, offered)
-        labels = batches.labels_in_order(labels)
-        if not (offered and set(offered).issuperset(wanted or ())):
+        density = Density(model, guide, kept(batches), loss, Selection.of(data_plates, data_sites))
+        call, plan, rows = _place(density, guide, at, convert)
+        shared, of_rows = _reportable(density, plan)
+        names = list(dict.fromkeys(wanted or (shared if at is None else of_rows or shared)))
+        offered = shared if at is None else shared + of_rows
+        if not (names and set(offered).issuperset(names)):
             raise ValueError(
-                "summary reports shared latents, and deterministic sites outside the data's "
-                f"plates. Here those are {offered[:30]}, and sites is {wanted}."
+                f"summary reports shared latents and deterministic sites. Here those are "
+                f"{shared[:30]}, and with at=rows also {of_rows[:30]}, but sites is {wanted}."
             )
-        with without_hooks(sandwich.params), torch.enable_grad():
-            values, slopes = _draw(sandwich, list(dict.fromkeys(wanted or offered)))
-    index = [row for name, v in values.items() for row in element_labels(name, v.shape[1:], labels)]
-    draws = torch.cat([value.reshape(len(value), -1) for value in values.values()], 1).double()
-    influence = sandwich.influence(slopes, index)
-    error = (variance_of_sum(influence.of_points, codes) + influence.of_prior).sqrt()
-    estimate, spread = draws.mean(0), draws.std(0, correction=0)
-    error[(slopes == 0).all(1) & (spread > 0)] = torch.nan  # a step function, such as `a > 0`
-    columns = {"estimate": estimate, "se": error, **limits(estimate, error, tail), "spread": spread}
+        check_labelled_sites(labels, offered)
+        labels, only = batches.labels_in_order(labels), None if at is None else shared
+        first = density.values(density.start.centre[None], names, call, only)
+        _check_values(density, first, others=[] if at is not None else list(density.calls())[1:])
+        index = _index(first, labels, plan, rows)
+
+        def values(table: Tensor) -> Tensor:
+            found = density.values(table, names, call, only)
+            return torch.cat([found[n].reshape(len(table), -1).cpu().double() for n in names], 1)
+
+        columns = _estimates(values, sandwich(density, _clusterings(density, frames, groups)), tail)
+        columns["spread"] = values(density.guide_draws).std(0, correction=0)
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()}, index)
 
 
-def _clusters(sandwich: Sandwich, frames: Table, groups: Any) -> Tensor:
-    """A code for each point."""
+def _estimates(values: Any, fitted: Sandwich, tail: float) -> dict[str, Tensor]:
+    """The delta method. An interval's ends are the values at latents that lie on either side of
+    the centre, in the direction that moves that value most, so they are within its support.
+    """
+    gaussian, covariance = fitted.gaussian, fitted.covariance()
+    steps = torch.diag(torch.full_like(gaussian.centre, _STEP))
+    near = values(gaussian.at(torch.cat([0 * steps[:1], steps, -steps])))
+    estimate, (above, below) = near[0], near[1:].chunk(2)
+    slopes = (above - below).T / (2 * _STEP)
+    error = (slopes @ covariance * slopes).sum(1).sqrt()
+    moves = slopes @ covariance * t_quantile(tail, fitted.degrees_of_freedom) / error[:, None]
+    ends = estimate.repeat(3, 1)
+    for start in range(0, len(moves), _BLOCK):
+        own = slice(start, start + _BLOCK)
+        found = values(gaussian.at(torch.cat([moves[own], -moves[own]]).nan_to_num(0.0)))
+        ends[:2, own] = torch.stack([side[:, own].diagonal() for side in found.chunk(2)])
+    # A step function, such as `a > 0`, is flat on one side at least.
+    is_flat = ((above == estimate) | (below == estimate)).all(0)
+    columns = {"se": error, "lower": ends.amin(0), "upper": ends.amax(0)}
+    is_step = is_flat & (values(gaussian.at(torch.cat([steps, -steps]) * 40)) != estimate).any(0)
+    return {"estimate": estimate} | {
+        k: v.masked_fill(is_step, math.nan) for k, v in columns.items()
+    }
+
+
+def _place(density: Density, guide: Function, at: Any, convert: bool) -> tuple[Call, Plan, Any]:
+    """The call in which to read the sites, its plan, and the index of the rows of ``at``."""
+    if at is None:
+        return next(density.calls()), density.plan, None
+    index = Table(batches := batches_for(guide, at, convert, "at"))
+    if (whole := kept(batches).single or joined(kept(batches), math.inf)) is None:
+        raise TypeError("The batches of at differ in more than their rows. Pass one tuple.")
+    call = density.call(whole)
+    with advising(call.model, batches):
+        plan, _ = planned(call, replace(density.request, rows=Rows.NEW))
+    density.chunk = min(density.chunk, plan.largest_chunk)
+    return call, plan, index.index(plan.num_rows)
+
+
+def _reportable(density: Density, plan: Plan) -> tuple[list[str], list[str]]:
+    """The shared latents and what the model derives from them; and what it derives for each row."""
+    shared = density.asked.like.keys() - density.plan.local
+    known = shared if plan is not density.plan else density.asked.like.keys()
+    derived = [n for n, family in plan.families.items() if family == "Delta" and n not in plan.data]
+    derived = [name for name in derived if plan.reads[name] <= known]
+    of_rows = [name for name in derived if (name, "value") in plan.row_dims]
+    return [n for n in plan.families if n in shared or n in {*derived} - {*of_rows}], of_rows
+
+
+def _index(values: dict[str, Tensor], labels: Any, plan: Plan, rows: Any) -> Any:
+    index = []
+    for name, value in values.items():
+        shape, dim = value.shape[1:], plan.row_dims.get((name, "value"))
+        if rows is not None and dim is not None and shape[dim] == len(rows):
+            if len(values) == 1 and value.numel() == len(rows):
+                return rows
+            axes = [rows if d == dim else None for d in range(-len(shape), 0) if shape[d] != 1]
+            labels = {name: axes if len(axes) > 1 else axes[0] if axes else rows} | labels
+        index += element_labels(name, shape, labels)
+    return index
+
+
+def _clusterings(density: Density, frames: Table, groups: Any) -> Clusterings:
+    """For the points."""
     if groups is not None:
-        first, last, count = sandwich.locate()
+        first, last, count = density.locate()
     if groups is None or (last < 0).any():  # the model keeps its data to itself
-        return frames.clusters(groups, len(sandwich.weights))
-    codes = frames.clusters(groups, count)
-    if (codes[first] != codes[last]).any():
+        return clusterings_of(groups, frames, len(density.weights))
+    found = clusterings_of(groups, frames, count)
+    if any((codes[first] != codes[last]).any() for _, codes in found):
         raise ValueError("groups must give all the rows of one data point the same label.")
-    return codes[last]
+    return [(sign, codes[last]) for sign, codes in found]
 
 
-def _reportable(points: Points, plan: Plan) -> list[str]:
-    """The guide's shared latents, and what the model derives from them for all rows at once."""
-    placements = [p for p in points.layout.placements if not p.site.in_guide]
-    shared = {p.site.name for p in placements if p.role is Role.PARAMETER} & plan.guided
-    data_plates = {plate.name for key in points.layout.groups for plate in key}
-
-    def is_derived(site: Site) -> bool:
-        is_of_rows = (site.name, "value") in plan.row_dims
-        is_outside = data_plates.isdisjoint(frame.name for frame in site.frames) and not is_of_rows
-        is_known = plan.enumerated.isdisjoint(plan.reads.get(site.name, ()))
-        return site.kind is Kind.DENSITY and site.is_point_mass and is_outside and is_known
-
-    return [p.site.name for p in placements if p.site.name in shared or is_derived(p.site)]
-
-
-@dataclass(frozen=True)
-class _KeepsValues(Tracer):
-    names: frozenset[str]
-
-    def finish(self, site: Site, message: Any, lift: Lift) -> None:
-        if site.name in self.names:
-            site.extras["value"] = lift(tensor_of(message["value"]), 0)
-
-
-def _draw(sandwich: Sandwich, names: list[str]) -> tuple[dict[str, Tensor], Tensor]:
-    """The sites' values under the guide, and the Jacobian of their means in its parameters."""
-    width = max(sandwich.points.weight.numel(), 20 * sum(p.numel() for p in sandwich.params))
-    settings = Settings(
-        max(2, min(_CHUNK, _ELEMENTS // width)),
-        is_training=False,
-        reports_loop=False,
-        allows_plate=False,
-    )
-    runner = Runner(Program(_KeepsValues(frozenset(names), validates=False)), settings)
-
-    def run(call: Call, number: int) -> dict[str, Tensor]:
-        with mirrored(number % 2 == 1), sandbox(call, number // 2):
-            particles = runner.run(call)
-        found = {site.name: site.extras["value"] for site in particles.sites if site.extras}
-        if lacking := [name for name in names if name not in found]:
-            raise ValueError(f"Only some draws have '{lacking[0]}'. Leave it out of sites.")
-        return {name: found[name].expand(particles.count, *found[name].shape[1:]) for name in names}
-
-    first, *others = sandwich.calls()
-    runs, slopes = [], []
-    for number in range(2 * -(-_DRAWS // (2 * settings.num_particles))):
-        is_sloped = number // 2 * 2 * settings.num_particles < _SLOPE_DRAWS
-        with torch.set_grad_enabled(is_sloped):
-            values = run(first, number)
-        runs.append({name: value.detach().cpu() for name, value in values.items()})
-        if number == 0:
-            _check_values(values, (run(call, 0) for call in others))
-        if is_sloped:
-            means = [(1.0 * value).mean(0).flatten() for value in values.values()]
-            widths = [value.numel() for value in values.values()]
-            parts = (jacobian(m, sandwich.params, w) for m, w in zip(means, widths, strict=True))
-            slopes.append(torch.cat([part.cpu().double() for part in parts]))
-    return {name: torch.cat([r[name] for r in runs]) for name in names}, torch.stack(slopes).mean(0)
-
-
-def _check_values(values: dict[str, Tensor], of_others: Iterable[dict[str, Tensor]]) -> None:
-    sizes = {name: value[0].numel() for name, value in values.items()}
-    if sum(sizes.values()) > MAX_PARAMETERS:
+def _check_values(density: Density, values: dict[str, Tensor], others: list[Call]) -> None:
+    sizes = {name: value.numel() for name, value in values.items()}
+    if sum(sizes.values()) > _MAX_ROWS:
         raise ValueError(
-            f"The table would have more than {MAX_PARAMETERS:,} rows, most of them for "
-            f"'{max(sizes, key=sizes.__getitem__)}'. Name the sites that you want in sites."
+            f"The table would have more than {_MAX_ROWS:,} rows, most of them for "
+            f"'{max(sizes, key=sizes.__getitem__)}'. Name fewer sites, or pass fewer rows as at."
         )
-    for other in of_others:
+    for call in others:
+        other = density.values(density.start.centre[None], values, call)
         for name in (name for name in values if not torch.equal(values[name], other[name])):
             raise ValueError(
                 f"Site '{name}' differs from batch to batch. Pass all the rows at once, as a "
