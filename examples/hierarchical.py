@@ -34,17 +34,10 @@ def load():
     return torch.tensor(pd.factorize(table["firm"])[0]), numbers[:, :2], numbers[:, 2]
 
 
-def main(num_steps=1000, lr=0.05):
+def main(**training):
     data = load()
     print(PAC2Bayes().explain(model, AutoNormal(model), *data), end="\n\n")
-    result = compare(
-        lambda: (model, AutoNormal(model)),
-        data,
-        folds=3,
-        num_steps=num_steps,
-        lr=lr,
-        final_lr=0.002,
-    )
+    result = compare(lambda: (model, AutoNormal(model)), data, folds=3, **training)
     print(result)
     save(result.plot(), "hierarchical")
 

@@ -4,14 +4,14 @@ The data are the RAND Health Insurance Experiment's (public domain), through sta
 """
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pyro
 import pyro.distributions as dist
-import torch
 from pyro.infer.autoguide import AutoNormal
 from statsmodels.datasets import randhie
 
 from figures import save
-from pyro_pac2m import PAC2Bayes, PACmBayes, compare, fit
+from pyro_pac2m import compare, fit
 
 
 def model(x, y=None):
@@ -21,38 +21,28 @@ def model(x, y=None):
         pyro.sample("visits", dist.Poisson((x @ weight + bias).exp()), obs=y)
 
 
-def load(rows=1000):
+def load(rows=2000):
+    """Training and test rows, as raw frames."""
     table = randhie.load_pandas().data.sample(2 * rows, random_state=0)
-    y = torch.tensor(table.pop("mdvis").to_numpy(), dtype=torch.float32)
-    x = torch.tensor(table.to_numpy(), dtype=torch.float32)
-    x = (x - x[:rows].mean(0)) / x[:rows].std(0)
-    return (x[:rows], y[:rows]), (x[rows:], y[rows:])
+    return [(part.drop(columns="mdvis"), part["mdvis"]) for part in (table[:rows], table[rows:])]
 
 
-def main(num_steps="auto", lr=None):
-    (train, test), training = load(), {"num_steps": num_steps, "lr": lr}
-
-    # Under "auto" there is no learning rate and no number of steps to choose.
+def main(**training):
+    train, test = load()
     pyro.set_rng_seed(0)
-    trained = fit(model, AutoNormal(model), train, loss=PAC2Bayes(), **training)
-    print(trained, trained.evaluate(test, num_samples=30_000), sep="\n", end="\n\n")
+    trained = fit(model, AutoNormal(model), train, **training)
+    print(trained, trained.predict_rows((test[0][:3],)).round(2), sep="\n", end="\n\n")
 
-    # Did that loss help? This trains under each loss, on equal terms.
-    losses = {
-        "Trace_ELBO": PAC2Bayes(variance_weight=0),  # the ELBO with as many particles
-        "PAC2Bayes": PAC2Bayes(),  # the safe swap
-        "mean term": PACmBayes(mean_weight=0.4),  # most gain, sound mean
-        "PACmBayes": PACmBayes(),  # look at its RMSE before you use it
-    }
-    result = compare(lambda: (model, AutoNormal(model)), train, test, losses=losses, **training)
+    # Did the loss help? This trains under the ELBO and both of ours, on equal terms.
+    result = compare(lambda: (model, AutoNormal(model)), train, test, **training)
     print(result)
     plot(test[1], {name: one.predict(test[:1])["visits"] for name, one in result.fits.items()})
 
 
 def plot(observed, predictions, most=20):
     def shares(counts):
-        tally = counts.flatten().clamp(max=most).long().bincount(minlength=most + 1)
-        return tally.numpy() / counts.numel()
+        counts = np.asarray(counts).ravel().clip(max=most).astype(int)
+        return np.bincount(counts, minlength=most + 1) / len(counts)
 
     figure, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
     axes.bar(range(most + 1), shares(observed), color="lightgrey", label="observed (held out)")
@@ -60,7 +50,7 @@ def plot(observed, predictions, most=20):
         axes.plot(shares(counts), "o-", markersize=4, label=name)
     axes.set(xlabel="doctor visits in a year", ylabel="share of people", yscale="log")
     axes.set_xticks(range(0, most + 1, 5), [*range(0, most, 5), f"{most}+"])
-    axes.set(ylim=(2e-4, 0.5), title="One Poisson regression, four losses")
+    axes.set(ylim=(2e-4, 0.5), title="One Poisson regression, three losses")
     axes.legend()
     save(figure, "quickstart")
 

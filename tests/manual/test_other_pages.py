@@ -1,8 +1,11 @@
 """What the manual says of its own code."""
 
+import math
 from pathlib import Path
 
 import pytest
+import statsmodels.api as sm
+import torch
 
 
 def test_readme(run_page):
@@ -14,6 +17,7 @@ def test_comparing(run_page):
     names = run_page("docs/comparing.md")
     assert names["result"].best != "Trace_ELBO"
     assert names["predictions"].shape == (100, 5)
+    assert names["diagnosis"].suspects[0] == "weight[dose]"
 
 
 def test_data_points(run_page):
@@ -26,22 +30,24 @@ def test_getting_started(run_page):
     assert names["predictions"].std(0).mean() > 1.2
 
 
-def test_diagnosing(run_page):
-    names = run_page("docs/diagnosing.md")
-    assert names["diagnosis"].suspects[0] == "weight[2]"
 
 
 def test_contributing(run_page):
     names = run_page("docs/contributing.md")
-    assert names["loss"].terms.correction > 0
+    value = names["tempered"](torch.tensor([[0.0], [-2.0]]))
+    assert value.item() == pytest.approx(2 * math.log((1 + math.exp(-1)) / 2))
 
 
 @pytest.mark.filterwarnings("ignore:Coverage")  # which the recipe for censoring announces
 def test_recipes(run_page):
     names = run_page("docs/recipes.md")
     assert (len(names["future"].pointwise), len(names["censored"].pointwise)) == (10, 200)
-    assert names["forecast"].std(0)[-1] > names["forecast"].std(0)[0]
-    assert names["new_schools"].std(0).min() > 1.2 * names["known_schools"].std(0).max()
+    forecast, deviations = names["forecast"]["sd"], names["marks"]["sd"]
+    assert forecast.iloc[-1] > forecast.iloc[0]
+    assert deviations[2:].min() > 1.2 * deviations[:2].max()
+    glm = sm.GLM(names["people"]["visits"], names["x"], sm.families.Poisson()).fit()
+    assert names["effects"].index.tolist() == [f"weight[{name}]" for name in names["x"].columns]
+    assert names["effects"]["estimate"].tolist() == pytest.approx(glm.params.tolist(), abs=0.02)
 
 
 def test_every_page_with_code_is_run():
