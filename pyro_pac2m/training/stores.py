@@ -10,7 +10,6 @@ from pyro import poutine
 from pyro.params.param_store import ParamStoreDict, StateDict, user_param_name
 from torch import Tensor, nn
 
-from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.reachable import Reachable
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m._runtime.stored import Stored
@@ -40,6 +39,8 @@ class Parameters:
 
     def __init__(self, store: StateDict, others: Iterable[Tensor] = ()) -> None:
         self.store = store
+        #: After a pickle: the parameters whose modules this process lacks.
+        self.lost: list[str] = []
         tensors = dict.fromkeys([*store["params"].values(), *others])
         self.values = {tensor: tensor.detach().clone() for tensor in tensors}
 
@@ -61,6 +62,11 @@ class Parameters:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """In the block, the store holds just these tensors, and they hold the fit's values."""
+        if self.lost:
+            raise ValueError(
+                f"The fit has trained '{self.lost[0]}', but the module that held it is not found "
+                "here. Define the module as it was in training, and open the fit again."
+            )
         later = [(tensor, tensor.data) for tensor, _ in self._changed()]
         try:
             for tensor, _ in later:
@@ -87,27 +93,9 @@ class Parameters:
         for tensor, value in stored["changed"]:
             tensor.data = value
         own = cls(stored["store"], [tensor for tensor, _ in stored["tensors"]])
-        found, homes = _addresses(roots), dict(stored["tensors"])
-        held = {tensor for tensors in found.values() for tensor in tensors}
-        names = {param: name for name, param in own.store["params"].items()}
-        outside = {}
-        for tensor in [tensor for tensor in own.values if tensor not in held]:
-            home, name = homes.get(tensor), names.get(tensor, "")
-            member = user_param_name(name)
-            if home is None and member == name:
-                continue  # no module held it
-            # Format 2 has no addresses, but pyro.module has named the tensor within its module.
-            places = [home] if home else [address for address in found if address[2] == member]
-            twins = {t for at in places for t in found.get(at, ()) if t.shape == tensor.shape}
-            if len(twins := twins - {*own.values}) == 1:
-                outside[tensor] = twin = twins.pop()
-                own.values[twin] = own.values.pop(tensor)
-            elif name:
-                warn(
-                    f"The fit has trained '{name}', but the module that held it is not found here, "
-                    "so the fit's answers will be wrong. Define the module as it was in training, "
-                    "before you open the fit."
-                )
+        outside, own.lost = _twins(dict(stored["tensors"]), own.store, _addresses(roots))
+        for tensor, twin in outside.items():
+            own.values[twin] = own.values.pop(tensor)
         params = {name: outside.get(p, p) for name, p in own.store["params"].items()}
         own.store = {"params": params, "constraints": own.store["constraints"]}
         return own, [(twin, tensor.detach()) for tensor, twin in outside.items()]
@@ -115,6 +103,32 @@ class Parameters:
     def _changed(self) -> Pairs:
         pairs = self.values.items()
         return [(t, v) for t, v in pairs if t.is_sparse or not torch.equal(t, v.to(t))]
+
+
+def _twins(
+    homes: dict[Tensor, Address | None], store: StateDict, found: dict[Address, list[Tensor]]
+) -> tuple[dict[Tensor, Tensor], list[str]]:
+    """For each pickled tensor whose module stayed behind, the one that this process has there.
+
+    The list names the parameters that have none.
+    """
+    names = {param: name for name, param in store["params"].items()}
+    held = {tensor for tensors in found.values() for tensor in tensors}
+    taken, twins, lost = {*names, *homes}, {}, []
+    for tensor in (tensor for tensor in names | homes if tensor not in held):
+        home, name = homes.get(tensor), names.get(tensor, "")
+        member = user_param_name(name)
+        if home is None and member == name:
+            continue  # no module held it
+        # Format 2 has no addresses, but pyro.module has named the tensor within its module.
+        places = [home] if home else [address for address in found if address[2] == member]
+        fitting = {t for at in places for t in found.get(at, ()) if t.shape == tensor.shape} - taken
+        if len(fitting) == 1:
+            taken |= fitting
+            twins[tensor] = fitting.pop()
+        elif name:
+            lost.append(name)
+    return twins, lost
 
 
 def _part(state: Any, names: set[str]) -> Any:

@@ -30,8 +30,6 @@ def test_getting_started(run_page):
     assert names["predictions"].std(0).mean() > 1.2
 
 
-
-
 def test_contributing(run_page):
     names = run_page("docs/contributing.md")
     value = names["tempered"](torch.tensor([[0.0], [-2.0]]))

@@ -1,6 +1,7 @@
 """A fit keeps what it has learned: through later training, and in another process."""
 
 import copy
+import math
 import os
 import pickle
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 import torch
 from pyro.infer.autoguide import AutoNormal
 
-from pyro_pac2m import Fit, PAC2Bayes, PAC2Warning, compare, fit, predict
+from pyro_pac2m import Fit, PAC2Bayes, compare, fit, predict
 from zoo import data, location, location_guide, standard
 
 pytestmark = pytest.mark.filterwarnings("ignore:More draws")
@@ -124,8 +125,12 @@ def test_training_goes_on_from_any_fit(source):
 def test_a_module_that_is_gone_is_named(monkeypatch):
     stored = pickle.dumps(fit(with_networks, AutoNormal(with_networks), (data(),), **QUICK))
     monkeypatch.setitem(globals(), "OTHER", None)
-    with pytest.warns(PAC2Warning, match="has trained 'other.*is not found here"):
-        pickle.loads(stored)
+    opened = pickle.loads(stored)
+    assert len(opened.history) == QUICK["num_steps"]
+    with pytest.raises(ValueError, match="has trained 'other.*is not found here"):
+        opened.evaluate((data(),))
+    monkeypatch.undo()
+    assert math.isfinite(pickle.loads(stored).evaluate((data(),)).elpd)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine without a GPU")
