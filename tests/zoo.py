@@ -189,9 +189,10 @@ def continuous_obs_mask():
     def model(y, seen):
         mu = standard("mu")
         with pyro.plate("data", N):
-            pyro.sample("y", dist.Normal(mu, 1.0), obs=y, obs_mask=seen)
+            filled = pyro.sample("y", dist.Normal(mu, 1.0), obs=y, obs_mask=seen)
+            pyro.sample("later", dist.Normal(filled, 1.0), obs=-y)
 
-    return auto_case(model, data(), torch.arange(N) < 4, points=4, local=auto_sites("y_unobserved"))
+    return auto_case(model, data(), torch.arange(N) < 4, points=N, local=auto_sites("y_unobserved"))
 
 
 @case

@@ -19,11 +19,12 @@ from pyro_pac2m.objective.mean_term import (
 )
 from pyro_pac2m.objective.score_function import score_surrogate
 from pyro_pac2m.objective.terms import Summands
+from pyro_pac2m.points.description import Description
 from pyro_pac2m.points.enumeration import sum_out
 from pyro_pac2m.points.points import Points, assemble
 from pyro_pac2m.points.program import Call, Tracer
-from pyro_pac2m.points.roles import Selection, assign_roles
-from pyro_pac2m.points.sites import aligned
+from pyro_pac2m.points.roles import Layout, Role, Selection, assign_roles
+from pyro_pac2m.points.sites import FIXED_DENSITY, aligned
 
 # A log-probability of zero can come out a little above it.
 _LOG_MAX_SLACK = 1e-5
@@ -55,6 +56,13 @@ class Objective:
     is_robust: bool = False
     mean_weight: Tensor | float = 0.0
     has_mean_term: bool = False
+    #: Whether an ELBO counts the density of what the model itself imputes, as Trace_ELBO does.
+    is_pyros: bool = True
+
+    @property
+    def is_elbo(self) -> bool:
+        """Whether it is the ELBO, at any ``kl_weight``."""
+        return type(self.bound) is Bound and not (self.is_robust or self.has_mean_term)
 
     @property
     def tracer(self) -> Tracer:
@@ -77,6 +85,8 @@ class Objective:
         """Each point's log-likelihood under each particle."""
         sites, count = aligned(particles.sites), particles.count
         layout = assign_roles(sum_out(sites, count), particles.description, self.selection)
+        if not (self.is_elbo and self.is_pyros):
+            _set_imputations_apart(layout, particles.description, not self.is_elbo)
         return assemble(layout, count)
 
     def __call__(self, particles: Particles) -> Estimate:
@@ -120,6 +130,31 @@ class Objective:
             is_too_likely = (points.weight > 0) & (excess > _LOG_MAX_SLACK)
         detached = Summands(*(summand.detach() for summand in summands))
         return Estimate(loss, detached, is_too_likely, points, particles, obstacle)
+
+
+def _set_imputations_apart(layout: Layout, description: Description, also_guided: bool) -> None:
+    """What ``obs_mask`` imputes and nothing reads must not train the rest, as under a mask.
+
+    It would ask every particle to fit the same value. The guide's imputations still learn.
+    """
+    imputed = [p for p in layout.placements if FIXED_DENSITY in p.site.extras]
+    if not imputed:
+        return
+    guided = {p.site.name: p.site for p in layout.placements if p.site.in_guide}
+    modelled = {p.site.name: p.site for p in layout.placements if not p.site.in_guide}
+    read = description.steering.union(*map(description.of, modelled.values()))
+    for placement in imputed:
+        name, density = placement.site.name, placement.site.extras[FIXED_DENSITY]
+        if (
+            name in read
+            or (False, name) not in description.parents
+            or (name in guided) > also_guided
+        ):
+            continue
+        placement.site = replace(placement.site, log_prob=density if name in guided else None)
+        steps = description.of(guided[name]) - modelled.keys() if name in guided else set()
+        for own in (p for p in layout.placements if p.site.name in {name, *steps}):
+            own.role, own.group = Role.PARAMETER, None
 
 
 @dataclass(frozen=True)

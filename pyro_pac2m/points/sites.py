@@ -8,7 +8,7 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
-from pyro.distributions.util import is_identically_zero, scale_and_mask
+from pyro.distributions.util import detach, is_identically_zero, scale_and_mask
 from torch import Tensor
 
 from pyro_pac2m._runtime.pyro_runtime import ENUMERATED_BY_DIM, ENUMERATION_DIM
@@ -17,6 +17,10 @@ from pyro_pac2m.points.distributions import core, factorise, joint_mask, own_mas
 from pyro_pac2m.points.plates import Plate, Plates
 
 PARTICLE_PLATE = "num_particles_vectorized"
+#: What ``obs_mask`` adds to a site's name for the values that it imputes.
+_IMPUTED = "_unobserved"
+#: Among such a site's ``extras``: its log-prob, with a gradient through the value alone.
+FIXED_DENSITY = "fixed_density"
 
 #: Gives a run's tensor, with this many event dims, a leading particle dim (of size 1 if shared).
 Lift = Callable[[Tensor, int], Tensor]
@@ -139,6 +143,8 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
     if not freed:
         used = [d for d in sorted(enum_dims) if -d <= log_prob.dim() and log_prob.shape[d] > 1]
         site.enum_ids = tuple(enum_dims[d] for d in used)
+    if site.kind is Kind.LATENT and site.is_part and site.name.endswith(_IMPUTED) and not in_guide:
+        site.extras[FIXED_DENSITY] = lifted(scale_and_mask(detach(fn).log_prob(value), mask=mask))
     if score_function is not None:
         site.score_function = lifted(score_function)
     if entropy_term is not None:

@@ -124,6 +124,8 @@ class Coordinates:
             self._like = largest.new_empty(0, dtype=torch.promote_types(largest.dtype, torch.float))
         one_sided = {p for p in self.params if isinstance(known.get(p), _ONE_SIDED)}
         self.is_log = self.mask(one_sided | self._softplus.keys())
+        #: The coordinates whose gradient is taken for zero, if any.
+        self.is_held: Tensor | None = None
 
     def read(self) -> Tensor:
         """Where the parameters are."""
@@ -143,7 +145,8 @@ class Coordinates:
         for param, transform in self._softplus.items():
             per_log = transform(param.detach()) / param.detach().sigmoid()
             parts[param] = parts[param] * per_log.nan_to_num(1.0, 1.0)
-        return self.joined(parts.values())
+        found = self.joined(parts.values())
+        return found if self.is_held is None else found.masked_fill_(self.is_held, 0.0)
 
     def mask(self, chosen: Container[Tensor]) -> Tensor:
         """Which coordinates belong to the ``chosen`` parameters."""

@@ -158,10 +158,7 @@ class Training:
         elif num_batches > 1:
             with suppress(Exception):  # the first step will say what is wrong
                 _initialised(call, None)
-        estimate = self._estimate(call) if self._auto or num_batches > 1 else None
-        if estimate and num_batches > 1 and (scale := batch_scale(estimate, num_batches)):
-            self._scale, self._first = scale, scale.around(call)
-            estimate = self._estimate(self._first)
+        estimate = self._weigh_batches(call, num_batches) if self._auto or num_batches > 1 else None
         if self._auto:
             if self.validation is not None:
                 self.validation.check_start(call, params)
@@ -174,6 +171,15 @@ class Training:
             self._auto.begin(start, weight, is_optimum=start.is_exact and self._is_elbo)
             self._optimum = start.optimum
 
+    def _weigh_batches(self, call: Call, num_batches: int) -> Estimate | None:
+        """Make each batch stand for all, and give the estimate on the first."""
+        with pyro.validation_enabled(False):  # before the start is found, numbers may overflow
+            estimate = self._estimate(call)
+            if estimate and num_batches > 1 and (scale := batch_scale(estimate, num_batches)):
+                self._scale, self._first = scale, scale.around(call)
+                return self._estimate(self._first)
+        return estimate
+
     @property
     def _objective(self) -> Objective | None:
         """None for a loss of which nothing is known."""
@@ -183,9 +189,7 @@ class Training:
 
     @property
     def _is_elbo(self) -> bool:
-        known = self._objective
-        is_plain = known and type(known.bound) is Bound and known.kl_weight > 0
-        return bool(known and is_plain and not (known.is_robust or known.has_mean_term))
+        return bool((known := self._objective) and known.is_elbo and known.kl_weight > 0)
 
     def _step_for(self, call: Call) -> Step:
         """The loss's own step, or for Pyro's losses the ELBO's on the fast engine."""
@@ -201,8 +205,7 @@ class Training:
     def _estimate(self, call: Call) -> Estimate | None:
         """The ELBO's, on fixed draws. Another loss may train a model that has none."""
         with suppress(*INVALID, TypeError), sandbox(call, 0), torch.no_grad():
-            with pyro.validation_enabled(False):
-                return self._elbo_step(call)(call)
+            return self._elbo_step(call)(call)
         return None
 
     def _check(self, step: int) -> bool:

@@ -27,8 +27,9 @@ from pyro_pac2m.training.elbo import INVALID, Part, spaced
 from pyro_pac2m.training.newton import Basis, minimise
 from pyro_pac2m.training.start import Optimum
 
-#: Many draws give the means, and a few show how they change with the locations.
-_MANY, _FEW = 2048, 32
+#: Many draws give the means, or some where the guide is narrow, as the ELBO's is. A few show how
+#: the means change with the locations.
+_MANY, _SOME, _FEW = 1024, 256, 32
 #: The cost of a move, as a share of the ELBO's. It holds still what the means do not depend on.
 _STIFFNESS = 0.01
 
@@ -51,7 +52,7 @@ def keep_means(optimum: Optimum, step: Step, call: Call, tick: Any) -> bool:
         trained, point = Snapshot(optimum.values.tensors), space.read()
         means = _Means(spaced(optimum.parts, 32), estimate, tick)
         optimum.values.restore()
-        target = means.of(_MANY // 8)  # the ELBO's guide is narrow
+        target = means.of(_SOME)
         trained.restore()
         moved = _moved(means, target, optimum, point)
     if moved is not None:
@@ -113,14 +114,15 @@ class _Means:
         )
         settings = Settings(_FEW, is_training=False, reports_loop=False, allows_plate=False)
         self._runner = Runner(Program(_MeanTracer(names)), settings)
-        self._guide = QuietNoise([_MANY], seed=0)(parts[0].call.guide)
+        self._guides = {n: QuietNoise([n], 0)(parts[0].call.guide) for n in (_MANY, _SOME, _FEW)}
         self._chunk = _FEW if len(estimate.points.weight) > 4000 else 8 * _FEW
 
     def of(self, draws: int, differentiable: bool = False) -> _Rows:
         """With the likelihood's mean variance."""
-        draws, found = self._members or draws, []
+        guide, draws, found = self._guides[draws], self._members or draws, []
         with Seeded(0), torch.set_grad_enabled(differentiable):
             for part in self._parts:
+                part = part._replace(call=part.call._replace(guide=guide))
                 chunks = (
                     range(draws)[at : at + self._chunk] for at in range(0, draws, self._chunk)
                 )
@@ -132,7 +134,7 @@ class _Means:
     def _mean_over(self, particles: range, part: Part) -> Tensor:
         self._tick()
         with part.minibatch():
-            sites = self._runner.run(part.call._replace(guide=self._guide), particles).sites
+            sites = self._runner.run(part.call, particles).sites
         tables = [
             torch.stack(
                 [site.extras[name].mean(0).cpu().double().flatten() for name in _Rows._fields]

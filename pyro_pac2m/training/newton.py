@@ -111,7 +111,8 @@ def _hessian(
             return None
         columns.append(basis.slopes(found)[:size] / step)
     hessian = torch.stack(columns)
-    return (hessian + hessian.T) / 2
+    is_unread = hessian.abs().amax(0) < 1e-12  # such a move would grow for ever
+    return (hessian + hessian.T) / 2 + is_unread.diag()
 
 
 def _within(ratios: Tensor, factor: float) -> bool:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_pac2m._runtime.autograd import quiet_gradients
 from pyro_pac2m.bounds import Bound
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Particles, Runners
-from pyro_pac2m.objective.step import Objective, Step
+from pyro_pac2m.objective.step import Estimate, Objective, Step
 from pyro_pac2m.points.program import Call
 from pyro_pac2m.training.coordinates import (
     Coordinates,
@@ -36,7 +37,7 @@ from pyro_pac2m.training.newton import Basis, measured_basis, minimise
 _MOST_NUMBERS, _MOST_OTHERS = 5000, 100
 #: The most coordinates whose whole Hessian is measured, and the same for a full covariance.
 _MOST_MIXED, _MOST_CORRELATED = 200, 1000
-_DRAWS, _MOST_EVALUATIONS = 32, 2000
+_DRAWS, _MOST_DENSITIES, _MOST_EVALUATIONS = 32, 300_000, 2000
 #: A gain below this, in nats, is none.
 _SETTLED = 0.05
 
@@ -86,12 +87,15 @@ def find_start(
         guide = guide_parts(call, params)
         order = sorted(params, key=lambda p: (p in guide.shapes, p in guide.spreads, p.numel()))
         space, free = Coordinates(order), Coordinates(p for p in order if p not in guide.shapes)
-        plain = Objective(Bound(), objective.kl_weight or 1.0, objective.selection)
+        plain = Objective(Bound(), objective.kl_weight or 1.0, objective.selection, is_pyros=False)
         start = Start(free, free.read(), Basis.of(torch.ones_like(free.read())), guide)
         with suppress(*INVALID):  # another loss may train a model that has no ELBO
             start = _search(call, start, data, scale, plain, tick) if free.params else start
         free.write(start.point)
         point, units = space.read(), free.split(start.basis.units)
+    if free.is_held is not None:
+        held = free.split(free.is_held)
+        space.is_held = space.joined(held.get(p, torch.zeros_like(p)) for p in order).bool()
     for matrix, rows in guide.correlations.items():  # the noise of a whole row adds up
         units[matrix] = (1.7 * units[rows][:, None]).clamp(max=1).expand_as(matrix) / len(
             matrix
@@ -108,12 +112,18 @@ def _search(
     space, guide = start.space, start.guide
     others = {*space.params} - guide.locations - guide.scales.keys()
     is_small = len(start.point) <= _MOST_NUMBERS and int(space.mask(others).sum()) <= _MOST_OTHERS
-    step = _elbo_step(plain, is_small, seed=0)
+    step = _elbo_step(plain, _DRAWS if is_small else None)
     parts, is_whole = [Part(scale.around(call) if scale else call)], False
     if is_small:
         parts, is_whole = parts_of(call, data, scale, step)
     with parts[0].minibatch():
         estimate = step(parts[0].call)
+    space.is_held = _unread(estimate, space, guide) if len(parts) == 1 else None
+    # With twice as many draws as latents, no frozen noise is left for the scales to exploit.
+    draws = max(_DRAWS, 2 * int(space.mask(guide.scales).sum()))
+    is_cheap = draws * (len(estimate.summands.weight) + len(start.point)) <= _MOST_DENSITIES
+    if is_balanced := is_small and (draws == _DRAWS or is_cheap):
+        step = step if draws == _DRAWS else _elbo_step(plain, draws)
     nat, weights = prior_scale(estimate) * float(plain.kl_weight), estimate.summands.weight
     elbo = FrozenElbo(step, spaced(parts, 8), space, nat, tick)
     tamed = _tamed(elbo, start.point, guide, enough=max(1.0, float(weights.sum()) / nat))
@@ -128,8 +138,14 @@ def _search(
     has_few_rows = not is_whole and len(weights) * len(elbo.parts) < 5 * len(tamed)
     if not is_small or is_discrete or has_few_rows:
         return far
-    fresh = FrozenElbo(_elbo_step(plain, True, seed=1), elbo.parts, space, nat, tick)
-    near = _descended(elbo, fresh, start._replace(point=tamed, basis=basis))
+    fresh = FrozenElbo(
+        _elbo_step(plain, draws if is_balanced else _DRAWS, seed=1), elbo.parts, space, nat, tick
+    )
+    near = _descended(elbo, start._replace(point=tamed, basis=basis))
+    if len(near.basis.matrix) == (~space.mask(guide.spreads)).sum():
+        near = near._replace(is_exact=guide.spreads == guide.scales.keys() | guide.factors)
+        if guide.factors or not is_balanced:
+            near = _with_solved_spreads(elbo, fresh, near)
     # A flexible guide can learn its frozen noise.
     if others and not fresh.value(near.point) < elbo.value(near.point) + 10 + len(tamed):
         return far
@@ -139,17 +155,39 @@ def _search(
     return _finished(elbo, near, list(parts)) if is_whole else near._replace(is_exact=False)
 
 
-def _elbo_step(objective: Objective, is_balanced: bool, seed: int) -> Step:
-    draws, runners = _DRAWS if is_balanced else _DRAWS // 2, Runners()
-    settings = Settings(draws, reports_loop=False, selection=objective.selection)
-    noise, guides = BalancedNoise(draws, seed), dict[int, Any]()
+def _elbo_step(objective: Objective, balanced_draws: int | None, seed: int = 0) -> Step:
+    """With that many draws of balanced noise, or else with a few of the guide's own."""
+    settings = Settings(balanced_draws or 16, reports_loop=False, selection=objective.selection)
+    noise, runners, guides = (
+        BalancedNoise(settings.num_particles, seed),
+        Runners(),
+        dict[int, Any](),
+    )
 
     def run(call: Call) -> Particles:
-        if is_balanced:
+        if balanced_draws:
             call = call._replace(guide=guides.setdefault(id(call.guide), noise(call.guide)))
         return runners.get(call, settings).run(call)
 
     return Step(objective, run)
+
+
+def _unread(estimate: Estimate, space: Coordinates, guide: GuideParts) -> Tensor | None:
+    """The normals of latents that the model masks. Their entropy would make them grow for ever."""
+    sites = [
+        s for s in estimate.particles.sites if s.log_prob is not None and s.log_prob.requires_grad
+    ]
+    if not (guide.scales and {site.in_guide for site in sites} == {True, False}):
+        return None
+    totals: Any = (sum(s.scaled().sum() for s in sites if s.in_guide == side) for side in (0, 1))
+    of_model, of_guide = (quiet_gradients(total, [*guide.scales]) for total in totals)
+    found = {}
+    for (scale, location), read, drawn in zip(
+        guide.scales.items(), of_model, of_guide, strict=True
+    ):
+        found[scale] = found[location] = (read == 0) & (drawn != 0)
+    is_held = space.joined(found.get(p, torch.zeros_like(p)) for p in space.params).bool()
+    return is_held if is_held.any() else None
 
 
 def _tamed(elbo: FrozenElbo, point: Tensor, guide: GuideParts, enough: float) -> Tensor:
@@ -178,7 +216,7 @@ def _widened(space: Coordinates, point: Tensor, basis: Basis, guide: GuideParts)
     return point
 
 
-def _descended(elbo: FrozenElbo, fresh: FrozenElbo, start: Start) -> Start:
+def _descended(elbo: FrozenElbo, start: Start) -> Start:
     """Rounds of L-BFGS, each in the basis that holds where it begins."""
     space, point, basis, guide = start[:4]
     is_spread, before = space.mask(guide.spreads), math.inf
@@ -197,18 +235,13 @@ def _descended(elbo: FrozenElbo, fresh: FrozenElbo, start: Start) -> Start:
             elbo.value(point),
             measured_basis(elbo, point, basis, space.is_log, num_mixed),
         )
-    start = start._replace(point=point, basis=basis, is_near=True)
-    if num_mixed < (~is_spread).sum():
-        return start
-    start = start._replace(is_exact=guide.spreads == guide.scales.keys() | guide.factors)
-    is_balanced = space.mask(guide.scales).sum() <= _DRAWS // 2 and not guide.factors
-    return start if is_balanced else _with_solved_spreads(elbo, fresh, start)
+    return start._replace(point=point, basis=basis, is_near=True)
 
 
 def _with_solved_spreads(elbo: FrozenElbo, fresh: FrozenElbo, start: Start) -> Start:
     """The best normal's precision is the mean Hessian, which takes no account of frozen noise."""
     space, guide, is_free = start.space, start.guide, ~start.space.mask(start.guide.spreads)
-    for _ in range(5):
+    while True:
         before = fresh.value(start.point)
         factors = {factor: factor.detach().clone() for factor in guide.factors}
         point = _solved_spreads(start)
@@ -220,13 +253,14 @@ def _with_solved_spreads(elbo: FrozenElbo, fresh: FrozenElbo, start: Start) -> S
         elbo.forget()
         basis = start.basis._replace(units=start.basis.units * is_free)
         moved = minimise(elbo, point, basis, space.is_log)
-        is_settled = elbo.value(point) - elbo.value(moved) < 4 * _SETTLED
+        is_settled = elbo.value(point) - elbo.value(moved) < _SETTLED / 5
         num_mixed = 0 if is_settled else len(basis.matrix)
         basis = measured_basis(elbo, moved, start.basis, space.is_log, num_mixed)
         if is_settled:
             return start._replace(point=moved, basis=start.basis._replace(units=basis.units))
         start = start._replace(point=moved, basis=basis)
-    return start._replace(is_exact=False)
+        if elbo.evaluations > _MOST_EVALUATIONS:
+            return start._replace(is_exact=False)
 
 
 def _solved_spreads(start: Start) -> Tensor:
@@ -243,7 +277,7 @@ def _solved_spreads(start: Start) -> Tensor:
             logs[scale].copy_(lower.diag().log())
         else:
             logs[scale].copy_(-root.norm(dim=0).log().view(scale.shape))
-    return point
+    return point if space.is_held is None else start.point.where(space.is_held, point)
 
 
 def _finished(elbo: FrozenElbo, start: Start, parts: list[Part]) -> Start:

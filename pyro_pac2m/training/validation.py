@@ -10,7 +10,6 @@ from typing import Any
 import pyro
 from torch import Tensor
 
-from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m._runtime.sandbox import Quiet
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.points.program import Call
@@ -85,9 +84,8 @@ class Validation:
             try:
                 self._stream = self._open(call, batches)
             except (IndexError, RuntimeError, ValueError) as error:
-                raise ValueError(
-                    f"The model fails on validation ({first_line(error)}). {_shapes(call, batches)}"
-                ) from error
+                reason = f"The model fails on validation. {_shapes(call, batches)}\n{error}"
+                raise ValueError(reason) from error
         return self._stream
 
     def _open(self, call: Call, batches: Batches) -> Stream:

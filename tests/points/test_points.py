@@ -16,7 +16,7 @@ from pyro.infer.autoguide import (
 )
 from pyro.infer.reparam import LocScaleReparam
 
-from harness import ENGINES, FORMULAS, LOSSES, Draws, K, expected_loss, gradients
+from harness import ENGINES, FORMULAS, LOSSES, PLAIN_PACM, Draws, K, expected_loss, gradients
 from pyro_pac2m import PAC2Bayes, PACmBayes
 from zoo import ZOO, N, data, groups, location, location_guide, normal_guide, schools, standard
 
@@ -331,7 +331,7 @@ def test_a_latent_under_a_joint_guide_is_a_parameter():
         g.log_prob_sum() - m.log_prob_sum() + m.nodes["y"]["log_prob_sum"]
         for m, g in draws.traces()
     ]
-    draws.assert_matches(expected_loss(FORMULAS[PACmBayes], log_probs(draws, "y"), 1.0, kl))
+    draws.assert_matches(expected_loss(FORMULAS[PLAIN_PACM], log_probs(draws, "y"), 1.0, kl))
 
 
 def test_a_latent_that_other_points_read_is_a_parameter():
@@ -410,7 +410,7 @@ def test_a_partly_observed_site_that_the_guide_omits(make, vectorize):
 
     draws = Draws(make(K, vectorize_particles=vectorize), model, guide, torch.ones(N))
     assert draws.explanation.num_points == 4 and gradients(draws.loss).isfinite().all()
-    kl = -log_ratio(draws, "mu", False) - log_probs(draws, "y_unobserved")[:, ~seen()].sum(1)
+    kl = -log_ratio(draws, "mu", False)  # as under a mask, since nothing reads the imputations
     want = expected_loss(FORMULAS[make], log_probs(draws, "y_observed"), MASKED, kl)
     torch.testing.assert_close(draws.loss, want)
 

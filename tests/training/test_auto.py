@@ -181,3 +181,42 @@ def test_a_loader_and_a_start_from_a_wide_prior_reach_the_optimum(float32):
     totals = y.view(-1, 2).sum(0)
     slope, error = totals.log().diff() / 10, totals.reciprocal().sum().sqrt() / 10
     assert abs(guide.median()["slope"] - slope) < 0.3 * error
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(s, marks=slow) for s in range(3, 24))])
+def test_units_origins_and_batches_do_not_change_the_elbos_fit(seed, float32):
+    """In single precision, against least squares in double precision."""
+    torch.manual_seed(seed)
+    sizes, unit = 10.0 ** torch.randint(-3, 6, [3]), 10.0 ** int(torch.randint(-3, 6, []))
+    plain = torch.randn(120, 3)
+    x = torch.column_stack([torch.ones(120), sizes * (plain + 10.0 ** torch.randint(-1, 3, [3]))])
+    y = unit * (plain.sum(1) + torch.randn(120) + 10.0 ** int(torch.randint(3, [])))
+
+    def model(x, y):
+        weight = pyro.sample("weight", dist.Normal(0.0, 1e9 * unit).expand([4]).to_event(1))
+        noise = pyro.sample("noise", dist.LogNormal(0.0, 30.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(x @ weight, noise), obs=y)
+
+    data = list(zip(x.split(30), y.split(30), strict=True)) if seed % 2 else (x, y)
+    result = auto(model, AutoNormal(model), data)
+    found = {name: value.double() for name, value in result.guide.median().items()}
+    design = torch.column_stack([torch.ones(120), plain]).double()
+    best = design @ torch.linalg.lstsq(design, y.double()[:, None]).solution[:, 0]
+    noise = (y - best).square().sum().div(116).sqrt()
+    assert result.converged and (x.double() @ found["weight"] - best).norm() < 0.5 * noise
+    assert abs(found["noise"] / noise - 1) < 0.05
+
+
+def test_a_failed_fit_leaves_the_parameters_as_they_were():
+    def fragile(x, y):
+        if len(history) == 3:
+            raise OSError("the disk is full")
+        line(x, y)
+
+    data, history, guide = raw_line(), [], AutoNormal(line)
+    guide(*data)
+    before = snapshot()
+    with pytest.raises(OSError):
+        auto(fragile, guide, data, callback=lambda *step: history.append(step))
+    assert_unchanged(before)

@@ -7,12 +7,14 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro import poutine
 from pyro.infer import SVI, RenyiELBO, Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer.autoguide import AutoNormal
 from pyro.optim import Adam, ExponentialLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from harness import assert_unchanged, snapshot
-from pyro_pac2m import PAC2Bayes, fit
+from pyro_pac2m import PAC2Bayes, PACmBayes, fit
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.engines.compiling import kernel
 from pyro_pac2m.training.convergence import has_settled
@@ -214,3 +216,18 @@ def test_a_compiled_fit_trains_the_given_loss_and_calls_a_subclass(monkeypatch):
         assert last == pytest.approx(float(4 * kl - data_term - correction))
         assert loss.stepper.compiler.compiled_steps and not loss.compile
     assert Counting.calls == 4
+
+
+@pytest.mark.parametrize("loss", [PAC2Bayes, PACmBayes])
+def test_an_obs_mask_that_nothing_reads_trains_as_a_mask_does(loss):
+    def model(y, seen, imputes):
+        level = pyro.sample("level", dist.Normal(0.0, 10.0))
+        with pyro.plate("rows", len(y)), poutine.mask(mask=imputes or seen):
+            pyro.sample("y", dist.Normal(level, 1.0), obs=y, obs_mask=seen if imputes else None)
+
+    y, seen, spreads = 3 * torch.randn(100), torch.arange(100) < 50, []
+    for imputes in (False, True):
+        pyro.clear_param_store()
+        guide = fit(model, AutoNormal(model), (y, seen, imputes), loss=loss(), seed=0).guide
+        spreads.append(guide.scales.level.item())
+    assert spreads[1] == pytest.approx(spreads[0], rel=0.15)
