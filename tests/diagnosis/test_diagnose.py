@@ -209,3 +209,16 @@ def test_batches_that_are_series_of_their_own_are_not_joined():
 
     batches = [(torch.randn(16),), (torch.randn(16),)]
     assert "In 30 points" in diagnose(model, trained(model, batches), batches).verdict
+
+
+@pytest.mark.parametrize(("shape", "is_flagged"), [(1e6, False), (1.0, True)])
+def test_a_support_may_follow_another_latent(shape, is_flagged):
+    def model(y):
+        top = pyro.sample("top", dist.LogNormal(2.0, 0.3))
+        rate = pyro.sample("rate", dist.Uniform(0.0, top))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Poisson(rate), obs=y)
+
+    y = torch.poisson(dist.Gamma(shape, shape / 2).sample([300]))
+    found = fit(model, AutoNormal(model), (y,), loss=PAC2Bayes(variance_weight=0)).diagnose((y,))
+    assert bool(found.suspects) == is_flagged and "rate" in found.table.index

@@ -16,7 +16,6 @@ from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.points.labels import check_labelled_sites
-from pyro_pac2m.points.sites import Kind
 from pyro_pac2m.scoring.calibration import curve
 from pyro_pac2m.scoring.evaluate import scored
 from pyro_pac2m.scoring.request import Request, Rows
@@ -25,7 +24,7 @@ from pyro_pac2m.scoring.values import Values
 from pyro_pac2m.tools.diagnosis import expansion
 from pyro_pac2m.tools.diagnosis.gains import gains
 from pyro_pac2m.tools.diagnosis.result import Diagnosis, Findings
-from pyro_pac2m.tools.diagnosis.surface import CannotApply, Surface, as_one_call
+from pyro_pac2m.tools.diagnosis.surface import CannotApply, Surface, as_one_call, unconstrained
 
 _COLUMNS = ["gain", "spread", "p_value"]
 _LEVEL, _LEAST_POINTS = 0.05, 20
@@ -114,8 +113,11 @@ def _guide_draws(stream: Stream, findings: Findings) -> dict[str, Tensor]:
     findings.weighted = min(plan.weighted, default=None)
     first = stream.batches.like(stream.batches.first(0))
     request = replace(stream.request, predicts=True, replicates=False, locates=False)
+    request = replace(request, keep=unconstrained)
     centre = Stream(*stream.pair, first, _CENTRE_DRAWS, request)
-    centre.feed(values := Values(centre, lambda s: s.extras if s.kind is Kind.LATENT else {}))
+    centre.feed(
+        values := Values(centre, lambda s: {k: s.extras[k] for k in {"free"} & {*s.extras}})
+    )
     return {name: value for (name, _), value in values.result().items() if name in plan.guided}
 
 

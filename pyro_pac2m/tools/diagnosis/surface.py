@@ -17,10 +17,12 @@ from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner
 from pyro_pac2m.points.points import assemble
 from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.sites import Kind, Lift, Site
 from pyro_pac2m.scoring.plan import Plan, scored_layout
-from pyro_pac2m.scoring.replay import Replay, row_of
+from pyro_pac2m.scoring.replay import Replay
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function, Stream, planned
+from pyro_pac2m.tools.reports.latents import Substitute
 
 
 class CannotApply(Exception):
@@ -41,7 +43,7 @@ class Surface:
     """Runs the model on rows of unconstrained values, as particles of the usual engines.
 
     :param stream: That of the score, whose plans this follows.
-    :param draws: For each latent that the guide draws, its draws. Discrete ones keep the first.
+    :param draws: The guide's, from :func:`unconstrained`. Discrete latents keep the first.
     """
 
     def __init__(self, stream: Stream, draws: dict[str, Tensor]) -> None:
@@ -51,7 +53,7 @@ class Surface:
         columns: list[Tensor] = []
         for name in (name for name in draws if name not in self._fixed):
             transform, start = biject_to(supports[name]), sum(c.shape[1] for c in columns)
-            free = transform.inv(draws[name])
+            free = draws[name]
             columns.append(free.reshape(len(free), -1))
             span = slice(start, start + columns[-1].shape[1])
             self.latents.append(Latent(name, transform, free.shape[1:], span))
@@ -60,6 +62,7 @@ class Surface:
         #: The guide's centre and spread.
         self.spread, self.centre = torch.std_mean(torch.cat(columns, 1), 0)
         self._table = self.centre[None]
+        self._like = {latent.name: draws[latent.name][0] for latent in self.latents}
         self._runners: dict[Plan, Runner] = {}
         #: For each point, how many times it counts.
         self.weights = torch.cat(
@@ -81,16 +84,15 @@ class Surface:
                 yield rows, points, log_lik, log_prior * (not number)
             start = points.stop
 
-    def _values(self, index: Tensor | int) -> dict[str, Tensor]:
-        row = row_of(self._table, index)
-        moving = {x.name: x.transform(row[x.span].reshape(x.shape)) for x in self.latents}
-        return moving | self._fixed
+    def _model(self, *args: Any, **kwargs: Any) -> Any:
+        return Substitute(self._table, self._like).run(self._stream.pair[0], *args, **kwargs)
 
     def _run(self, call: Call, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         (plan, program), count, self._table = self._stream.plan_of(call), len(table), table
-        request = replace(self._stream.request, replicates=False)
+        request = replace(self._stream.request, replicates=False, keep=_log_det)
+        call = call._replace(model=self._model)
         if plan not in self._runners:
-            tracer = Replay(replace(plan, replicated=frozenset()), request, self._values)
+            tracer = Replay(replace(plan, replicated=frozenset()), request, lambda _: self._fixed)
             settings = Settings(2, is_training=False, reports_loop=False, allows_plate=False)
             program = replace(program, tracer=tracer, ensemble_size=None)
             self._runners[plan] = Runner(program, settings)
@@ -100,12 +102,21 @@ class Surface:
         sites = self._runners[plan].run(call, range(count)).sites
         layout = scored_layout(sites, count, plan.description, request.selection, plan.weighted)
         points = assemble(layout, count)
-        log_prior, is_counted = -points.kl, points.weight > 0
-        for latent in self.latents:  # its density in unconstrained space
-            free = table[:, latent.span].reshape(count, *latent.shape)
-            jacobian = latent.transform.log_abs_det_jacobian(free, latent.transform(free))
-            log_prior = log_prior + jacobian.reshape(count, -1).sum(1)
+        log_prior: Any = sum((site.extras.get("log_det", 0.0) for site in sites), -points.kl)
+        is_counted = points.weight > 0
         return points.log_lik[:, is_counted], log_prior, points.weight[is_counted]
+
+
+def unconstrained(message: Any, site: Site, lift: Lift) -> dict[str, Tensor]:
+    """A latent's ``free`` value. Its support may follow other latents, so each run has its own."""
+    if site.kind is not Kind.LATENT or site.in_guide:
+        return {}
+    support, value = message["fn"].support, message["value"]
+    return {"free": lift(value if support.is_discrete else biject_to(support).inv(value), 0)}
+
+
+def _log_det(message: Any, site: Site, lift: Lift) -> dict[str, Tensor]:
+    return {"log_det": lift(message["log_det"], 0)} if "log_det" in message else {}
 
 
 _MOST_BYTES = 100_000_000
