@@ -56,7 +56,8 @@ def test_h_keeps_its_digits_near_zero_and_far_below(level, dtype, tolerance):
         mean = (first + second) / 2
         h = mean.ln() / (1 - mean) ** 2 + 1 / (mean * (1 - mean))
         # Rounding in the likelihoods themselves is not h's, so compare h alone.
-        _, coefficient = bounds._squares_and_coefficient(log_lik, True, 0.0)
+        best = log_lik.max()
+        coefficient = bounds._coefficient(best, (log_lik - best).exp().mean(), 2, True, 0.0)
         assert float(coefficient) == pytest.approx(float(h * first**2), rel=tolerance)
 
 

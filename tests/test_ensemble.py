@@ -7,7 +7,7 @@ from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import init_to_feasible, init_to_value
 from pyro.optim import Adam
 
-from harness import ENGINES, FORMULAS, expected_loss, gradients, load_store
+from harness import ENGINES, FORMULAS, PLAIN_PACM, expected_loss, gradients, load_store
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, evaluate, fit
 from zoo import ZOO, N, data, location, regression, schools
 
@@ -22,7 +22,7 @@ def exact_second_order(log_lik):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("members", [1, 3, 20])
 @pytest.mark.parametrize(
-    ("make", "formula"), [(PAC2Bayes, exact_second_order), (PACmBayes, FORMULAS[PACmBayes])]
+    ("make", "formula"), [(PAC2Bayes, exact_second_order), (PLAIN_PACM, FORMULAS[PLAIN_PACM])]
 )
 def test_the_members_are_the_particles(engine, members, make, formula):
     guide, loss = AutoEnsemble(location, members), make(vectorize_particles=ENGINES[engine])

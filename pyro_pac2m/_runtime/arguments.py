@@ -54,3 +54,10 @@ def checked_share(name: str, value: Any) -> float:
     if not 0 <= share <= 1:
         raise ValueError(f"{name} must lie between 0 and 1, not {value!r}.")
     return share
+
+
+def tail_of(prob: Any) -> float:
+    """The probability on each side of a central interval."""
+    if not 0 < checked_number("prob", prob) < 1:
+        raise ValueError(f"prob must lie between 0 and 1, such as 0.9, not {prob!r}.")
+    return (1 - float(prob)) / 2

@@ -4,6 +4,7 @@ import copy
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -30,7 +31,7 @@ def unshuffled(loader: DataLoader[Any], name: str) -> tuple[DataLoader[Any], boo
     is_batched = type(outer) is BatchSampler
     inner: Any = outer.sampler if is_batched else outer
     with Seeded(0):
-        rows = list(inner)
+        rows = list(_detached(inner))
     if is_batched and outer.drop_last and len(rows) % outer.batch_size:
         _warn_of_dropped_rows(name, f"{len(rows) % outer.batch_size} of its {len(rows)} rows")
     if isinstance(inner, SequentialSampler | list | range):  # the order is the user's choice
@@ -45,10 +46,18 @@ def unshuffled(loader: DataLoader[Any], name: str) -> tuple[DataLoader[Any], boo
             f"beginning with {flat[:3]}, and the results follow that order. To have each row "
             "once and in its place, pass DataLoader(dataset, batch_size)."
         )
-    ordered = copy.copy(loader)  # a DataLoader refuses a new sampler as an attribute
+    ordered = _detached(loader)  # a DataLoader refuses a new sampler as an attribute
     sampler = BatchSampler(rows, outer.batch_size, outer.drop_last) if is_batched else rows
     vars(ordered).update({slot: sampler, "persistent_workers": False})
     return ordered, is_in_order
+
+
+def _detached(part: Any) -> Any:
+    """A copy that leaves the user's own generator where it is."""
+    part = copy.copy(part)
+    if isinstance(generator := getattr(part, "generator", None), torch.Generator):
+        part.generator = generator.clone_state()
+    return part
 
 
 def _only_shuffles(sampler: Any) -> bool:

@@ -10,7 +10,8 @@ from pyro_pac2m._runtime.tensors import leaves_in
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 
-#: Plain data: ``convert``, the frames' ``columns``, and if known the ``hashes`` and ``shapes``.
+#: Plain data: ``convert``, the frames' ``columns``, and if known the ``hashes`` and ``shapes``,
+#: and the ``chance`` that a row keeps a shared draw.
 Origin = dict[str, Any]
 
 

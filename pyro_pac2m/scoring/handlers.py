@@ -179,21 +179,29 @@ class SharedDraws(Messenger):
 
     def around(self, in_guide: bool) -> "SharedDraws":
         """The handler for a run of the guide or of the model, which is about to start."""
-        self._in_guide = in_guide
-        self._switch("", is_shared=True)  # for what is drawn outside any site, as by a network
+        self._in_guide, self._counts = in_guide, [0, 0]
+        self._switch(is_shared=True)  # for what is drawn outside any site, as by a network
         return self
 
     def _pyro_sample(self, msg: Any) -> None:
         if not (self._in_guide and type(msg["fn"]) is dist.Delta):
-            self._switch(msg["name"], msg["name"] in self._shared)
+            self._switch(msg["name"] in self._shared)
 
     def _pyro_post_sample(self, msg: Any) -> None:
         if not self._in_guide:  # after a layer's site, its weights are drawn
-            self._switch(f"after {msg['name']}", bool(msg["infer"].get("shared_noise")))
+            self._switch(bool(msg["infer"].get("shared_noise")))
 
-    def _switch(self, name: str, is_shared: bool) -> None:
+    def _switch(self, is_shared: bool) -> None:
+        """Shared draws are counted apart, since batches may differ in how many others they have."""
+        self._counts[is_shared] += 1
         if self._stream is not None and self.is_under_way:
             particles = current_particles()
             particle = particles if isinstance(particles, int) else None
-            key = self._seed, particle, self._in_guide, name, 0 if is_shared else self._batch
+            key = (
+                self._seed,
+                particle,
+                self._in_guide,
+                self._counts[is_shared],
+                is_shared or self._batch,
+            )
             self._stream.reseed(int(hashlib.sha256(repr(key).encode()).hexdigest()[:15], 16))

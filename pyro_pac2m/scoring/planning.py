@@ -135,7 +135,7 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
             s.name for s in sites if s.name in data and s.extras.keys() & {"observed", "draw"}
         ),
         shared=frozenset(site.name for site in drawn) - own,
-        needs_autograd=recorder.calls_autograd or request.differentiates,
+        needs_autograd=recorder.calls_autograd,
         largest_chunk=max(1, min(_MAX_CHUNK, largest)),
         description=description,
         data=data,

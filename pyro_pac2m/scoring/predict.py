@@ -12,9 +12,10 @@ from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.points.sites import Kind, Site
+from pyro_pac2m.scoring.joint import Sharing, drawn, mixed
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function
-from pyro_pac2m.scoring.values import Values, prediction_stream
+from pyro_pac2m.scoring.values import prediction_stream
 
 # Pyro's name for a model's return value, and the site that stands in for it here.
 _RETURN, _RETURNED = "_RETURN", "_returned"
@@ -36,7 +37,8 @@ def predict(
     data_plates: Iterable[str] | None = None,
     data_sites: Iterable[str] | None = None,
     convert: bool = True,
-    per_row: bool = False,
+    per_row: bool | None = None,
+    train: Any = None,
     eval_mode: bool = False,
 ) -> dict[str, Tensor]:
     """Draws of each site, by name, in the shapes of :class:`pyro.infer.Predictive`.
@@ -45,9 +47,10 @@ def predict(
     every latent comes from the guide. Batches are joined along their rows, and all
     get the same draws of the parameters. A site that only some draws have is left out.
 
-    Under our losses the guide's spread says how rows differ. All rows share each draw, so **sums
-    of these draws over rows are far too wide**, and with ``per_row=True`` they are too narrow.
-    For a total, call :func:`predict_totals`.
+    Under our losses most of the guide's spread says how rows differ. So the rows share each draw
+    only as far as the fit is uncertain, which makes sums over rows about as wide as they should be.
+    Where an outcome feeds the next, each step takes a new draw. The sites without rows then belong
+    to the rows' draws only in part.
 
     >>> import pyro, torch
     >>> from pyro.distributions import Normal
@@ -63,8 +66,10 @@ def predict(
 
     :param return_sites: By default all. ``"_RETURN"`` is the tensor that the model returns.
     :param observed: For a site that is given its values, ``"draw"`` new ones, or ``"keep"`` them.
-    :param per_row: Give each row a draw of the parameters of its own, as replicated data sets need
-        under our losses. The sites without rows then no longer belong to the rows' draws.
+    :param per_row: True gives each row a draw from the guide of its own, as replicated data sets
+        need. False keeps each draw whole, as ``Predictive`` does.
+    :param train: The training data, which tell how far the rows must share their draws. Pass them
+        after a loop of your own, or each draw stays whole. :func:`fit` has found that out already.
 
     The other arguments are those of :func:`log_likelihood`.
     """
@@ -86,8 +91,9 @@ def predict(
     with Restoring(), Seeded(seed):
         function = returning if _RETURNED in wanted else model
         stream = prediction_stream(function, guide, data, num_samples, request, past, convert)
-        stream.feed(values := Values(stream, pick))
-        found = values.result(per_row)
+        sharing = Sharing.of(stream, per_row, train)
+        values = drawn(stream, pick, sharing)
+        found = mixed(stream, values, sharing)
     draws = {}
     for (name, _), tensor in found.items():
         padding = stream.program.nesting - values.sites[name].batch_dims

@@ -8,13 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_pac2m._runtime.arguments import tail_of
 from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.data.table import Table
 from pyro_pac2m.points.sites import Lift, Site
-from pyro_pac2m.scoring.intervals import tail_of
 from pyro_pac2m.scoring.outcomes import KeptDraws, Moments, quantiles, read
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request
@@ -64,7 +64,7 @@ def predict_rows(
 
     The other arguments are those of :func:`predict`.
     """
-    tail, outcome = tail_of(prob), Outcome(for_totals=False)
+    tail, outcome = tail_of(prob), _Outcome()
     wishes = {"replicates": False, "keep": outcome, "eval_mode": eval_mode}
     request = Request.of(local, data_plates, data_sites, from_prior, **wishes)
     index = Table(batches := batches_for(guide, data, convert))
@@ -83,13 +83,9 @@ def predict_rows(
 
 
 @dataclass
-class Outcome:
-    """The ``keep`` of a request. It keeps nothing until :meth:`choose` has seen the plan.
+class _Outcome:
+    """The ``keep`` of a request. It keeps nothing until :meth:`choose` has seen the plan."""
 
-    :param for_totals: Whether to keep the ``observed`` values, in place of ``probs`` or a ``draw``.
-    """
-
-    for_totals: bool
     name: str | None = None
 
     def choose(self, plan: Plan, site: str | None) -> None:
@@ -110,17 +106,15 @@ class Outcome:
         self.name = site or names[0]
 
     def __call__(self, message: Any, site: Site, lift: Lift) -> dict[str, Tensor]:
-        if site.name != self.name:
-            return {}
-        return read(message, lift, draws=not self.for_totals, observes=self.for_totals)
+        return read(message, lift, observes=False) if site.name == self.name else {}
 
     def of(self, chunk: Chunk) -> dict[str, Tensor]:
-        """What :func:`read` gave, as ``[draws, rows, elements]``, and with its gradients."""
+        """What :func:`read` gave, as ``[draws, rows, elements]``."""
         (site,) = (site for site in chunk.sites if site.name == self.name and not site.in_guide)
         found, count = {}, len(chunk.draws)
         from_right = chunk.plan.row_dims.get((site.name, "value"))
         for key in site.extras.keys() - {"value"}:
-            tensor = site.extras[key][:count]
+            tensor = site.extras[key][:count].detach()
             classes = tensor.shape[-1:] if key == "probs" else ()
             # A one-hot value has a dim for the classes too.
             rank = max(site.extras["value"].dim(), tensor.dim() - len(classes))
@@ -135,12 +129,12 @@ class Outcome:
 class _Table:
     """Reduces each batch to its columns, each ``[rows, elements]``."""
 
-    def __init__(self, outcome: Outcome, tail: float) -> None:
+    def __init__(self, outcome: _Outcome, tail: float) -> None:
         self._outcome, self._levels = outcome, {"median": 0.5, "lower": tail, "upper": 1 - tail}
         self.parts: list[dict[str, Tensor]] = []
 
     def add(self, chunk: Chunk) -> None:
-        kept = {key: tensor.detach() for key, tensor in self._outcome.of(chunk).items()}
+        kept = self._outcome.of(chunk)
         if chunk.draws.start == 0:
             self._moments, self._entropy, self._draws = Moments(), Moments(), KeptDraws()
         if "probs" in kept:

@@ -47,6 +47,11 @@ def row_of(table: Tensor, index: Tensor | int) -> Tensor:
     return table[(index % len(table)).to(table.device)[None]][0]
 
 
+def rows_of(tables: dict[str, Tensor], index: Tensor | int) -> dict[str, Tensor]:
+    """With the tables bound, a ``Given``."""
+    return {name: row_of(table, index) for name, table in tables.items()}
+
+
 @dataclass(frozen=True, eq=False)
 class Replay(Tracer):
     """Takes parameters from the guide, and the plan's other latents from their prior."""
@@ -101,8 +106,11 @@ class Replay(Tracer):
         spares = request.predicts and self.draws is not None and self.draws.is_under_way
         for name, node in trace.nodes.items():
             node.update(past=past.get(name), is_stale=name in splice.stale)
-            if spares and isinstance(node.get("fn"), TorchDistributionMixin):
-                node["fn"] = node["fn"] if node["is_observed"] else node["fn"].mask(False)
+            is_drawn = (
+                isinstance(node.get("fn"), TorchDistributionMixin) and not node["is_observed"]
+            )
+            if spares and is_drawn:
+                node.update(fn=node["fn"].mask(False), own_fn=node["fn"])
         guide_trace = Trace()
         for name, node in kept.items() if plan.weighs_guide and self.given is None else ():
             guide_trace.add_node(name, **node)
@@ -111,6 +119,7 @@ class Replay(Tracer):
     def finish(self, site: Site, message: Any, lift: Lift) -> None:
         plan, request, is_whole, mask = self.plan, self.request, True, site.present
         site.has_past = message["past"] is not None
+        message["fn"] = message.pop("own_fn", message["fn"])
         if site.log_prob is not None and _has_large_counts(site, message):
             precise = message | {
                 "fn": _in_double(message["fn"]),

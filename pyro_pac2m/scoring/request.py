@@ -51,8 +51,6 @@ class Request:
     #: Whether every module runs as under ``eval()``, and so without dropout.
     eval_mode: bool = False
     keep: Keep | None = None
-    #: Whether the sites' tensors must have gradients.
-    differentiates: bool = False
     #: Whether the plan must know each point's row, and if the caller knows it, their number.
     locates: bool = False
     num_rows: int | None = None

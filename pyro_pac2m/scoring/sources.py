@@ -29,7 +29,7 @@ def of_rows(names: Names, grown: Names, seen: Recording) -> Names:
     """Those of these latents whose values in the guide belong to the training rows."""
     tape, mixed = seen.recorder.tape, seen.description.mixed.keys()
     by_position = {name for name in names & tape.sources.keys() if not tape.picks_by_label(name)}
-    if seen.doubled is None and seen.num_rows > 1:
+    if seen.doubled is None and seen.num_rows > 1 and seen.call.tensors():
         places = {name: seen.recorder.statements[name].place for name in by_position}
         last = {places[site.name]: site.name for site in seen.modelled if site.name in places}
         serving = {place for place, name in last.items() if _serves_last_row(name, seen)}

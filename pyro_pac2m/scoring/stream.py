@@ -114,7 +114,6 @@ class _Prepared:
 class Stream:
     """The chunks of all batches. Each batch gets the same draws of the parameters.
 
-    :param like: A stream that has been fed, and whose draws of the parameters this one repeats.
     :param given: Values that take the place of the guide's draws.
     """
 
@@ -127,7 +126,6 @@ class Stream:
         request: Request,
         seed: int | None = None,
         *,
-        like: "Stream | None" = None,
         given: Given | None = None,
     ) -> None:
         num_samples = checked_count("num_samples", num_samples)
@@ -162,8 +160,6 @@ class Stream:
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
         self._size, self._first_number, self._is_centred = 0, 0, False
-        if like is not None:
-            vars(self).update({k: vars(like)[k] for k in ("_size", "_seed")}, _first_number=2**32)
 
     def with_other_noise(self) -> "Stream":
         """The same parameters, with new draws of all that belongs to the rows."""
@@ -210,16 +206,20 @@ class Stream:
 
     def _kept_by_fit(self, batch: Batch) -> dict[Any, _Prepared]:
         """A ``Fit`` keeps a prediction's plan for single calls that differ only in values."""
-        kept, request = recall(self.pair[1]).get("plans"), self.request
+        (model, kept), request = recall(self.pair[1]).get("plans", (None, {})), self.request
         leaves = list(leaves_in(batch))
         is_plain = all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves)
         is_alone = self.batches.single is not None and not (request.past or self._given)
-        if kept is None or not (is_plain and is_alone and request.predicts) or request.locates:
+        if (
+            model is not self.pair[0]
+            or not (is_plain and is_alone and request.predicts)
+            or request.locates
+        ):
             return {}
         forms = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves]
         wishes = vars(request) | {"keep": type(request.keep), "new_groups": {**request.new_groups}}
         modes = list(map(id, self._modules)), torch.is_inference_mode_enabled()
-        key = self.pair[0], repr((forms, list(batch.kwargs), wishes, modes))
+        key = repr((forms, list(batch.kwargs), wishes, modes))
         kept[key] = kept.pop(key, {})
         if len(kept) > _MOST_KEPT_PLANS:
             del kept[next(iter(kept))]

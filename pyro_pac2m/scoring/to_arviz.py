@@ -17,14 +17,17 @@ from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m._runtime.tensors import tensor_of
 from pyro_pac2m.points.distributions import widen
 from pyro_pac2m.points.sites import Kind, Site
+from pyro_pac2m.scoring.joint import Sharing, drawn, mixed
 from pyro_pac2m.scoring.plan import Plan
-from pyro_pac2m.scoring.replay import row_of
+from pyro_pac2m.scoring.replay import rows_of
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.stream import Chunk, Function, Stream
 from pyro_pac2m.scoring.values import Values, prediction_stream
 
 #: By the key under which a tensor of a data site is kept, its group.
 _GROUPS = {"log_prob": "log_likelihood", "draw": "posterior_predictive", "value": "observed_data"}
+#: A variable of such a name would be taken for the dim's labels.
+_OWN_DIMS = ("chain", "draw")
 
 
 @exclusive
@@ -40,7 +43,8 @@ def to_arviz(
     data_plates: Iterable[str] | None = None,
     data_sites: Iterable[str] | None = None,
     convert: bool = True,
-    per_row: bool = False,
+    per_row: bool | None = None,
+    train: Any = None,
     eval_mode: bool = False,
 ) -> Any:
     """An ``xarray.DataTree`` with one chain and the plates as named dims.
@@ -75,20 +79,22 @@ def to_arviz(
     request = Request.of("prior", data_plates, data_sites, from_prior, eval_mode=eval_mode)
     with Restoring(), Seeded(seed):
         stream = prediction_stream(model, guide, data, num_samples, request, past, convert)
-        plan = stream.plan
-        stream.feed(values := Values(stream, lambda site: _kept(site, plan)))
+        plan, sharing = stream.plan, Sharing.of(stream, per_row, train)
+        values = drawn(stream, partial(_kept, plan=plan), sharing)
         if plan.enumerated and plan.data - plan.outcomes:
             _sum_out(stream, values)
-        found = values.result(per_row)
+        found = mixed(stream, values, sharing)
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
     for (name, key), tensor in found.items():
         site, group = values.sites[name], "predictions" if name in plan.outcomes else "posterior"
         group = _GROUPS[key] if site.is_data and name in plan.data else group
         is_whole = key != "log_prob" and getattr(plan.supports[name], "is_discrete", False)
         dims, array = _labelled(site, _plain(tensor[:num_samples], is_whole), key)
-        dims = [f"{dim}_dim" if dim in values.sites else dim for dim in dims]
+        dims = [f"{dim}_dim" if dim in {*values.sites, *_OWN_DIMS} else dim for dim in dims]
         dims, is_data = list(map(_spelled, dims)), group == "observed_data"
         variable = (dims, array[0]) if is_data else (["chain", "draw", *dims], array[None])
+        while name in _OWN_DIMS or _spelled(name) in groups[group]:
+            name += "_"
         groups[group][_spelled(name)] = variable
     datasets = {group: xarray.Dataset(variables) for group, variables in groups.items()}
     numbered = {
@@ -130,7 +136,7 @@ def _sum_out(stream: Stream, values: Values) -> None:
         call = *stream.pair, stream.batches.like(batch), stream.num_samples
         try:
             again = Stream(
-                *call, replace(request, rows=Rows.TRAINING), given=partial(_rows, tables)
+                *call, replace(request, rows=Rows.TRAINING), given=partial(rows_of, tables)
             )
         except ValueError as error:
             warn(f"The tree lacks the log-likelihood of what reads '{min(summed)}'. {error}")
@@ -140,10 +146,6 @@ def _sum_out(stream: Stream, values: Values) -> None:
         for (name, key), tensor in scores.batches[0].items():
             values.sites[name] = replace(values.sites[name], plates=scores.sites[name].plates)
             values.row_dims[name, key] = 1 - tensor.dim()
-
-
-def _rows(tables: dict[str, Tensor], index: Tensor | int) -> dict[str, Tensor]:
-    return {name: row_of(table, index) for name, table in tables.items()}
 
 
 class _Summed(Values):

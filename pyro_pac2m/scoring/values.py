@@ -16,6 +16,8 @@ from pyro_pac2m.scoring.stream import Chunk, Function, Stream
 
 #: What is kept of a site, by "log_prob" or the key of its extras. Each has the particles first.
 Pick = Callable[[Site], dict[str, Tensor]]
+#: By site and key, with the draws first.
+Found = dict[tuple[str, str], Tensor]
 
 
 def prediction_stream(
@@ -37,7 +39,7 @@ class Values:
 
     def __init__(self, stream: Stream, pick: Pick) -> None:
         self._count, self._pick = stream.num_samples, pick
-        self.batches: list[dict[tuple[str, str], Tensor]] = []
+        self.batches: list[Found] = []
         self.row_dims = dict(stream.plan.row_dims)
         self._plans: list[Plan] = []
         #: The sites of the first chunk, by name.
@@ -61,12 +63,11 @@ class Values:
     def end_batch(self) -> None:
         """Nothing is left to do."""
 
-    def result(self, per_row: bool = False) -> dict[tuple[str, str], Tensor]:
-        """By site and key. With ``per_row``, each row has the draws in an order of its own."""
-        found = self.batches[0] if len(self.batches) == 1 else self._joined()
-        return self._shuffled(found) if per_row else found
+    def result(self) -> Found:
+        """Those of all batches."""
+        return self.batches[0] if len(self.batches) == 1 else self._joined()
 
-    def _joined(self) -> dict[tuple[str, str], Tensor]:
+    def _joined(self) -> Found:
         plan, first = self._plans[0], self.batches[0]
         if plan.has_site_for_each_row or any(b.keys() != first.keys() for b in self.batches):
             raise ValueError(
@@ -90,24 +91,6 @@ class Values:
                 "sites with return_sites=[...]."
             )
         return joined
-
-    def _shuffled(self, found: dict[tuple[str, str], Tensor]) -> dict[tuple[str, str], Tensor]:
-        plan = self._plans[0]
-        dims = {key: dim for key, dim in self.row_dims.items() if key in found}
-        sizes = {found[key].shape[dim] for key, dim in dims.items()}
-        if plan.dependence or plan.has_site_for_each_row or len(sizes) != 1:
-            why = f"'{plan.dependence}' ties them together"
-            why = why if plan.dependence else "no one dim of its sites follows the rows"
-            raise ValueError(
-                f"per_row=True needs a model whose rows are independent given the parameters, but "
-                f"{why}. Use per_row=False, which keeps each draw whole."
-            )
-        order = torch.rand(self._count, sizes.pop(), device="cpu").argsort(0)
-        for key, dim in dims.items():
-            rows = found[key].movedim(dim, 1)
-            every = torch.arange(rows.shape[1], device=rows.device)
-            found[key] = rows[order.to(rows.device), every].movedim(1, dim)
-        return found
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

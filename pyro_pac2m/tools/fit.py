@@ -14,11 +14,13 @@ from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import NotConverged, warn
 from pyro_pac2m._runtime.random_state import Seeded
+from pyro_pac2m.bounds import Bound
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.origin import origin_of, remember
 from pyro_pac2m.losses import PAC2Bayes, PointwiseLoss
 from pyro_pac2m.points.roles import Selection
+from pyro_pac2m.scoring.chance import for_joint_draws
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.tools.fitted import Fit
@@ -122,6 +124,8 @@ def fit(
                 trained = training.run(stream)
         remember(guide, origin := origin_of(batches))
         parameters = Parameters.of(trained.call, trained.params)
+        if isinstance(loss, PointwiseLoss) and type(loss.stepper.objective.bound) is not Bound:
+            origin |= for_joint_draws(*pair, batches, selection, len(trained.history))
     if trained.shortcoming:
         warn(f"The fit has not converged: {trained.shortcoming}", NotConverged)
     return Fit(

@@ -119,7 +119,7 @@ class Fit(Stored):
     def _call(self, function: Any, data: Any, options: dict[str, Any]) -> Any:
         plates, sites = self._selection
         options = {"data_plates": plates, "data_sites": sites, "convert": self.convert} | options
-        with self.in_use() as pair, lent(pair[1], self._origin | {"plans": self._plans}):
+        with self.in_use() as pair, lent(pair[1], self._origin | {"plans": (pair[0], self._plans)}):
             try:
                 return function(*pair, data, **options)
             except StalePlan:

@@ -77,8 +77,9 @@ def test_it_is_the_elbo_on_the_datas_device(y, vectorize):
 def test_a_compiled_fit_and_its_score_stay_on_the_datas_device(y, kind, monkeypatch):
     monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graph)  # spares the CPU its C++
     guide = kind(on_its_datas_device)
-    result = fit(on_its_datas_device, guide, (y,), num_steps=6, progress=False, compile=True)
-    assert compiled_steps(result.loss) == 5
+    loss = PAC2Bayes(compile=True)
+    fit(on_its_datas_device, guide, (y,), loss=loss, num_steps=6, progress=False)
+    assert compiled_steps(loss) == 5
     assert evaluate(on_its_datas_device, guide, (y,)).pointwise.device == y.device
 
 

@@ -10,7 +10,7 @@ import torch
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO
 
 from harness import FORMULAS, LOSSES, Draws, K, gradients
-from pyro_pac2m import PAC2Bayes, PointwiseLoss
+from pyro_pac2m import PointwiseLoss
 from pyro_pac2m.bounds import Bound
 from zoo import ZOO
 
@@ -63,12 +63,9 @@ def points_of(case, model_trace, guide_trace):
 
 
 def corrections_without_each(make, point):
-    """What the other particles alone add to the mean; for PAC2Bayes at the same M and h."""
+    """What the other particles alone add to the mean."""
     others = [torch.cat([point[:k], point[k + 1 :]]) for k in range(K)]
-    if make is not PAC2Bayes:
-        return torch.stack([FORMULAS[make](rest) - rest.mean() for rest in others])
-    variances = torch.stack([(rest - point.max()).exp().var() for rest in [point, *others]])
-    return (FORMULAS[make](point) - point.mean()) * variances[1:] / variances[0].clamp(min=1e-300)
+    return torch.stack([FORMULAS[make](rest) - rest.mean() for rest in others])
 
 
 def score_term(make, traces, log_lik, corrections, weights):

@@ -11,7 +11,7 @@ import torch
 from pyro.infer import Trace_ELBO
 from pyro.poutine.messenger import Messenger
 
-from harness import FORMULAS, paper_formula
+from harness import FORMULAS, PLAIN_PACM, paper_formula
 from pyro_pac2m import PAC2Bayes, PACmBayes, PointwiseLoss
 
 Y = [0.0, 1.0]
@@ -30,10 +30,10 @@ CASES = {
         partial(paper_formula, tight=False, log_max=3.0),
     ),
     "blend": (
-        partial(PACmBayes, elbo_weight=0.3),
-        lambda log_lik: 0.7 * FORMULAS[PACmBayes](log_lik) + 0.3 * log_lik.mean(),
+        partial(PLAIN_PACM, elbo_weight=0.3),
+        lambda log_lik: 0.7 * FORMULAS[PLAIN_PACM](log_lik) + 0.3 * log_lik.mean(),
     ),
-    "PACm": (PACmBayes, FORMULAS[PACmBayes]),
+    "PACm": (PLAIN_PACM, FORMULAS[PLAIN_PACM]),
 }
 
 

@@ -51,7 +51,7 @@ class Simulation:
         site: Any,
     ) -> None:
         self._model, self._density, self._batches, self._request = model, density, batches, request
-        self._origin, self._names = recall(guide) | {"plans": None}, list[str]()
+        self._origin, self._names = recall(guide), list[str]()
         stream = self._stream(density.start.centre[None], self._as_given, redraws=False)
         # Where the data are the past itself, the stream has dropped that.
         plan, self._request, self._batches = stream.plan, stream.request, stream.batches

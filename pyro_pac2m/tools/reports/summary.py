@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_pac2m._runtime.arguments import checked_names
+from pyro_pac2m._runtime.arguments import checked_names, tail_of
 from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m.data.advice import advising
@@ -18,7 +18,6 @@ from pyro_pac2m.data.table import Table, joined
 from pyro_pac2m.points.labels import check_labelled_sites, element_labels
 from pyro_pac2m.points.program import Call
 from pyro_pac2m.points.roles import Selection
-from pyro_pac2m.scoring.intervals import tail_of
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Rows
 from pyro_pac2m.scoring.stream import Function, planned

@@ -8,14 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_pac2m._runtime.arguments import checked_count
+from pyro_pac2m._runtime.arguments import checked_count, tail_of
 from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.data.table import Table
 from pyro_pac2m.points.roles import Selection
-from pyro_pac2m.scoring.intervals import tail_of
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.tools.reports.calibration import Calibration, calibrated, limits
