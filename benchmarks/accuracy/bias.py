@@ -16,7 +16,6 @@ from pyro.infer.autoguide import AutoNormal
 from benchmarks.common.records import resume
 from pyro_pac2m import PAC2Bayes, PACmBayes, fit
 
-TRAINING = {"num_steps": 600, "lr": 0.1, "final_lr": 0.002, "progress": False}
 ROWS, TEST_ROWS, SLOPE, END_OF_STUDY = 1000, 3000, 0.5, 3.0
 #: The likelihood, from the linear predictor and the spread; the true intercept; the true spread.
 CASES = {
@@ -25,19 +24,17 @@ CASES = {
     "binomial": (lambda link, _: dist.Binomial(5, logits=link), -2.0, None),
     "negative binomial": (lambda link, s: dist.NegativeBinomial(s, logits=link - s.log()), 1, 1.0),
     "gamma": (lambda link, s: dist.Gamma(s, s / link.exp()), 0.0, 2.0),
-    "gamma, in thousandths": (lambda link, s: dist.Gamma(s, s / link.exp() / 1000), 0.0, 2.0),
     "log-normal": (dist.LogNormal, 0.0, 1.0),
     "wide log-normal": (dist.LogNormal, 0.0, 2.0),
     "normal": (dist.Normal, 2.0, 1.0),
     "censored": (lambda link, _: dist.Exponential((-link).exp()), 2.0, None),
 }
 LOSSES = {
-    "Trace_ELBO": PAC2Bayes(variance_weight=0),
-    "mean term": PACmBayes(mean_weight=0.4),
-    "mean term, 4 particles": PACmBayes(4, mean_weight=0.4),
-    "mean term, 64 particles": PACmBayes(64, mean_weight=0.4),
-    "blend": PACmBayes(elbo_weight=0.1),
-    "robust blend": PACmBayes(elbo_weight=0.1, robustness=0.03),
+    "Trace_ELBO": {"loss": PAC2Bayes(variance_weight=0)},
+    "PAC2Bayes": {"loss": PAC2Bayes()},
+    "PACmBayes": {"loss": PACmBayes()},
+    "PACmBayes, means not kept": {"loss": PACmBayes(), "keep_means": False},
+    "PACmBayes, robust": {"loss": PACmBayes(robustness=0.03)},
 }
 
 
@@ -74,7 +71,7 @@ def run(case, seed, loss):
     regression = partial(model, case=case)
     with pyro.get_param_store().scope():
         guide, train = AutoNormal(regression), (x[:ROWS], y[:ROWS])
-        found = fit(regression, guide, train, loss=LOSSES[loss], seed=seed, **TRAINING)
+        found = fit(regression, guide, train, seed=seed, progress=False, **LOSSES[loss])
         mlpd = found.evaluate((x[ROWS:], y[ROWS:]), num_samples=400, seed=seed).mlpd
         total, centre = predicted_total(guide, train[0], case), guide.median()
     intercept, slope = centre["weight"].tolist()
@@ -90,7 +87,7 @@ def main():
     seeds = parser.parse_args().seeds
     jobs = [
         {"case": case, "seed": seed, "loss": loss}
-        for seed in range(3 * seeds)
+        for seed in range(2 * seeds)
         for case in (CASES if seed < seeds else ["wide log-normal"])  # whose totals are noisy
         for loss in LOSSES
     ]

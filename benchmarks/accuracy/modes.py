@@ -20,9 +20,9 @@ from pyro_pac2m import AutoMixture, PAC2Bayes, PACmBayes, fit
 
 ROWS = {
     "ELBO": (AutoNormal, PAC2Bayes(variance_weight=0)),
-    "mean term": (AutoNormal, PACmBayes(mean_weight=0.4)),
-    "mixture": (AutoMixture, PACmBayes(mean_weight=0.4)),
-    "mixture, PACmBayes()": (AutoMixture, PACmBayes()),
+    "PACmBayes": (AutoNormal, PACmBayes()),
+    "mixture": (AutoMixture, PACmBayes()),
+    "mixture, no mean term": (AutoMixture, PACmBayes(mean_weight=0)),
 }
 
 

@@ -15,15 +15,12 @@ from pyro.infer.autoguide import AutoNormal
 from benchmarks.common.records import resume, summarise
 from pyro_pac2m import PAC2Bayes, PACmBayes, compare, tune
 
-TRAINING = {"num_steps": 600, "lr": 0.08, "final_lr": 0.002, "progress": False}
 LOSSES = {
     "Trace_ELBO": PAC2Bayes(variance_weight=0),
     "PAC2Bayes": PAC2Bayes(),
-    "blend": PACmBayes(elbo_weight=0.1),
-    "mean term": PACmBayes(mean_weight=0.4),
+    "PACmBayes": PACmBayes(),
     "PAC2Bayes, robust": PAC2Bayes(robustness=0.03),
-    "blend, robust": PACmBayes(elbo_weight=0.1, robustness=0.03),
-    "mean term, robust": PACmBayes(mean_weight=0.4, robustness=0.03),
+    "PACmBayes, robust": PACmBayes(robustness=0.03),
 }
 
 
@@ -43,9 +40,11 @@ def run(noise, seed):
     def make():
         return line, AutoNormal(line)
 
-    rows = summarise(compare(make, clean, test, losses={"clean": LOSSES["Trace_ELBO"]}, **TRAINING))
-    rows += summarise(compare(make, spoiled, test, losses=LOSSES, **TRAINING))
-    tuned = tune(make, spoiled, **TRAINING)
+    rows = summarise(
+        compare(make, clean, test, losses={"clean": LOSSES["Trace_ELBO"]}, progress=False)
+    )
+    rows += summarise(compare(make, spoiled, test, losses=LOSSES, progress=False))
+    tuned = tune(make, spoiled, progress=False)
     scores = tuned.evaluate(test, seed=0)
     return [
         *rows,

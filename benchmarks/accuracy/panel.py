@@ -10,41 +10,83 @@ import warnings
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.infer import SVI
 from pyro.infer.autoguide import AutoNormal
+from pyro.optim import ClippedAdam
 
 from benchmarks.common.panel_data import SETS, load, maker
 from benchmarks.common.records import resume, summarise
-from pyro_pac2m import AutoMixture, PAC2Bayes, PACmBayes, compare, fit, tune
+from pyro_pac2m import (
+    AutoMixture,
+    PAC2Bayes,
+    PACmBayes,
+    compare,
+    evaluate,
+    fit,
+    predict_rows,
+    tune,
+)
 
 KL_WEIGHTS = [0.1, 1.0, 10.0, 100.0, 1000.0]
-TRAINING = {"num_steps": 1000, "lr": 0.08, "final_lr": 0.002, "progress": False}
+OURS = {"PAC2Bayes": PAC2Bayes, "PACmBayes": PACmBayes}
+STEPS, FIRST_RATE, LAST_RATE = 1000, 0.08, 0.002
 
 
 def elbo(kl_weight=1.0):
     return PAC2Bayes(variance_weight=0, kl_weight=kl_weight)
 
 
+def total(name, split, rows):
+    """The mean prediction of the training rows, in the outcome's own units."""
+    mean = rows["prob[1]" if SETS[name][0] == "Bernoulli" else "mean"].mean()
+    raw = load(name, split, standardise=False)[0][1]
+    return float(mean * raw.std(correction=0) + raw.mean()) if SETS[name][0] == "normal" else mean
+
+
+def contest(name, split, losses, make=None, **options):
+    train, test = load(name, split)
+    make, options = make or maker(SETS[name][0]), {"seeds": [split], "progress": False} | options
+    found = compare(make, train, test, losses=losses, **options)
+    return [
+        row | {"total": total(name, split, found.fits[row["loss"]].predict_rows(train))}
+        for row in summarise(found)
+    ]
+
+
 def run_losses(name, split):
-    family, (train, test) = SETS[name][0], load(name, split)
+    return contest(name, split, {"Trace_ELBO": elbo(), **{n: loss() for n, loss in OURS.items()}})
 
-    def contest(losses, train, test, family=family):
-        return compare(maker(family), train, test, losses=losses, seeds=[split], **TRAINING)
 
-    third = len(train[0]) // 3
-    inner = (tuple(column[part] for column in train) for part in (slice(third, None), slice(third)))
-    best = contest({weight: elbo(weight) for weight in KL_WEIGHTS}, *inner).table.index[0]
-    losses = {
-        "Trace_ELBO": elbo(),
-        "tempered ELBO": elbo(best),
-        "PAC2Bayes": PAC2Bayes(),
-        "blend": PACmBayes(elbo_weight=0.1),
-        "robust blend": PACmBayes(elbo_weight=0.1, robustness=0.03),
-        "PACmBayes": PACmBayes(),
-    }
-    rows = summarise(contest(losses, train, test))
-    if family == "Poisson":
-        rows += summarise(contest({"repaired": elbo()}, train, test, "negative binomial"))
+def run_unkept(name, split):
+    losses = {f"{n}, means not kept": loss() for n, loss in OURS.items()}
+    return contest(name, split, losses, keep_means=False)
+
+
+def run_loop(name, split):
+    """The swap alone, in a user's own loop."""
+    (train, test), rows = load(name, split), []
+    for label, loss in OURS.items():
+        pyro.clear_param_store()
+        pyro.set_rng_seed(split)
+        pair, decay = maker(SETS[name][0])(), (LAST_RATE / FIRST_RATE) ** (1 / STEPS)
+        svi = SVI(*pair, ClippedAdam({"lr": FIRST_RATE, "lrd": decay, "clip_norm": 1e9}), loss())
+        for _ in range(STEPS):
+            svi.step(*train)
+        scores = evaluate(*pair, test, seed=split)
+        row = {"loss": f"{label}, own loop", "mlpd": scores.mlpd, "rmse": scores.rmse}
+        rows.append(row | {"total": total(name, split, predict_rows(*pair, train))})
     return rows
+
+
+def run_others(name, split):
+    """The two that can harm the mean, with the ELBO for the verdict."""
+    train, _ = load(name, split)
+    third, tempered = len(train[0]) // 3, {weight: elbo(weight) for weight in KL_WEIGHTS}
+    inner = (tuple(column[part] for column in train) for part in (slice(third, None), slice(third)))
+    found = compare(maker(SETS[name][0]), *inner, losses=tempered, seeds=[split], progress=False)
+    losses = {"Trace_ELBO": elbo(), "tempered ELBO": elbo(found.table.index[0])}
+    rows = contest(name, split, losses | {"no mean term": PACmBayes(mean_weight=0)})
+    return [row for row in rows if row["loss"] != "Trace_ELBO"]
 
 
 def student(x, y, trials):
@@ -54,44 +96,20 @@ def student(x, y, trials):
         pyro.sample("y", dist.StudentT(4.0, x @ weight, spread), obs=y)
 
 
-#: Rows that are fitted one at a time: the loss, the guide, and the likelihoods (None for all).
-ROWS = {
-    "mean term": (PACmBayes(mean_weight=0.4), AutoNormal, None),
-    "mixture": (PACmBayes(mean_weight=0.4), AutoMixture, ["normal", "Poisson"]),
-    "Student t": (elbo(), AutoNormal, ["normal"]),
-    "blend again": (PACmBayes(elbo_weight=0.1), AutoNormal, ["Poisson"]),
-}
+def run_repaired(name, split):
+    if SETS[name][0] == "Poisson":
+        return contest(name, split, {"repaired": elbo()}, maker("negative binomial"))
+    return contest(name, split, {"Student t": elbo()}, lambda: (student, AutoNormal(student)))
 
 
-def predicted_total(guide, x):
-    """A Poisson regression's, in closed form, since draws of it have a heavy tail."""
-    if hasattr(guide, "components"):
-        locs, scales = guide.get_posterior().locs, guide.get_posterior().scales
-    else:
-        locs, scales = guide.locs.weight[None], guide.scales.weight[None]
-    return (locs @ x.T + scales**2 @ x.T**2 / 2).exp().mean(0).sum().item()
-
-
-def run_row(name, split, loss):
-    family, (train, test), (objective, guide, _) = SETS[name][0], load(name, split), ROWS[loss]
-    model = student if loss == "Student t" else maker(family)()[0]
-    found = compare(
-        lambda: (model, guide(model)),
-        train,
-        test,
-        losses={loss: objective},
-        seeds=[split],
-        **TRAINING,
-    )
-    row = {column: summarise(found)[0][column] for column in ("mlpd", "rmse", "crps", "status")}
-    if family == "Poisson":
-        row["total"] = predicted_total(found.fits[loss].guide, train[0]) / train[1].sum().item()
-    return [row]
+def run_mixture(name, split):
+    model = maker(SETS[name][0])()[0]
+    return contest(name, split, {"mixture": PACmBayes()}, lambda: (model, AutoMixture(model)))
 
 
 def run_tune(name, split):
     train, test = load(name, split)
-    result = tune(maker(SETS[name][0]), train, seeds=[split], **TRAINING)
+    result = tune(maker(SETS[name][0]), train, seeds=[split], progress=False)
     scores = result.evaluate(test, seed=split)
     return [{"choice": result.choice, "mlpd": scores.mlpd, "rmse": scores.rmse}]
 
@@ -99,23 +117,27 @@ def run_tune(name, split):
 def run_diagnose(name, split):
     train, _ = load(name, split)
     with pyro.get_param_store().scope():
-        found = fit(*maker(SETS[name][0])(), train, loss=elbo(), seed=split, **TRAINING)
+        found = fit(*maker(SETS[name][0])(), train, loss=elbo(), seed=split, progress=False)
         found = found.diagnose(train)
     foretold = found.table["gain"].max() / len(train[0])
     return [{"flagged": bool(found.suspects), "foretold": foretold}]
 
 
-def splits(count, families=None, **rest):
+def jobs_for(splits, families=None, extras=False):
     names = [name for name in SETS if families is None or SETS[name][0] in families]
-    return [{"name": name, "split": split, **rest} for split in range(count) for name in names]
+    names = [name for name in names if extras or SETS[name][2]]
+    return [{"name": name, "split": split} for split in range(splits) for name in names]
 
 
-#: By part: its file, what it runs, and its jobs.
 PARTS = {
-    "losses": ("panel", run_losses, splits(3)),
-    **{row: ("panel_rows", run_row, splits(3, ROWS[row][2], loss=row)) for row in ROWS},
-    "tune": ("panel_tune", run_tune, [job for job in splits(1) if SETS[job["name"]][2]]),
-    "diagnose": ("panel_diagnose", run_diagnose, splits(1)),
+    "losses": (run_losses, jobs_for(3, extras=True)),
+    "unkept": (run_unkept, jobs_for(3)),
+    "loop": (run_loop, jobs_for(3)),
+    "repaired": (run_repaired, jobs_for(3, ["normal", "Poisson"])),
+    "others": (run_others, jobs_for(3)),
+    "mixture": (run_mixture, jobs_for(3, ["normal", "Poisson"])),
+    "tune": (run_tune, jobs_for(1)),
+    "diagnose": (run_diagnose, jobs_for(1, extras=True)),
 }
 
 
@@ -124,8 +146,9 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "More draws")
-    for file, run, jobs in map(PARTS.get, parser.parse_args().parts):
-        print(resume(file, jobs, run).to_string(index=False))
+    for part in parser.parse_args().parts:
+        run, jobs = PARTS[part]
+        print(resume(f"panel_{part}", jobs, run).to_string(index=False))
 
 
 if __name__ == "__main__":

@@ -27,20 +27,18 @@ PAPERS = {
 DEFAULTS = {
     "Trace_ELBO": PAC2Bayes(variance_weight=0),
     "PAC2Bayes": PAC2Bayes(),
-    "PACmBayes": PACmBayes(),
+    "PACmBayes": PACmBayes(mean_weight=0),
 }
 #: Ensemble members, losses, the networks' batch size, and predictive draws.
 SETTINGS = {
     "2 particles": (None, PAPERS, None, 100),
     "ensemble of 3": (3, PAPERS | {"PAC²_T × 3": PAC2Bayes(variance_weight=3)}, None, 3),
     "16 particles": (None, DEFAULTS, 1000, 1000),
-    "16 particles, blend": (None, {"blend": PACmBayes(elbo_weight=0.1)}, 1000, 1000),
-    "64 particles": (None, {"PACmBayes": PACmBayes(64)}, 250, 1000),
-    "ensemble of 16": (16, {"PACmBayes": PACmBayes()}, 1000, 16),
+    "64 particles": (None, {"PACmBayes": PACmBayes(64, mean_weight=0)}, 250, 1000),
+    "ensemble of 16": (16, {"PACmBayes": PACmBayes(mean_weight=0)}, 1000, 16),
 }
 RESCORINGS = 40
-SIXTEEN = ["16 particles", "16 particles, blend"]
-LINE_SETTINGS = {"line": ["2 particles", *SIXTEEN], "line, right noise": SIXTEEN}
+LINE_SETTINGS = {"line": ["2 particles", "16 particles"], "line, right noise": ["16 particles"]}
 
 
 def run(toy, setting, seed):

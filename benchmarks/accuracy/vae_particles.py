@@ -12,7 +12,7 @@ from pyro_pac2m import PAC2Bayes, PACmBayes, compare
 LOSSES = {
     "Trace_ELBO": PAC2Bayes(variance_weight=0),
     **{f"PAC2Bayes({count})": PAC2Bayes(count) for count in (2, 4, 8, 16)},
-    **{f"PACmBayes({count})": PACmBayes(count) for count in (2, 4, 8, 16)},
+    **{f"PACmBayes({count})": PACmBayes(count, mean_weight=0) for count in (2, 4, 8, 16)},
 }
 
 

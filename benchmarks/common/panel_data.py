@@ -5,7 +5,7 @@ dropped, categories dummy-coded, and features standardised on the training rows.
 (at most 600) train, and up to 1,000 of the others test.
 """
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -94,6 +94,7 @@ def maker(family):
     return lambda: (regression, AutoNormal(regression))
 
 
+@cache
 def load(name, split, standardise=True):
     """The training and the test rows, each as features, target and number of trials."""
     family, formula, _ = SETS[name]

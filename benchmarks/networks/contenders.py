@@ -153,7 +153,7 @@ class Bayesian:
         start, self.store = clock(), {"params": {}, "constraints": {}}
         self.net = to_bayesian(task.network(2))
         self.model = partial(model, self.net)
-        self.loss = PAC2Bayes(4) if task.has_classes else PACmBayes(compile=True)
+        self.loss = PAC2Bayes(4) if task.has_classes else PACmBayes(mean_weight=0, compile=True)
         times = []
         self.train(task, 1.0, 100, lambda *_: times.append(time.process_time()))
         #: About what a step takes. Each longer fit corrects it.

@@ -105,17 +105,11 @@ def run(task, guide, epochs, train, test):
         "Trace_ELBO": elbo(),
         "PAC²": PAC2Bayes(2, tight=False, log_max=log_max),
         "PAC2Bayes": PAC2Bayes(2, log_max=log_max),
-        "PACmBayes": PACmBayes(2),
+        "PACmBayes": PACmBayes(2, mean_weight=0),
     }
     if guide == "MAP":
         losses = {"Trace_ELBO": PAC2Bayes(1, variance_weight=0)}
     return summarise(train_and_score(task, guide, losses, train, test, epochs))
-
-
-def run_blend(task, guide, epochs, train, test):
-    losses = {"Trace_ELBO": elbo(), "blend": PACmBayes(2, elbo_weight=0.1)}
-    rows = summarise(train_and_score(task, guide, losses, train, test, epochs))
-    return [row for row in rows if row["loss"] == "blend"]
 
 
 def run_tempered(task, guide, epochs, train, test):
@@ -148,7 +142,6 @@ def main():
     cases = [*((task, "mean field") for task in LIKELIHOODS), ("classification", "ensemble of 3")]
     report("fashion", run, cases + [(task, "MAP") for task in LIKELIHOODS])
     report("fashion_tempered", run_tempered, cases)
-    report("fashion_blend", run_blend, cases[-1:])
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ KL_WEIGHTS = [1.0, 0.2, 0.04]
 LOSSES = {
     "ELBO": lambda: PAC2Bayes(variance_weight=0, compile=True),
     "PAC2Bayes": lambda: PAC2Bayes(compile=True),
-    "PACmBayes": lambda: PACmBayes(compile=True),
+    "PACmBayes": lambda: PACmBayes(mean_weight=0, compile=True),
 }
 
 

@@ -60,7 +60,7 @@ def errors(name):
         groups = np.argsort(np.argsort(plain.mu)) * CLUSTERS // len(y)  # rows with like means
         clustered = glm.fit(cov_type="cluster", cov_kwds={"groups": groups})
         truths = {"HC0": (None, plain.bse), "cluster": (groups, clustered.bse)}
-    options = {"loss": Trace_ELBO(), "num_steps": "auto", "seed": 0, "progress": False}
+    options = {"loss": Trace_ELBO(), "seed": 0, "progress": False}
     result = fit(model, AutoNormal(model), data, **options)
     rows = []
     for against, (groups, truth) in truths.items():
@@ -82,7 +82,7 @@ def measure(case, rows, features):
     guide = AutoNormal(model)
     if case == "summary":
         options = {"num_steps": 300, "lr": 0.05, "final_lr": 0.0002, "progress": False}
-        table = fit(model, guide, data, loss=PACmBayes(elbo_weight=0.1), **options).summary
+        table = fit(model, guide, data, loss=PACmBayes(), **options).summary
     else:
         guide(*data)
         table = partial(predict_rows, model, guide)

@@ -29,7 +29,7 @@ def run(counts, seed):
     rate = mean = (x @ (0.3 * torch.randn(FEATURES)) + level).exp()
     if counts == "rare":  # which robustness takes for outliers
         losses = {"Trace_ELBO": PAC2Bayes(4, variance_weight=0)}
-        losses["robust"] = PACmBayes(4, elbo_weight=0.1, robustness=0.1)
+        losses["robust"] = PACmBayes(4, robustness=0.1)
     if counts == "overdispersed":
         rate = rate * dist.Gamma(2.0, 2.0).sample([2 * rows])
     train, test = zip(x.split(rows), torch.poisson(rate).split(rows), strict=True)
@@ -38,9 +38,6 @@ def run(counts, seed):
         train,
         test,
         losses=losses,
-        num_steps=400,
-        lr=0.1,
-        final_lr=0.002,
         seeds=[seed],
         progress=False,
     )

@@ -78,14 +78,14 @@ def uci_tune():
 
 
 def fashion():
-    results = pd.concat([read("fashion"), read("fashion_tempered"), read("fashion_blend")])
+    results = pd.concat([read("fashion"), read("fashion_tempered")])
     rows, results = [], results.set_index(["task", "guide", "loss"]).sort_index()
     for (task, guide), published in PAPER_FASHION.items():
         part = results.loc[task, guide]
         digits = {"classification": 3, "binary pixels": 1, "normal pixels": 0}[task]
         beside = dict(zip(["Trace_ELBO", "PAC²", "PAC2Bayes"], published, strict=True))
         row = {"Task": task, "Guide": guide}
-        for loss in ("Trace_ELBO", "tempered ELBO", "PAC²", "PAC2Bayes", "blend", "PACmBayes"):
+        for loss in ("Trace_ELBO", "tempered ELBO", "PAC²", "PAC2Bayes", "PACmBayes"):
             row[loss] = ""
             if loss in part.index:
                 cell = [f"{part.loc[loss, 'mlpd']:,.{digits}f}"]

@@ -7,16 +7,17 @@ from benchmarks.common.panel_data import SETS
 from benchmarks.common.records import read
 
 ELBO = "Trace_ELBO"
-LOSSES = ["tempered ELBO", "PAC2Bayes", "blend", "mean term", "PACmBayes"]
-#: Those that were rows of one comparison, and so have a verdict.
-JUDGED = ["tempered ELBO", "PAC2Bayes", "blend", "robust blend", "PACmBayes"]
+OURS = ["PAC2Bayes", "PACmBayes"]
+#: Those that were rows of a comparison with the ELBO, and so have a verdict.
+LOSSES = ["tempered ELBO", *OURS, "no mean term"]
+PARTS = ["losses", "unkept", "loop", "repaired", "others", "mixture"]
 PANEL = [name for name, (_, _, is_in_panel) in SETS.items() if is_in_panel]
 CONTROLS = ["randhie", "penguins", "anes96"]
 
 
 def by_fit(column, names=PANEL):
     """One row for each set and split, and one column for each loss."""
-    fits = pd.concat([read("panel"), read("panel_rows")])
+    fits = pd.concat(read(f"panel_{part}") for part in PARTS)
     return fits.pivot(index=["name", "split"], columns="loss", values=column).loc[names]
 
 
@@ -41,25 +42,53 @@ def count(is_true):
     return f"{is_true.sum()} of {len(is_true)}"
 
 
-def panel(losses=LOSSES):
-    gain, rmse = gains(), ratios("rmse")
-    misses = (by_fit("total") - 1).abs().median().dropna().rename({"blend again": "blend"})
+GAP = "Median share of the gap to the repaired model closed"
+GAIN, HARM = "Mean gain over the ELBO", "Fits whose RMSE is above 1.1× the ELBO's"
+TOTAL = "Training total against the ELBO's, median and worst"
+OF_COUNTS = "The same on counts alone"
+
+
+def figures():
+    """One row for each figure, and one column for each way to fit."""
+    gain, rmse, misses = gains(), ratios("rmse"), (ratios("total") - 1).abs()
+    counts = misses.loc[[name for name in PANEL if SETS[name][0] == "Poisson"]]
+
+    def median_and_worst(misses):
+        return misses.median().map("{:.1%}, ".format) + misses.max().map(share)
+
     rows = {
-        "Median share of the gap to the repaired model closed": (
-            gain.div(gain["repaired"], axis=0).median().map("{:.0%}".format)
-        ),
-        "Mean gain over the ELBO": gain.mean().map("{:+.2f}".format),
+        GAP: gain.div(gain["repaired"], axis=0).median().map("{:.0%}".format),
+        GAIN: gain.mean().map("{:+.3f}".format),
         "Gain on the worst set": gain.groupby("name").mean().min().map("{:+.3f}".format),
-        "Fits whose RMSE is above 1.1× the ELBO's": (rmse > 1.1).apply(count),
+        HARM: (rmse > 1.1).apply(count),
         "Largest RMSE": rmse.max().map(times),
         "Median CRPS": ratios("crps").median().map(times),
-        "Median miss of a Poisson set's training total": misses.map("{:.1%}".format),
+        TOTAL: median_and_worst(misses),
+        OF_COUNTS: median_and_worst(counts),
     }
-    return pd.DataFrame(rows).T[losses].rename_axis("").reset_index()
+    return pd.DataFrame(rows).T.rename_axis("")
+
+
+def share(miss):
+    return f"{miss:.1%}" if miss < 1 else times(1 + miss)
+
+
+def panel():
+    return figures()[LOSSES].reset_index()
+
+
+def kept_means():
+    columns = [name for loss in OURS for name in (loss, f"{loss}, means not kept")]
+    return figures().loc[[GAIN, HARM, TOTAL, OF_COUNTS], columns].reset_index()
 
 
 def headline():
-    return panel(["PAC2Bayes", "mean term", "PACmBayes"]).iloc[[0, 1, 3]]
+    names = {loss: f"`fit`, {loss}" for loss in OURS}
+    names |= {f"{loss}, own loop": f"SVI loop, {loss}" for loss in OURS}
+    table = figures().loc[[GAP, GAIN, HARM, OF_COUNTS], list(names)].rename(columns=names)
+    return table.rename(
+        {OF_COUNTS: "Total of counts against the ELBO's, median and worst"}
+    ).reset_index()
 
 
 def guides():
@@ -70,7 +99,7 @@ def guides():
         beyond = gain.sub(gain[repaired], axis=0).mean()
         rows[f"{family} sets: mean gain over the repaired model"] = beyond.map("{:+.3f}".format)
         rows[f"{family} sets: RMSE above 1.1× the ELBO's"] = (rmse > 1.1).apply(count)
-    return pd.DataFrame(rows).T[["blend", "mean term", "mixture"]].rename_axis("").reset_index()
+    return pd.DataFrame(rows).T[["PACmBayes", "mixture"]].rename_axis("").reset_index()
 
 
 def bias():
@@ -83,6 +112,24 @@ def bias():
     )
     cells = total.map("{:+.1%}".format) + spread.map(lambda s: f"<br>({s:+.1%})" if s == s else "")
     return cells.loc[cases, losses].drop(columns=ELBO).rename_axis("Data").reset_index()
+
+
+def multilevel():
+    fits = read("multilevel").set_index(["name", "split", "loss"]).unstack()
+    scores, errors, totals = (fits[column] for column in ("mlpd", "rmse", "total"))
+    gain = scores.sub(scores[ELBO], axis=0).groupby("name").mean().map("{:+.2f}".format)
+    rmse = errors.div(errors[ELBO], axis=0).groupby("name").mean().map(times)
+    total = (totals.div(totals[ELBO], axis=0) - 1).groupby("name").mean().map("{:+.1%}".format)
+    return (
+        (gain + "<br>" + rmse + ", " + total).drop(columns=ELBO).rename_axis("Data").reset_index()
+    )
+
+
+def seeds():
+    moves = read("seeds").set_index(["name", "loss", "varied"])
+    cells = moves["median"].map("{:.1%}, ".format) + moves["worst"].map("{:.1%}".format)
+    table = cells.unstack()[["prediction", "fit and prediction"]].reset_index()
+    return table.set_axis(["Data", "Loss", "Seed of the prediction", "Both seeds"], axis=1)
 
 
 def modes():
@@ -98,7 +145,7 @@ def panel_sets():
     )
     table = pd.DataFrame({"Likelihood": {name: SETS[name][0] for name in names}})
     table["ELBO"] = by_fit("mlpd", names)[ELBO].groupby("name").mean().map("{:.2f}".format)
-    for loss in [*LOSSES, "repaired"]:
+    for loss in ["tempered ELBO", *OURS, "repaired"]:
         errors = rmse[loss].dropna().map(times)
         errors += (", " + crps[loss].dropna().map(times)).reindex(errors.index, fill_value="")
         text = gain[loss].dropna().map("{:+.3f}".format)
@@ -107,9 +154,9 @@ def panel_sets():
 
 
 def harm():
-    rmse = ratios("rmse")[JUDGED].stack()
-    named = by_fit("harms")[JUDGED].stack().loc[rmse.index].astype(bool)
-    wins = by_fit("wins", CONTROLS)[JUDGED].stack().astype(bool)
+    rmse = ratios("rmse")[LOSSES].stack()
+    named = by_fit("harms")[LOSSES].stack().loc[rmse.index].astype(bool)
+    wins = by_fit("wins", CONTROLS)[OURS].stack().astype(bool)
     simulated = read("verdicts").query("counts != 'rare'")
     claims = simulated.groupby("counts", sort=False)["claims_gain"].apply(count)
     sums = read("verdicts").sum(numeric_only=True).astype(int)
@@ -129,7 +176,7 @@ def panel_tune():
     scores, errors = (by_fit(column).loc[tuned.index] for column in ("mlpd", "rmse"))
     rows = []
     for label, score, error in [
-        ("The mean term", scores["mean term"], errors["mean term"]),
+        ("`PACmBayes()`", scores["PACmBayes"], errors["PACmBayes"]),
         ("`tune`", tuned["mlpd"], tuned["rmse"]),
     ]:
         gain, ratio = score - scores[ELBO], (error / errors[ELBO]).dropna()
@@ -139,11 +186,11 @@ def panel_tune():
 
 def panel_diagnose():
     found = read("panel_diagnose").set_index(["name", "split"])
-    found["gain"] = gains(list(SETS))["blend"]
+    found["gain"] = gains(list(SETS))["PACmBayes"]
     rows = {
         label: {
             "Fits": str(len(part)),
-            "The blend's median gain": f"{part['gain'].median():+.3f}",
+            "Median gain of PACmBayes": f"{part['gain'].median():+.3f}",
             "It gains over 0.02": count(part["gain"] > 0.02),
             "Rank correlation of the foretold and the held-out gain": (
                 f"{part['foretold'].rank().corr(part['gain'].rank()):.2f}"
@@ -163,7 +210,7 @@ def draw(path):
     rmse = ratios("rmse")
     gain = gains().loc[rmse.index]
     figure, panels = plt.subplots(
-        1, len(LOSSES), figsize=(12, 3.2), sharex=True, sharey=True, layout="constrained"
+        1, len(LOSSES), figsize=(10, 3.2), sharex=True, sharey=True, layout="constrained"
     )
     for axes, loss in zip(panels, LOSSES, strict=True):
         axes.axhspan(1.1, 13, color="C3", alpha=0.08, lw=0)
@@ -179,4 +226,4 @@ def draw(path):
 
 
 TABLES = (panel, headline, panel_sets, harm, panel_tune, panel_diagnose)
-TABLES += (guides, bias, modes)
+TABLES += (kept_means, guides, bias, multilevel, seeds, modes)

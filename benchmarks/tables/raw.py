@@ -7,15 +7,10 @@ from benchmarks.tables.panel import count
 
 
 def raw_data():
-    results, rows = read("raw_data"), []
-    results = results[~results["case"].str.startswith("Nile")]
-    for case, part in results.groupby("case", sort=False):
-        auto, default = (part[part["num_steps"] == steps] for steps in ("auto", "default"))
-        old, seconds = default["distance"].item(), default["seconds"].item()
-        cells = ["diverges", ""] if old == float("inf") else [f"{old:.1f}", f"{seconds:.1f}"]
-        rows.append([case, *cells, f"{auto['distance'].max():.2f}", f"{auto['seconds'].max():.1f}"])
-    names = ["Data", "Distance, 2,000 steps", "Seconds", 'Distance, `"auto"`', "Seconds"]
-    return pd.DataFrame(rows, columns=names)
+    results = read("raw_data").query("not case.str.startswith('Nile')")
+    worst = results.groupby("case", sort=False)[["distance", "seconds"]].max()
+    cells = worst["distance"].map("{:.2f}".format), worst["seconds"].map("{:.1f}".format)
+    return pd.concat(cells, axis=1).reset_index().set_axis(["Data", "Distance", "Seconds"], axis=1)
 
 
 def local_level():
@@ -41,12 +36,6 @@ def raw_panel():
     return pd.DataFrame(rows, columns=["Columns", "Converged", "Within 0.02", "The others"])
 
 
-def raw_compare():
-    table = read("raw_compare").round(3).round({"seconds": 1})
-    names = {"name": "Data", "num_steps": "`num_steps`", "seconds": "Seconds", "steps": "Steps"}
-    return table.rename(columns=names)
-
-
 def convergence():
     table, labels = read("convergence"), ["under 0.003", "0.003 to 0.03", "0.03 to 0.1", "over 0.1"]
     bins = pd.cut(table["shortfall"], [-1, 0.003, 0.03, 0.1, float("inf")], labels=labels)
@@ -56,4 +45,4 @@ def convergence():
     )
 
 
-TABLES = (raw_data, local_level, raw_panel, raw_compare, convergence)
+TABLES = (raw_data, local_level, raw_panel, convergence)

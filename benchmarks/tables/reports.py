@@ -3,6 +3,7 @@
 import pandas as pd
 
 from benchmarks.common.records import read
+from benchmarks.reports.intervals import BLOCK
 from benchmarks.tables.layout import as_grid
 from benchmarks.tables.panel import count
 
@@ -20,20 +21,33 @@ def diagnosis_time():
 
 
 def slopes():
-    means = read("slopes").groupby(["name", "loss"], sort=False).mean()
-    cells = means["covered"].map("{:.2f}".format) + means["covered_by_guide"].map(
-        " ({:.2f})".format
-    )
-    return as_grid(cells).rename_axis("Data").reset_index()
+    groups = read("slopes").groupby("name", sort=False)
+    table = pd.DataFrame({"Repeats": BLOCK * groups.size()})
+    table["Coverage"] = groups["covered"].mean().map("{:.2f}".format)
+    return table.rename_axis("Design").reset_index()
 
 
 def totals():
-    groups, cells = read("totals").groupby(["name", "loss"], sort=False), {}
-    for rows in (300, 3000):
-        covered, width = groups[f"covered_{rows}"].mean(), groups[f"width_{rows}"].median()
-        text = covered.map("{:.2f}".format) + width.map(" / {:.2f}".format)
-        cells |= {f"{loss}, {rows:,} rows": part for loss, part in as_grid(text).items()}
-    return pd.DataFrame(cells).rename_axis("Data").reset_index()
+    groups = read("totals").groupby(["name", "part"], sort=False)
+    columns = groups["covered"].mean(), groups["width"].median(), groups["width"].max()
+    table = pd.concat(columns, axis=1).map("{:.2f}".format).reset_index()
+    return table.set_axis(["Data", "Total of", "Coverage", "Median width", "Widest"], axis=1)
+
+
+def draws():
+    """The ideal interval holds 90% of a normal with the deviation of the misses."""
+    groups = read("draws").groupby(["sharing", "name", "loss", "part"], sort=False)
+    widths = groups["width"].median() / (2 * 1.645 * groups["miss"].std())
+    cells = groups["covered"].mean().map("{:.2f}".format) + widths.map(" / {:.1f}".format)
+    table = cells["in part"].unstack()[["total", "segment", "contrast"]].rename(columns=str.title)
+    table["Total, whole draws"] = cells["whole"].unstack()["total"]
+    return table.rename_axis(["Data", "Loss"]).reset_index()
+
+
+def forecast():
+    cells = read("forecast").set_index(["loss", "sharing"])["deviation"].map("{:.2f}".format)
+    table = as_grid(cells).set_axis(["By default", "`per_row=False`"], axis=1)
+    return table.rename_axis("Fit").reset_index()
 
 
 def summary_errors():
@@ -52,4 +66,4 @@ def report_sizes():
     return cells.reset_index().set_axis(names, axis=1)
 
 
-TABLES = (diagnosis, diagnosis_time, slopes, totals, summary_errors, report_sizes)
+TABLES = (diagnosis, diagnosis_time, slopes, totals, draws, forecast, summary_errors, report_sizes)

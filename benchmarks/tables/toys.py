@@ -21,8 +21,7 @@ PAPER_TOYS = {
 
 def paper():
     rows, results = [], read("paper")
-    order = ["Trace_ELBO", "PAC²", "PAC²_T", "PAC²_T × 3", "PAC2Bayes", "blend", "PACmBayes"]
-    results["setting"] = results["setting"].str.removesuffix(", blend")
+    order = ["Trace_ELBO", "PAC²", "PAC²_T", "PAC²_T × 3", "PAC2Bayes", "PACmBayes"]
     for setting in (
         "2 particles",
         "ensemble of 3",
@@ -51,17 +50,8 @@ def rescoring():
 def outliers():
     means = read("outliers").groupby(["loss", "noise"])[["mlpd", "rmse"]].mean()
     cells = (means["mlpd"].map("{:.2f}".format) + means["rmse"].map(" / {:.2f}".format)).unstack()
-    order = [
-        "clean",
-        "Trace_ELBO",
-        "PAC2Bayes",
-        "blend",
-        "mean term",
-        "PAC2Bayes, robust",
-        "blend, robust",
-        "mean term, robust",
-        "tune",
-    ]
+    losses = ["PAC2Bayes", "PACmBayes"]
+    order = ["clean", "Trace_ELBO", *losses, *(f"{loss}, robust" for loss in losses), "tune"]
     return cells.filter(order, axis=0).T.rename_axis("Noise").reset_index()
 
 

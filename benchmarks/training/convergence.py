@@ -29,8 +29,8 @@ SCHEDULES = {
     "tiny rate": {"num_steps": 200, "lr": 1e-6},
     "falling": {"num_steps": 600, "lr": 0.1, "final_lr": 1e-4},
     "long": {"num_steps": 2000, "lr": 0.1, "final_lr": 1e-3},
-    "default": {},
-    "auto": {"num_steps": "auto"},
+    "constant": {"num_steps": 2000},
+    "auto": {},
 }
 
 

@@ -130,7 +130,7 @@ CASES = {
 }
 
 
-def run(case, guide, num_steps, seed):
+def run(case, guide, seed):
     if guide == "exact mean field":
         return [best_mean_field(case.split()[-1])]
     model, data, estimates, errors = CASES[case]()
@@ -141,11 +141,7 @@ def run(case, guide, num_steps, seed):
         "seed": seed,
         "progress": False,
     }
-    try:
-        steps = {"num_steps": "auto"} if num_steps == "auto" else {}
-        result = fit(model, guide, data, **steps, **options)
-    except (FloatingPointError, ValueError):
-        return [{"distance": np.inf, "converged": False}]
+    result = fit(model, guide, data, **options)
     seconds, found = time.process_time() - began, guide.median()["weight"].numpy()
     row = {"distance": np.max(np.abs(found - estimates) / errors), "seconds": seconds}
     row |= {"steps": len(result.history), "converged": result.converged}
@@ -159,14 +155,13 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     jobs = [
-        {"case": case, "guide": "AutoNormal", "num_steps": steps, "seed": seed}
+        {"case": case, "guide": "AutoNormal", "seed": seed}
         for seed in range(parser.parse_args().seeds)
         for case in CASES
-        for steps in ["auto", "default"][: 1 if seed or "Nile" in case else 2]
     ]
     rivals = [(f"Nile, {latents}", "exact mean field") for latents in ("levels", "steps")]
     for case, guide in [*rivals, ("Nile, levels", "AutoMultivariateNormal")]:
-        jobs.append({"case": case, "guide": guide, "num_steps": "auto", "seed": 0})
+        jobs.append({"case": case, "guide": guide, "seed": 0})
     print(resume("raw_data", jobs, run).to_string(index=False))
 
 

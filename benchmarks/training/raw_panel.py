@@ -1,4 +1,4 @@
-"""The blend on the panel's raw columns under "auto", against a tuned fit to standardised ones.
+"""PACmBayes on the panel's raw columns, against a fit to standardised ones.
 
 Both have wide priors. The raw targets keep their units too, and scores are brought to the same.
 A mean-field guide is another family once the columns are centred, so "centred" columns, which keep
@@ -16,8 +16,6 @@ from benchmarks.common.panel_data import SETS, load, model
 from benchmarks.common.records import resume
 from pyro_pac2m import PACmBayes, fit
 
-TUNED = {"num_steps": 1000, "lr": 0.08, "final_lr": 0.002}
-
 
 def run(name, columns):
     family, is_raw = SETS[name][0], columns != "standardised"
@@ -30,8 +28,7 @@ def run(name, columns):
     width = 100.0 * (unit.item() if family == "normal" else 1.0)
     regression = partial(model, family=family, widths=(width, 10.0))
     pyro.clear_param_store()
-    options = {"loss": PACmBayes(elbo_weight=0.1), "seed": 0, "progress": False}
-    options |= {"num_steps": "auto"} if is_raw else TUNED
+    options = {"loss": PACmBayes(), "seed": 0, "progress": False}
     result = fit(regression, AutoNormal(regression), train, **options)
     mlpd = result.evaluate(test, num_samples=4000, seed=0).mlpd + unit.log().item()
     return [{"mlpd": mlpd, "steps": len(result.history), "converged": result.converged}]
