@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling every installed module takes minutes, so Python caches just those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-newest lint docs
+.PHONY: demo test test-all test-libraries test-oldest test-newest lint docs
 
 demo: .venv/.examples
 	$(BIN)/python examples/quickstart.py
@@ -11,8 +11,16 @@ demo: .venv/.examples
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
 
-test-all: .venv/.dev
+test-all: .venv/.dev test-libraries
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+# These packages pin older versions of others, so they get an environment of their own.
+test-libraries:
+	test -d .venv-$@ || $(PYTHON) -m venv .venv-$@
+	.venv-$@/bin/python -m pip install -q --no-compile -r constraints.txt
+	.venv-$@/bin/python -m pip install -q --no-compile -c constraints.txt -e ".[libraries]"
+	.venv-$@/bin/python -m pip install -q --no-deps tyxe  # only its examples need torchvision
+	.venv-$@/bin/python -m pytest -q tests/manual/test_libraries_page.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -22,7 +22,7 @@ def in_a_scratch_folder(float32, tmp_path, monkeypatch):
     ("name", "lr", "least_gain"),
     [
         ("quickstart", 0.1, 0.3),
-        ("sunspots", 0.1, 0.03),
+        pytest.param("sunspots", None, 0.03, marks=pytest.mark.slow),
         pytest.param("line", 0.2, 3.0, marks=pytest.mark.slow),
         pytest.param("sinusoid", 0.2, 3.0, marks=pytest.mark.slow),
         pytest.param("ensembles", 0.2, 3.0, marks=pytest.mark.slow),
@@ -42,7 +42,7 @@ def test_a_short_run_of_an_example_shows_its_gain(name, lr, least_gain, monkeypa
     monkeypatch.setattr(toys.sinusoid_data, "__defaults__", (600,))
     monkeypatch.setattr(toys.two_modes_data, "__defaults__", (1.0, 600))
     monkeypatch.setattr(example, "compare", kept)
-    example.main(num_steps=50, lr=lr)
+    example.main(**{"num_steps": 50, "lr": lr} if lr else {})
     table = results[-1].table
     assert table["elpd_diff"].max() / len(results[-1].pointwise) > least_gain
     assert table["elpd"].notna().all()

@@ -101,7 +101,16 @@ def ensemble(task):
 
 
 def laplace(task):
-    """The best of three networks, with a Laplace approximation (Daxberger et al. 2021).
+    """The best of three networks, with a Laplace approximation."""
+    start = clock()
+    seconds = 0.85 * task.seconds / len(PRECISIONS)  # the rest is for the approximation
+    nets = [trained_together(task, [task.network(1)], p, seconds)[0] for p in PRECISIONS]
+    net = max(nets, key=lambda net: mixture_scores([net], task.validation).mean())
+    return with_laplace(task, net, start)
+
+
+def with_laplace(task, net, start, noise_factors=(0.8, 1.0, 1.3, 1.7)):
+    """By laplace-torch (Daxberger et al. 2021), tuned on the validation rows.
 
     A regression gets the full Hessian of all weights, and a classifier the library's default,
     which is a Kronecker-factored last layer.
@@ -109,10 +118,7 @@ def laplace(task):
     from laplace import Laplace
     from laplace.curvature import GGNInterface
 
-    start, (x, y) = clock(), task.train
-    seconds = 0.85 * task.seconds / len(PRECISIONS)  # the rest is for the approximation
-    nets = [trained_together(task, [task.network(1)], p, seconds)[0] for p in PRECISIONS]
-    net = max(nets, key=lambda net: mixture_scores([net], task.validation).mean())
+    x, y = task.train
     if task.has_classes:
         posterior = Laplace(net, "classification")
     else:  # the default backend rounds to single precision, where the Hessian can be indefinite
@@ -132,7 +138,7 @@ def laplace(task):
         return dist.Normal(mean, (variance + noise**2).sqrt()).log_prob(rows[1])
 
     residual = None if task.has_classes else (net(x) - y).detach().std().item()
-    factors = [1.0] if task.has_classes else [0.8, 1.0, 1.3, 1.7]
+    factors = [1.0] if task.has_classes else noise_factors
     grid = product([0.1, 1.0, 10.0, 100.0, 1000.0, 10_000.0], factors)
     return best_of(task, {pair: partial(scores, *pair) for pair in grid}, start)
 

@@ -106,4 +106,14 @@ def peers():
     return as_grid(cells).T.rename_axis("Data").reset_index()
 
 
-TABLES = (networks, ordinary_code, distributions, uci, uci_tune, fashion, peers)
+def trained():
+    results = read("trained")
+    scores = results.pivot_table("mlpd", ["data", "split"], "method", sort=False)
+    gains = scores.sub(scores["plain"], axis=0).groupby("data", sort=False)
+    table = gains.mean().map("{:+.3f}".format) + gains.sem().map(" ± {:.3f}".format)
+    table["plain"] = scores["plain"].groupby("data").mean().map("{:.3f}".format)
+    table.loc["Mean seconds"] = results.groupby("method")["seconds"].mean().map("{:.1f}".format)
+    return table.rename_axis("Data").reset_index()
+
+
+TABLES = (trained, networks, ordinary_code, distributions, uci, uci_tune, fashion, peers)

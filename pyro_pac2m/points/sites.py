@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -101,25 +101,11 @@ class Site:
 
 def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | None = None) -> Site:
     """Compute a traced site's log-prob, and keep it with the site's plates, scale and mask."""
-    fn, value = message["fn"], message["value"]
-    frames = [f for f in message["cond_indep_stack"] if f.name != PARTICLE_PLATE]
-    site = Site(message["name"], in_guide, _kind(message, in_guide), ())
-    site.frames, site.is_part = frames, message.get("is_part", False)
-    site.batch_dims = len(getattr(fn, "batch_shape", ()))
-    site.event_dims = len(getattr(fn, "event_shape", ()))
-    site.shape = value.shape if isinstance(value, Tensor) else ()
-    site.is_point_mass = isinstance(core(fn), dist.Delta)
-    if site.kind is Kind.DENSITY and own_mask(fn, value) is False:
+    site, value = _described(message, in_guide), message["value"]
+    if site.kind is Kind.DENSITY and own_mask(message["fn"], value) is False:
         return site
-
-    mask = True if message["mask"] is None else message["mask"]
-    scale, freed = message["scale"], 0
     enum_dims = {} if in_guide else message["infer"].get(ENUMERATED_BY_DIM, {})
-    if site.kind is Kind.OBSERVED and not (in_guide or frames or _uses(enum_dims, fn)):
-        fn, freed = factorise(fn)
-        mask, scale = widen(mask, freed), widen(scale, freed)
-    if site.kind is Kind.ENUMERATED:
-        mask = True  # a masked variable must still sum to one
+    fn, mask, scale, freed = cells = _cells(site, message, enum_dims)
 
     quick = shortcut(message, fn, in_guide) if shortcut else None
     unmasked, score_function, entropy_term = (
@@ -130,7 +116,7 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
     log_prob = scale_and_mask(unmasked, mask=None if mask is True else mask)
     if isinstance(scale, Tensor):
         log_prob, scale = torch.broadcast_tensors(log_prob, scale.to(log_prob))
-    depth = max((-f.dim for f in frames if f.dim is not None), default=0)
+    depth = max((-f.dim for f in site.frames if f.dim is not None), default=0)
 
     def lifted(tensor: Tensor) -> Tensor:
         tensor = lift(tensor, freed)
@@ -139,7 +125,7 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
 
     site.log_prob = lifted(log_prob)
     site.scale = lifted(scale) if isinstance(scale, Tensor) else float(scale)
-    site.plates = tuple(_plate(frame, site.log_prob) for frame in frames)
+    site.plates = tuple(_plate(frame, site.log_prob) for frame in site.frames)
     if not freed:
         used = [d for d in sorted(enum_dims) if -d <= log_prob.dim() and log_prob.shape[d] > 1]
         site.enum_ids = tuple(enum_dims[d] for d in used)
@@ -150,18 +136,61 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
     if entropy_term is not None:
         site.entropy_term = lifted(scale_and_mask(entropy_term, mask=mask).expand(log_prob.shape))
     if not in_guide and site.kind in (Kind.OBSERVED, Kind.FACTOR):
-        present = joint_mask(mask, own_mask(fn, value))
-        if present is not True:
-            present = torch.as_tensor(present, device=log_prob.device)
-            site.varies = len(lift(present, freed)) > 1
-            site.present = lifted(present.expand(log_prob.shape))
-        if site.kind is Kind.OBSERVED and isinstance(value, Tensor):
-            event_dims = len(getattr(fn, "event_shape", ()))
-            site.value = lift(value, freed + event_dims)
-            site.varies |= len(site.value) > 1
-            site.value_shape = site.value.shape[1 : max(1, site.value.dim() - event_dims)]
-        site.shape_fault = _shape_fault(site)
+        _add_data(site, value, cells, lift, lambda present: lifted(present.expand(log_prob.shape)))
     return site
+
+
+class _Cells(NamedTuple):
+    """A site's distribution, mask and scale, after so many event dims have become batch dims."""
+
+    fn: Any
+    mask: Any
+    scale: Any
+    freed: int = 0
+
+
+def _described(message: Any, in_guide: bool) -> Site:
+    """What is known of a site without its density."""
+    fn, value = message["fn"], message["value"]
+    return Site(
+        message["name"],
+        in_guide,
+        _kind(message, in_guide),
+        plates=(),
+        frames=[frame for frame in message["cond_indep_stack"] if frame.name != PARTICLE_PLATE],
+        batch_dims=len(getattr(fn, "batch_shape", ())),
+        event_dims=len(getattr(fn, "event_shape", ())),
+        shape=value.shape if isinstance(value, Tensor) else (),
+        is_point_mass=isinstance(core(fn), dist.Delta),
+        is_part=message.get("is_part", False),
+    )
+
+
+def _cells(site: Site, message: Any, enum_dims: dict[int, int]) -> _Cells:
+    """Outside any plate, each independent element of the data is a cell."""
+    fn, mask, scale = message["fn"], message["mask"], message["scale"]
+    if mask is None or site.kind is Kind.ENUMERATED:  # a masked variable must still sum to one
+        mask = True
+    if site.kind is not Kind.OBSERVED or site.in_guide or site.frames or _uses(enum_dims, fn):
+        return _Cells(fn, mask, scale)
+    fn, freed = factorise(fn)
+    return _Cells(fn, widen(mask, freed), widen(scale, freed), freed)
+
+
+def _add_data(
+    site: Site, value: Any, cells: _Cells, lift: Lift, as_log_prob: Callable[[Tensor], Tensor]
+) -> None:
+    """Where the site is present, and what it observes."""
+    assert site.log_prob is not None
+    if (present := joint_mask(cells.mask, own_mask(cells.fn, value))) is not True:
+        present = torch.as_tensor(present, device=site.log_prob.device)
+        site.present, site.varies = as_log_prob(present), len(lift(present, cells.freed)) > 1
+    if site.kind is Kind.OBSERVED and isinstance(value, Tensor):
+        event_dims = len(getattr(cells.fn, "event_shape", ()))
+        site.value = lift(value, cells.freed + event_dims)
+        site.varies |= len(site.value) > 1
+        site.value_shape = site.value.shape[1 : max(1, site.value.dim() - event_dims)]
+    site.shape_fault = _shape_fault(site)
 
 
 def parts_of(name: str, sites: Sequence[Site]) -> list[Site]:

@@ -14,8 +14,9 @@ def run_page(float32, tmp_path, monkeypatch, capsys):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
 
-    def run(page):
-        names, code = {}, "\n".join(BLOCK.findall((ROOT / page).read_text("utf-8")))
+    def run(page, block=None):
+        blocks = BLOCK.findall((ROOT / page).read_text("utf-8"))
+        names, code = {}, "\n".join(blocks) if block is None else blocks[block]
         exec(compile(code, page, "exec"), names)
         return names | {"out": capsys.readouterr().out}
 

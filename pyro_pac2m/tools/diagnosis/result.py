@@ -121,7 +121,7 @@ class Findings:
                 "feature, another loss or guide may still gain much, which compare would show.",
             ]
         name, (gain, spread, _) = self.suspects[0], table.to_numpy()[0]
-        advice = "Try PACmBayes(mean_weight=0.4)"
+        advice = "Try PACmBayes()"
         if far:
             advice = f"But {far} and may sway that, so check the data; then try {_ROBUST}"
         return [

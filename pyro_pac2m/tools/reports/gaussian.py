@@ -52,7 +52,7 @@ def frozen_noise(pairs: int, size: int) -> Tensor:
     return torch.cat([noise, -noise])
 
 
-class Optimum(NamedTuple):
+class Search(NamedTuple):
     """Where a search stands. The derivatives are in the coordinates of the noise."""
 
     gaussian: Gaussian
@@ -71,7 +71,7 @@ class Optimum(NamedTuple):
         return -torch.cat([of_centre, of_scale.flatten()])
 
 
-def optimum(energy: Energy, start: Gaussian, noise: Tensor, tolerance: float = 0.01) -> Optimum:
+def optimum(energy: Energy, start: Gaussian, noise: Tensor, tolerance: float = 0.01) -> Search:
     """Goes on until a step is shorter than ``tolerance``, in deviations, or none gains."""
     starts = (Gaussian(start.centre, start.scale / 10**power) for power in range(5))
     if (here := next(filter(None, (_measured(energy, s, noise) for s in starts)), None)) is None:
@@ -101,7 +101,7 @@ def optimum(energy: Energy, start: Gaussian, noise: Tensor, tolerance: float = 0
     return here
 
 
-def linear_response(energy: Energy, found: Optimum, noise: Tensor) -> Tensor:
+def linear_response(energy: Energy, found: Search, noise: Tensor) -> Tensor:
     """How the centre follows a tilt of the density, which is the covariance without the bias of a
     normal's shape (Giordano, Broderick and Jordan 2018). In the coordinates of the noise.
 
@@ -125,13 +125,13 @@ def linear_response(energy: Energy, found: Optimum, noise: Tensor) -> Tensor:
     return torch.diag(torch.ones_like(sizes)) + excess @ inverse @ excess.T  # Nyström's extension
 
 
-def _measured(energy: Energy, gaussian: Gaussian, noise: Tensor) -> Optimum | None:
+def _measured(energy: Energy, gaussian: Gaussian, noise: Tensor) -> Search | None:
     value, gradients = energy(gaussian.at(noise))
     value, gradients = value - float(gaussian.scale.slogdet()[1]), gradients @ gaussian.scale
     if not (math.isfinite(value) and gradients.isfinite().all()):
         return None
     curvature = noise.T @ gradients / len(noise)
-    return Optimum(gaussian, value, gradients, *torch.linalg.eigh((curvature + curvature.T) / 2))
+    return Search(gaussian, value, gradients, *torch.linalg.eigh((curvature + curvature.T) / 2))
 
 
 def _corrected(step: Tensor, memory: list[tuple[Tensor, Tensor]]) -> Tensor:

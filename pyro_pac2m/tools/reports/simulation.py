@@ -30,7 +30,7 @@ from pyro_pac2m.tools.reports.gaussian import Gaussian
 from pyro_pac2m.tools.reports.latents import Substitute
 
 
-class Rows(NamedTuple):
+class RowMoments(NamedTuple):
     """Each row's mean, its variance given the latents, and the mean's slopes in their noise."""
 
     mean: Tensor
@@ -73,7 +73,7 @@ class Simulation:
             known = planned(density.call(self._request.past), density.request)[0].num_rows
         self.is_future = torch.arange(len(values), device="cpu") >= known % len(values)
 
-    def rows(self, gaussian: Gaussian, noise: Tensor) -> Rows:
+    def rows(self, gaussian: Gaussian, noise: Tensor) -> RowMoments:
         """By regression on the draws."""
         mean, square, variance, least = noise.new_zeros(4, len(self.is_future))
         slopes = noise.new_zeros(len(mean), noise.shape[1])
@@ -89,7 +89,7 @@ class Simulation:
         if self._is_derived and not least.any():  # such a site declares no support
             self.bounds[0].zero_()
         unexplained = square - mean.square() - slopes.square().sum(1)
-        return Rows(mean, variance + unexplained.relu(), slopes)
+        return RowMoments(mean, variance + unexplained.relu(), slopes)
 
     def run(self, table: Tensor, add: Callable[..., None], is_drawn: bool = False) -> None:
         """Calls ``add(draws, rows, means, variances)``. A drawn value has no variance left."""

@@ -17,7 +17,7 @@ from pyro_pac2m.data.table import Table
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function
-from pyro_pac2m.tools.reports.calibration import Calibration, calibrated, limits
+from pyro_pac2m.tools.reports.correction import Correction, correction_from, limits
 from pyro_pac2m.tools.reports.density import Density, kept
 from pyro_pac2m.tools.reports.gaussian import frozen_noise, matrix_function
 from pyro_pac2m.tools.reports.sandwich import (
@@ -104,20 +104,20 @@ def predict_totals(
         clusterings = clusterings_of(groups, old_index, num_old if has_rows else len(rows))
         fitted = sandwich(density, [(s, c[rows] if has_rows else c) for s, c in clusterings])
         noise = frozen_noise(max(pairs, 2 * len(fitted.response)), len(fitted.response))
-        calibration = Calibration(fitted.covariance(0 * density.weights))
+        correction = Correction(fitted.covariance(0 * density.weights))
         are_single = has_rows and torch.equal(first, rows)
         is_tied = not are_single or future.is_serial or density.plan.dependence is not None
         if not is_tied:
             training = Simulation(model, guide, density, density.batches, plain, site)
             seen = training.rows(fitted.gaussian, noise)
-            found = calibrated(training, seen, fitted, rows, density.weights)
-            calibration = found or calibration
+            found = correction_from(training, seen, fitted, rows, density.weights)
+            correction = found or correction
 
         totals = _Totals(factors, codes, len(labels), future)
         if is_tied or request.from_prior:
-            columns = totals.by_draws(fitted, calibration, noise, tail, is_tied)
+            columns = totals.by_draws(fitted, correction, noise, tail, is_tied)
         else:
-            columns = totals.by_formula(fitted, calibration, noise, tail)
+            columns = totals.by_formula(fitted, correction, noise, tail)
     low, high = totals.bounds()
     columns = {name: column.clamp(low, high) for name, column in columns.items()}
     if future.observed is not None:
@@ -143,38 +143,38 @@ class _Totals:
         return self.of(low.where(is_positive, high)), self.of(high.where(is_positive, low))
 
     def by_formula(
-        self, fitted: Sandwich, calibration: Calibration, noise: Tensor, tail: float
+        self, fitted: Sandwich, correction: Correction, noise: Tensor, tail: float
     ) -> dict[str, Tensor]:
         """The delta method for the means, plus the variances of rows that are independent."""
         rows = self._future.rows(fitted.gaussian, noise)
-        shift = self.of(calibration.base(rows.mean)) * calibration.shift
+        shift = self.of(correction.base(rows.mean)) * correction.shift
         predicted = self.of(rows.mean) + shift
         _check_finite(predicted, self._future)
-        share = self.of(calibration.base(rows.mean)) * calibration.share
+        share = self.of(correction.base(rows.mean)) * correction.share
         slopes = torch.cat([self.of(rows.slopes), share[:, None]], 1)
-        of_means = (slopes @ calibration.covariance * slopes).sum(1)
-        error = (of_means + self.of(calibration.variances(rows), 2)).sqrt()
+        of_means = (slopes @ correction.covariance * slopes).sum(1)
+        error = (of_means + self.of(correction.variances(rows), 2)).sqrt()
         _check_finite(error, self._future)
         reach = t_quantile(tail, fitted.degrees_of_freedom) * error
         return {"predicted": predicted, **limits(predicted, reach, self.bounds()[0] >= 0)}
 
     def by_draws(
-        self, fitted: Sandwich, calibration: Calibration, noise: Tensor, tail: float, is_tied: bool
+        self, fitted: Sandwich, correction: Correction, noise: Tensor, tail: float, is_tied: bool
     ) -> dict[str, Tensor]:
         """The latents vary as the sandwich says, and the model does the rest."""
         widening = t_quantile(tail, fitted.degrees_of_freedom) / t_quantile(tail, 1e9)
-        root = widening * matrix_function(lambda v: v.relu().sqrt(), calibration.covariance)
+        root = widening * matrix_function(lambda v: v.relu().sqrt(), correction.covariance)
         moves = torch.cat([noise, torch.randn_like(noise[:, :1])], 1) @ root
         means, variances, bases = noise.new_zeros(3, self._count, len(noise))
 
         def add(draws: slice, rows: slice, mean: Tensor, variance: Tensor) -> None:
             means[:, draws] += self.of(mean.T, 1, rows)
-            bases[:, draws] += self.of(calibration.base(mean.T), 1, rows)
+            bases[:, draws] += self.of(correction.base(mean.T), 1, rows)
             variances[:, draws] += self.of(variance.T, 2, rows)
 
         self._future.run(fitted.gaussian.at(moves[:, :-1]), add, is_tied)
-        means += bases * (calibration.shift + calibration.share * moves[:, -1])
-        draws = means + (calibration.dispersion * variances).sqrt() * torch.randn_like(means)
+        means += bases * (correction.shift + correction.share * moves[:, -1])
+        draws = means + (correction.dispersion * variances).sqrt() * torch.randn_like(means)
         _check_finite(draws, self._future)
         lower, upper = torch.from_numpy(np.quantile(draws.numpy(), [tail, 1 - tail], axis=1))
         return {"predicted": means.mean(1), "lower": lower, "upper": upper}

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m.tools.reports.sandwich import Sandwich, dispersion, meat, summed
-from pyro_pac2m.tools.reports.simulation import Rows, Simulation
+from pyro_pac2m.tools.reports.simulation import RowMoments, Simulation
 
 
-class Calibration(NamedTuple):
+class Correction(NamedTuple):
     """The defaults leave the model as it is."""
 
     #: Of the latents, and last of the sum of the training rows' residuals.
@@ -22,23 +22,26 @@ class Calibration(NamedTuple):
     share: float = 0.0
     #: The factor for the model's variances, in all and for each row.
     dispersion: float = 1.0
-    relative_noise: Callable[[Rows], Tensor | float] = lambda rows: 1.0
+    relative_noise: Callable[[RowMoments], Tensor | float] = lambda rows: 1.0
 
-    def variances(self, rows: Rows) -> Tensor:
+    def variances(self, rows: RowMoments) -> Tensor:
         """Of each row's noise."""
         return self.dispersion * self.relative_noise(rows) * rows.variance
 
 
-def calibrated(
-    training: Simulation, rows: Rows, fitted: Sandwich, row_of_point: Tensor, weights: Tensor
-) -> Calibration | None:
+def correction_from(
+    training: Simulation, rows: RowMoments, fitted: Sandwich, row_of_point: Tensor, weights: Tensor
+) -> Correction | None:
     """None unless all training rows that count show their outcome, which censored ones do not."""
     points = summed(1.0 * (weights > 0).double(), row_of_point, len(rows.mean))
     counts = summed(weights, row_of_point, len(points)) / points.clamp(min=1)
     is_used = counts > 0
     if training.observed is None or not (observed := training.observed[is_used]).isfinite().all():
         return None
-    rows, counts = Rows(*(part[is_used] for part in rows)), counts[is_used] / counts[is_used].mean()
+    rows, counts = (
+        RowMoments(*(part[is_used] for part in rows)),
+        counts[is_used] / counts[is_used].mean(),
+    )
     if not (observed.diff().any() and rows.variance.isfinite().all()):
         return None
     base = torch.clone if (training.bounds[0] >= 0).all() else torch.ones_like
@@ -58,17 +61,19 @@ def calibrated(
     left = float((1 - own / variances).sum())
     phi = dispersion(float(counts @ misses.square()), float(counts @ (variances - own)), left)
     noise = relative_noise(rows, (misses.square() / phi + own) / variances, counts)
-    return Calibration(fitted.covariance(terms), base, shift, share, design * phi, noise)
+    return Correction(fitted.covariance(terms), base, shift, share, design * phi, noise)
 
 
-def relative_noise(rows: Rows, ratios: Tensor, counts: Tensor) -> Callable[[Rows], Tensor]:
+def relative_noise(
+    rows: RowMoments, ratios: Tensor, counts: Tensor
+) -> Callable[[RowMoments], Tensor]:
     """A gamma regression of the squared residuals' ratios to their variances, with a ridge.
 
     Its features are a row's slopes in the latents, which for a regression are its own features,
     and the logs of its variance and its leverage. New rows stay within the training rows' range.
     """
 
-    def features(of: Rows) -> Tensor:
+    def features(of: RowMoments) -> Tensor:
         variances = of.variance.clamp(min=1e-12 * float(rows.variance.mean()))[:, None]
         slopes = of.slopes * (len(ratios) / of.slopes.shape[1] / variances).sqrt()
         leverage = slopes.square().sum(1, keepdim=True) + 0.01
