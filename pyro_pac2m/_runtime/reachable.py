@@ -138,7 +138,7 @@ class Reachable:
         return package in self._own or not _is_installed(package)
 
 
-class Snapshot:
+class Changes:
     """Tells quickly what has changed among the reachable slots and containers."""
 
     def __init__(self, reachable: Reachable) -> None:

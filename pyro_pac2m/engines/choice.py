@@ -16,7 +16,7 @@ from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate
 from pyro_pac2m.engines.guard import Disagreement, Objection, check_engine, draws_outside_torch
 from pyro_pac2m.engines.obstacles import obstacle
 from pyro_pac2m.engines.vmap import Vmap
-from pyro_pac2m.points.program import Call, Program, Run
+from pyro_pac2m.points.program import Call, ModelRun, Program
 from pyro_pac2m.points.roles import Selection
 
 _LOG = logging.getLogger("pyro_pac2m")
@@ -70,7 +70,7 @@ class Chooser:
         return self.choice
 
     def still_trusts(
-        self, program: Program, call: Call, run: Run, step: int, before: OtherState
+        self, program: Program, call: Call, run: ModelRun, step: int, before: OtherState
     ) -> bool:
         """Whether the fast engine's ``run`` can stand. It is checked again when that is due."""
         assert self.choice is not None
@@ -87,7 +87,7 @@ class Chooser:
             self.note_checked(call, run)
         return True
 
-    def note_checked(self, call: Call, run: Run) -> None:
+    def note_checked(self, call: Call, run: ModelRun) -> None:
         """Remember that the last check covers runs like this one."""
         self._checked_forms.add(self._form(call, run))
 
@@ -106,7 +106,7 @@ class Chooser:
                 self._has_reported_loop = True
                 _LOG.warning("The particles run in a loop, which is slow (%s).", choice.reason)
 
-    def _form(self, call: Call, run: Run) -> Hashable:
+    def _form(self, call: Call, run: ModelRun) -> Hashable:
         return run.operations, None if self.settings.vectorize else call.shapes()
 
 

@@ -14,12 +14,12 @@ from pyro_pac2m.engines.draws import ChunkDraws
 from pyro_pac2m.engines.engine import Engine, Loop, joined
 from pyro_pac2m.engines.guard import close
 from pyro_pac2m.points.minibatch import Minibatch
-from pyro_pac2m.points.program import Call, Program, Run
+from pyro_pac2m.points.program import Call, ModelRun, Program
 
 
 def run_in_chunks(
     engine: Engine, program: Program, call: Call, total: int, size: int, minibatch: Minibatch
-) -> Run:
+) -> ModelRun:
     """Run ``total`` particles, with the activations of ``size`` alive at a time."""
     shared: dict[int, Tensor] = {}
     parts = [range(start, min(start + size, total)) for start in range(0, total, size)]
@@ -44,7 +44,7 @@ class _Chunk:
         self._is_loop, self._has_run = isinstance(engine, Loop), False
         self._start = (TorchState(), OtherState()) if self._is_loop else None
 
-    def __call__(self) -> Run:
+    def __call__(self) -> ModelRun:
         if self._has_run:
             return self._again()
         self._has_run = True
@@ -54,7 +54,7 @@ class _Chunk:
         self._totals = _totals(run) if self._is_loop else []
         return run
 
-    def _again(self) -> Run:
+    def _again(self) -> ModelRun:
         self._draws.rewind()
         with Restoring(), ExitStack() as contexts:
             contexts.callback(HANDLERS.__setitem__, slice(None), list(HANDLERS))
@@ -77,5 +77,5 @@ class _Chunk:
         return run
 
 
-def _totals(run: Run) -> list[Tensor]:
+def _totals(run: ModelRun) -> list[Tensor]:
     return [site.log_prob.detach().sum() for site in run.sites if site.log_prob is not None]

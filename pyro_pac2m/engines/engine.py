@@ -10,7 +10,7 @@ from pyro.poutine.messenger import Messenger
 
 from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.noise import FreshNoise
-from pyro_pac2m.points.program import Call, Program, Run, particle_plate
+from pyro_pac2m.points.program import Call, ModelRun, Program, particle_plate
 from pyro_pac2m.points.stacking import stack
 
 
@@ -22,7 +22,7 @@ class Engine:
     #: Whether the model draws from NumPy's or Python's generator. Only then may we rewind those.
     draws_outside_torch: bool = False
 
-    def run(self, program: Program, call: Call, draws: Draws) -> Run:
+    def run(self, program: Program, call: Call, draws: Draws) -> ModelRun:
         """Run the particles of ``draws``."""
         raise NotImplementedError
 
@@ -32,7 +32,7 @@ class Loop(Engine):
 
     name = "loop"
 
-    def run(self, program: Program, call: Call, draws: Draws) -> Run:
+    def run(self, program: Program, call: Call, draws: Draws) -> ModelRun:
         runs = [program.run(call, index) for index in draws.particles]
         return joined(runs, [1] * len(runs))
 
@@ -42,7 +42,7 @@ class ParticlePlate(Engine):
 
     name = "plate"
 
-    def run(self, program: Program, call: Call, draws: Draws) -> Run:
+    def run(self, program: Program, call: Call, draws: Draws) -> ModelRun:
         particles = draws.particles
         lift, plate = particle_plate(len(particles), program.nesting)
         index = torch.arange(particles.start, particles.stop).reshape(-1, *[1] * program.nesting)
@@ -59,8 +59,8 @@ class NoNewParams(Messenger):
             raise RuntimeError(f"the parameter '{msg['name']}' is not initialised yet")
 
 
-def joined(runs: list[Run], counts: list[int]) -> Run:
+def joined(runs: list[ModelRun], counts: list[int]) -> ModelRun:
     """Runs of ``counts`` particles each, as one."""
     operations = frozenset().union(*(run.operations for run in runs))
     deepest = max((run.program for run in runs), key=lambda program: program.nesting)
-    return Run(stack([run.sites for run in runs], counts), deepest, operations)
+    return ModelRun(stack([run.sites for run in runs], counts), deepest, operations)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from pyro_pac2m._runtime import vmap
-from pyro_pac2m._runtime.reachable import Reachable, Slot, Snapshot
+from pyro_pac2m._runtime.reachable import Changes, Reachable, Slot
 from pyro_pac2m._runtime.tensors import map_tensors, tensors_in
 from pyro_pac2m.points.program import Call
 
@@ -43,7 +43,7 @@ class Escapes:
     def _remember(self, roots: tuple[Any, ...]) -> None:
         reachable = Reachable(roots, skip=lambda slot: slot.address in self._rewritten)
         self._rewritten = {slot.address: slot._replace(value=None) for slot in reachable.skipped}
-        self._snapshot, self._roots = Snapshot(reachable), roots
+        self._snapshot, self._roots = Changes(reachable), roots
 
 
 def _last_particle(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate, joined
 from pyro_pac2m.points.analysis import Analyses, Description, may_have_locals
 from pyro_pac2m.points.minibatch import Minibatch
-from pyro_pac2m.points.program import Call, Outdated, Program, Run, Tracer
+from pyro_pac2m.points.program import Call, ModelRun, Outdated, Program, Tracer
 from pyro_pac2m.points.reruns import check_same_data
 from pyro_pac2m.points.sites import Site
 
@@ -92,7 +92,9 @@ class Runner:
     def _count(self) -> int:
         return self._program.ensemble_size or self._settings.num_particles
 
-    def _as_before(self, engine: Engine, call: Call, run: Callable[[Engine], Run]) -> Run | None:
+    def _as_before(
+        self, engine: Engine, call: Call, run: Callable[[Engine], ModelRun]
+    ) -> ModelRun | None:
         """The run, or None if the engine can no longer be trusted with this model."""
         other = None if isinstance(engine, Loop) else OtherState()
         try:
@@ -108,8 +110,8 @@ class Runner:
         return None
 
     def _afresh(
-        self, call: Call, run: Callable[[Engine], Run], start: TorchState
-    ) -> tuple[Run, Choice]:
+        self, call: Call, run: Callable[[Engine], ModelRun], start: TorchState
+    ) -> tuple[ModelRun, Choice]:
         """Do as on a first step, so that the result does not depend on earlier ones."""
         other = OtherState()
         if self._settings.vectorize is not False or self._settings.chunk is not None:
@@ -135,7 +137,7 @@ class Runner:
 
     def _run(
         self, call: Call, particles: range | None, minibatch: Minibatch, engine: Engine
-    ) -> Run:
+    ) -> ModelRun:
         program, count, chunk = self._program, self._count, self._settings.chunk
         minibatch.drawn.clear()
         with minibatch:

@@ -21,7 +21,7 @@ from pyro_pac2m.engines.noise import FreshNoise
 from pyro_pac2m.engines.output_draws import OutputDraws
 from pyro_pac2m.engines.substitutes import AUTOGRAD_FUNCTIONS
 from pyro_pac2m.engines.writes import Writes
-from pyro_pac2m.points.program import Call, Program, Run
+from pyro_pac2m.points.program import Call, ModelRun, Program
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class Vmap(Engine):
     #: Whether runs so far wrote in place. Watching for that costs time, so it stops if none did.
     has_written: set[bool] = field(default_factory=set, compare=False)
 
-    def run(self, program: Program, call: Call, draws: Draws) -> Run:
+    def run(self, program: Program, call: Call, draws: Draws) -> ModelRun:
         writes = None if self.has_written == {False} else Writes(len(draws.particles))
         noise = FreshNoise(draws, True, writes)
         shortcut = normal.log_prob if self.has_shortcuts else None
 
-        def run_batch(index: Tensor) -> Run:
+        def run_batch(index: Tensor) -> ModelRun:
             with ExitStack() as contexts:
                 if self.has_substitutes:
                     for function, substitute in AUTOGRAD_FUNCTIONS.items():

@@ -11,7 +11,7 @@ from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.points.description import Description, indices_in
 from pyro_pac2m.points.minibatch import Minibatch, different_data
 from pyro_pac2m.points.plates import vectorised
-from pyro_pac2m.points.program import Call, Program, Run
+from pyro_pac2m.points.program import Call, ModelRun, Program
 from pyro_pac2m.points.recorder import RANDOM_INDEX, Recorder
 from pyro_pac2m.points.reruns import check_same_data
 from pyro_pac2m.points.sites import Kind, Site
@@ -32,7 +32,7 @@ class Analyses:
         self._known: dict[Hashable, Description] = {}
 
     def describe(
-        self, call: Call, run: Run, start: TorchState, minibatch: Minibatch
+        self, call: Call, run: ModelRun, start: TorchState, minibatch: Minibatch
     ) -> Description:
         """The description for ``run``, which began at ``start``."""
         open_sites = [site for site in run.sites if _needs_analysis(site)]

@@ -94,7 +94,7 @@ class SeededBatches(Messenger):
             msg["value"], msg["done"] = self.indices[name], True
 
 
-class Replay(ReplayMessenger):
+class ReplayGuide(ReplayMessenger):
     """Pyro's replay, with a warning where the guide's minibatch overrides the model's."""
 
     def _pyro_sample(self, msg: Any) -> None:

@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from pyro_pac2m._runtime.containers import arrays_in
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS
 from pyro_pac2m._runtime.tensors import tensors_in
-from pyro_pac2m.points.minibatch import Replay
+from pyro_pac2m.points.minibatch import ReplayGuide
 from pyro_pac2m.points.sites import PARTICLE_PLATE, Kind, Lift, Shortcut, Site, read_site
 
 #: The ``infer`` key of a guide site that picks one of this many ensemble members.
@@ -48,7 +48,7 @@ class Call(NamedTuple):
         return tuple(tuple(getattr(a, "shape", None) or [len(a)]) for a in arrays_in(self[2:]))
 
 
-class Run(NamedTuple):
+class ModelRun(NamedTuple):
     """What running a program gave."""
 
     #: The guide's sites, and then the model's.
@@ -86,7 +86,7 @@ class Tracer:
                 guide(*args, **kwargs)
             return inner.get_traces()  # type: ignore[attr-defined]
         guide_trace = traced(guide, call, plate())
-        replay = Replay(guide_trace)
+        replay = ReplayGuide(guide_trace)
         return traced(model, call, replay, enumeration, plate(), around_model), guide_trace
 
     def finish(self, site: Site, message: Any, lift: Lift) -> None:
@@ -149,7 +149,7 @@ class Program:
         lift: Lift = add_particle_dim,
         plate: Context | None = None,
         shortcut: Shortcut | None = None,
-    ) -> Run:
+    ) -> ModelRun:
         """Run the particle or particles ``index``."""
         if plate is None and self.needs_plate:
             lift, plate = particle_plate(1, self.nesting)
@@ -187,9 +187,9 @@ class Program:
             self.tracer.finish(sites[-1], message, lift)
         if validates:
             _check_shapes(guided + modelled, sites, nesting)
-        return Run(sites, program, frozenset([operations.digest()] if operations else []))
+        return ModelRun(sites, program, frozenset([operations.digest()] if operations else []))
 
-    def run_until_known(self, call: Call) -> Run:
+    def run_until_known(self, call: Call) -> ModelRun:
         """A plain run, repeated while it shows that the program is outdated."""
         try:
             return self.run(call)

@@ -10,7 +10,7 @@ from pyro.poutine.util import site_is_subsample
 from pyro_pac2m._runtime.random_state import TorchState
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.points.minibatch import Minibatch, different_data
-from pyro_pac2m.points.program import Call, Program, Run
+from pyro_pac2m.points.program import Call, ModelRun, Program
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.points.stacking import same_values
 
@@ -30,7 +30,7 @@ def reruns(program: Program, call: Call, same_latents: bool, same_noise: bool) -
     return runs
 
 
-def check_same_data(run: Run, call: Call) -> None:
+def check_same_data(run: ModelRun, call: Call) -> None:
     """Refuse data that the model draws at random.
 
     A residual differs between particles too, and rightly so. The test is therefore to run the model

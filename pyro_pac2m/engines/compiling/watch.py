@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pyro_pac2m._runtime.messages import NotCompilable
 from pyro_pac2m._runtime.pyro_runtime import stored_param
-from pyro_pac2m._runtime.reachable import SCALARS, Reachable, Slot, Snapshot, has_slots
+from pyro_pac2m._runtime.reachable import SCALARS, Changes, Reachable, Slot, has_slots
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.points.program import Call, params_in
 
@@ -32,7 +32,7 @@ class Watch:
         roots = [call.model, call.guide, *objects]
         with sandbox(call), poutine.trace(param_only=True) as params:
             run()
-            before = Snapshot(Reachable(roots))
+            before = Changes(Reachable(roots))
             _refuse_files(run)
             rewritten = before.changed()
             _refuse_python_effects(before, rewritten)
@@ -43,7 +43,7 @@ class Watch:
         reachable = Reachable(roots, skip=lambda slot: slot.address in addresses)
         stored = [name for name in self.params if name in pyro.get_param_store()]
         reachable.slots += [Slot(_Store(), name, self.params[name]) for name in stored]
-        self._snapshot = Snapshot(reachable)
+        self._snapshot = Changes(reachable)
         values = [slot.value for slot in reachable.slots] + objects
         self._tensors = [value for value in values if isinstance(value, Tensor)]
         self._trainable = list(map(_requires_grad, self._tensors))
@@ -129,7 +129,7 @@ def _is_opaque(value: Any) -> bool:
     return (is_frame and not isinstance(value, SCALARS)) or isinstance(value, _OPAQUE)
 
 
-def _refuse_python_effects(before: Snapshot, rewritten: list[Slot]) -> None:
+def _refuse_python_effects(before: Changes, rewritten: list[Slot]) -> None:
     """A graph runs no Python, so a counter or a log in the model would stop for good."""
     for slot in rewritten:
         if isinstance(slot.value, SCALARS):
