@@ -116,4 +116,10 @@ def trained():
     return table.rename_axis("Data").reset_index()
 
 
-TABLES = (trained, networks, ordinary_code, distributions, uci, uci_tune, fashion, peers)
+def serving():
+    ms = read("serving").set_index("call")["ms"]
+    cells = (1000 * ms).map("{:.0f}".format) + (ms / ms.iloc[0]).map(" ({:.1f}×)".format)
+    return cells.rename("Microseconds").rename_axis("Call").reset_index()
+
+
+TABLES = (trained, serving, networks, ordinary_code, distributions, uci, uci_tune, fashion, peers)

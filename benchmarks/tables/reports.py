@@ -50,6 +50,14 @@ def forecast():
     return table.rename_axis("Fit").reset_index()
 
 
+def components():
+    table = read("components").set_index(["name", "component"])
+    cells = table[["statsmodels", "guide", "estimate", "se"]].map("{:.3g}".format).reset_index()
+    return cells.set_axis(
+        ["Data", "Component", "statsmodels", "The guide", "`estimate`", "`se`"], axis=1
+    )
+
+
 def summary_errors():
     groups = read("summary_errors").groupby("against", sort=False)
     table = pd.DataFrame({"Sets": groups.size()})
@@ -66,4 +74,14 @@ def report_sizes():
     return cells.reset_index().set_axis(names, axis=1)
 
 
-TABLES = (diagnosis, diagnosis_time, slopes, totals, draws, forecast, summary_errors, report_sizes)
+TABLES = (
+    diagnosis,
+    diagnosis_time,
+    slopes,
+    totals,
+    draws,
+    forecast,
+    components,
+    summary_errors,
+    report_sizes,
+)
