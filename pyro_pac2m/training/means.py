@@ -162,6 +162,10 @@ class _MeanTracer(Tracer):
         weight = is_counted.to(mean) * widen(message["scale"], event_dims)
         support = getattr(core(fn).support, "base_constraint", core(fn).support)
         is_positive = (torch.as_tensor(getattr(support, "lower_bound", -1)) >= 0).to(mean)
+        if not hasattr(support, "upper_bound"):
+            # Only a variance in proportion to the mean keeps a total under a log link.
+            dispersion = ((weight * variance).sum() / (weight * mean).sum()).detach()
+            variance = torch.where((is_positive > 0) & (mean > 0), dispersion * mean, variance)
         fields = mean, variance, weight, is_positive
         shape = torch.broadcast_shapes(message["value"].shape, *(field.shape for field in fields))
         for name, field in zip(_Rows._fields, fields, strict=True):

@@ -45,6 +45,18 @@ def test_each_arm_keeps_its_sample_mean_and_a_wider_spread(loss, batched):
     assert (rows["sd"] ** 2 > 1.3 * rows["mean"]).all()
 
 
+def test_amounts_keep_the_total_that_their_few_large_rows_carry():
+    x = torch.empty(200).exponential_()
+    y = dist.Gamma(2.0, 2.0 / (1 + 3 * x.square())).sample()
+    totals = []
+    for loss in PAC2Bayes(variance_weight=0), PACmBayes():
+        pyro.clear_param_store()
+        data = x, y, lambda link: dist.Gamma(10.0, 10.0 / link.exp())
+        result = fit(arms, AutoNormal(arms), data, loss=loss, seed=0)
+        totals.append(result.predict_rows(data, seed=0)["mean"].sum())
+    assert totals[1] == pytest.approx(totals[0], rel=0.03)
+
+
 def test_without_the_step_the_means_drift():
     x, y = overdispersed()
     result = fit(arms, AutoNormal(arms), (x, y), keep_means=False, seed=0)
