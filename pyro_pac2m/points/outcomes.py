@@ -56,6 +56,21 @@ def defines(fn: Any, *names: str) -> bool:
     return False
 
 
+def check_sampler(fn: Any) -> None:
+    """Refuse a density whose draws would be those of its parent class."""
+    for cls in type(fn).__mro__:
+        if _is_built_in(cls):
+            for part in (part for part in vars(fn).values() if isinstance(part, Distribution)):
+                check_sampler(part)
+        if _is_built_in(cls) or vars(cls).keys() & {"sample", "rsample"}:
+            return
+        if "log_prob" in vars(cls):
+            raise NotImplementedError(
+                f"{cls.__name__} has a log_prob of its own but no sample, so it can be scored "
+                "but not drawn. Give it a sample method that draws from that density."
+            )
+
+
 def family(fn: Any) -> type:
     """The nearest of torch's or Pyro's classes from which the distribution derives."""
     return next(filter(_is_built_in, type(core(fn)).__mro__), object)
@@ -87,6 +102,7 @@ def class_probs(fn: Any) -> Tensor | None:
 
 def fresh_draw(fn: Any, like: Tensor) -> Tensor:
     """A draw for each of the value's cells."""
+    check_sampler(fn)
     cells = like.shape[: like.dim() - len(fn.event_shape)]
     shape = torch.broadcast_shapes(fn.batch_shape, cells)
     return (fn if shape == fn.batch_shape else fn.expand(shape)).sample()

@@ -14,7 +14,14 @@ from torch.distributions import Bernoulli, Multinomial, OneHotCategorical
 
 from pyro_pac2m._runtime.tensors import tensor_of
 from pyro_pac2m.points.distributions import core
-from pyro_pac2m.points.outcomes import class_probs, counted, fresh_draw, is_angle, moments
+from pyro_pac2m.points.outcomes import (
+    check_sampler,
+    class_probs,
+    counted,
+    fresh_draw,
+    is_angle,
+    moments,
+)
 from pyro_pac2m.points.program import add_particle_dim
 from pyro_pac2m.points.sites import Lift
 
@@ -41,6 +48,7 @@ def read(message: Any, lift: Lift, draws: bool = True, observes: bool = True) ->
     probs, known, event_dims = class_probs(fn), moments(fn), len(fn.event_shape)
     found = dict(zip(("mean", "variance"), known or (), strict=False))
     if probs is None and (draws or not known):
+        check_sampler(fn)
         drawn = found["draw"] = fresh_draw(fn, value) if message["is_observed"] else value
         found = {"mean": 1.0 * drawn, "variance": torch.zeros(()).to(1.0 * drawn)} | found
     if observes and message["is_observed"]:

@@ -18,7 +18,7 @@ from torch import Tensor
 from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.pyro_runtime import on_known_sites
 from pyro_pac2m.points.distributions import core
-from pyro_pac2m.points.outcomes import fresh_draw, support_of
+from pyro_pac2m.points.outcomes import check_sampler, class_probs, fresh_draw, support_of
 from pyro_pac2m.points.program import Call, Context, Tracer, current_particles, traced
 from pyro_pac2m.points.recorder import Recorder
 from pyro_pac2m.points.sites import Kind, Lift, Site, read_site
@@ -139,6 +139,8 @@ class Replay(Tracer):
             is_plain = is_whole and site.value is not None and not site.enum_ids
             as_given = not request.predicts
             replicated = is_plain and request.replicates and outcomes.can_draw(message, as_given)
+        if request.predicts and site.name in plan.outcomes and class_probs(message["fn"]) is None:
+            check_sampler(message["fn"])
         if "stand_ins" in message:
             site.varies = False
         if request.predicts and not message["is_stale"]:

@@ -146,6 +146,16 @@ def test_a_subclass_has_the_mean_of_its_own_draws_in_tables_and_scores():
     assert evaluate(model, guide, (x, x + 1)).bias == pytest.approx(mean - 1, abs=0.02)
 
 
+def test_a_subclass_is_not_drawn_by_its_parents_sampler():
+    unfinished = type("Unfinished", (dist.Poisson,), {"log_prob": lambda self, value: -self.rate})
+    model, x = model_of(lambda mean: unfinished(0.5 + 0 * mean)), torch.ones(3)
+    for function, data in (predict_rows, (x,)), (predict_rows, (x, x)), (predict, (x,)):
+        with pytest.raises(NotImplementedError, match="Unfinished has a log_prob.*sample method"):
+            function(model, guide, data, num_samples=5)
+    scores = evaluate(model, guide, (x, x), num_samples=5)
+    assert scores.mlpd == pytest.approx(-0.5) and scores.rmse is None
+
+
 def test_a_plain_torch_likelihood_gives_the_table_of_pyros():
     plain, x = model_of(lambda mean: torch.distributions.Normal(mean, 1.0)), torch.ones(3)
     for data in (x,), (x, x):
