@@ -484,9 +484,9 @@ def test_fixed_draws_of_a_transformer(float32):
 @pytest.mark.parametrize("count", [None, 3])
 @pytest.mark.slow
 def test_an_exported_network_runs_without_pyro(count, float32):
-    served, x, file = to_torch(to_bayesian(mlp()), count), torch.ones(5, WIDTH), io.BytesIO()
-    shapes = torch.export.ShapesCollection()
-    shapes[x] = {0: torch.export.Dim("rows")}
+    net, x, file = mlp(nn.BatchNorm1d(WIDTH)), torch.ones(5, WIDTH), io.BytesIO()
+    net(torch.randn(9, WIDTH) + 3)
+    served, shapes = to_torch(to_bayesian(net), count), ({0: torch.export.Dim("rows")},)
     torch.export.save(torch.export.export(served, (x,), dynamic_shapes=shapes), file)
     program = (
         "import io, sys; sys.modules.update(pyro=None, pyro_pac2m=None); import torch\n"
@@ -495,6 +495,24 @@ def test_an_exported_network_runs_without_pyro(count, float32):
     )
     output = subprocess.check_output([sys.executable, "-c", program], input=file.getvalue())
     assert float(output) == pytest.approx(served(x[:2]).sum().item(), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("loss", [Trace_ELBO, PAC2Bayes])
+def test_a_reentrant_checkpoint_is_refused_even_if_no_input_needs_a_gradient(loss):
+    net = partial(checkpoint, to_bayesian(mlp()), use_reentrant=True)
+    with pytest.raises(ValueError, match="inside torch.utils.checkpoint"):
+        fit(partial(regression, net), lambda *_: None, rows(), loss=loss(), num_steps=2)
+
+
+def test_a_new_head_is_converted_by_itself():
+    net, args = to_bayesian(mlp()), rows()
+    net[2] = nn.Linear(WIDTH, 1)
+    with pytest.raises(ValueError, match="Convert a new head by itself"):
+        to_bayesian(net)
+    before = to_bayesian(net[2]).weight_log_scale.clone()
+    fit(partial(regression, net), lambda *_: None, args, num_steps=2)
+    assert not torch.equal(net[2].weight_log_scale, before)
 
 
 class Model(PyroModule):

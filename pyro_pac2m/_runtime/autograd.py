@@ -29,6 +29,12 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_in_function() -> bool:
+    """Whether this is the forward pass of an autograd function, such as a reentrant checkpoint."""
+    is_off = not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
+    return is_off and not torch.is_inference_mode_enabled()
+
+
 def has_hooks(tensor: Tensor) -> bool:
     """Whether the user has registered a gradient hook on it."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

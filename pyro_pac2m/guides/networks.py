@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from pyro_pac2m._runtime.arguments import checked_names, checked_number
-from pyro_pac2m._runtime.autograd import is_in_backward
+from pyro_pac2m._runtime.autograd import is_in_backward, is_in_function
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS, averages_particles
 from pyro_pac2m._runtime.stored import Stored
 from pyro_pac2m.engines.output_draws import OutputDraws
@@ -127,7 +127,8 @@ def _chosen(module: nn.Module, names: tuple[str, ...] | None) -> dict[str, Any]:
     if "forward" in vars(module) or any(isinstance(m, BayesianLinear) for m in module.modules()):
         raise ValueError(
             "This module has been converted already, in whole or in part, or its forward has been "
-            "replaced. Build it anew, and name all its Bayesian layers in one call of to_bayesian."
+            "replaced. Name all its Bayesian layers in one call of to_bayesian. Convert a new "
+            "head by itself, as in net.head = to_bayesian(torch.nn.Linear(...))."
         )
     parts = dict(module.named_modules(remove_duplicate=False))
     linears = {name: m for name, m in module.named_modules() if isinstance(m, nn.Linear)}
@@ -162,7 +163,8 @@ def _chosen(module: nn.Module, names: tuple[str, ...] | None) -> dict[str, Any]:
             why = "shares a parameter with another layer"
         else:
             continue
-        raise ValueError(f"The layer '{name}' {why}. To leave it out, name the others in layers.")
+        cure = " To leave it out, name the others in layers." if name else ""
+        raise ValueError(f"The layer '{name or type(layer).__name__}' {why}.{cure}")
     return chosen
 
 
@@ -235,7 +237,7 @@ class BayesianNetwork(Stored):
 
 
 def _check_surroundings(is_traced: bool) -> None:
-    if not is_traced and is_in_backward():
+    if is_in_function() if is_traced else is_in_backward():
         raise ValueError(
             "A Bayesian layer lies inside torch.utils.checkpoint, which would draw its weights "
             "again and lose its KL. Leave it out of the checkpoint or out of to_bayesian's layers. "

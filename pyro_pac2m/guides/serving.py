@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.arguments import checked_count
@@ -66,11 +67,29 @@ class DrawnNetwork(Stored, nn.Module):
         super().__init__()
         self.module, self.paths = module, paths
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, input: Any = ..., *args: Any, **kwargs: Any) -> Any:
+        # With a name for the first argument, export's dynamic_shapes need no nesting.
+        args = args if input is ... else (input, *args)
+
         def run(draws: Any) -> Any:
             return torch.func.functional_call(self.module, draws, args, kwargs)
 
         stacks = {path: self.module.get_parameter(path) for path in self.paths}
         if torch.compiler.is_compiling():
-            return torch.vmap(run)(stacks)
+            with _PlainBatchNorm():
+                return torch.vmap(run)(stacks)
         return vmap.over_stacks(self.module, list(stacks.values()), args, kwargs)
+
+
+class _PlainBatchNorm(TorchFunctionMode):
+    """vmap's own rule for batch norm would fix the number of rows in an exported graph."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not nn.functional.batch_norm or kwargs["training"]:
+            return func(*args, **kwargs)
+        (x, mean, variance), weight, bias = args, kwargs["weight"], kwargs["bias"]
+        x = (x.movedim(1, -1) - mean) * (variance + kwargs["eps"]).rsqrt()
+        return (x * (1 if weight is None else weight) + (0 if bias is None else bias)).movedim(
+            -1, 1
+        )

@@ -84,7 +84,7 @@ def fit(
         history. Under ``"auto"`` the fit ends at the best checkpoint, and the values that it was
         given count as one. For a latent time series, pass the training data and their future.
     :param patience: Stop after this many checkpoints in a row without a better validation score,
-        and in any case end with the parameters of the best one.
+        and in any case end at the best one, of which the given values are the first.
     :param callback: Called after each step with its number and its loss. True stops the fit.
     :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
     :param eval_mode: Score ``validation`` without dropout. Batch norm uses its running statistics

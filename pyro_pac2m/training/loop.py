@@ -151,17 +151,19 @@ class Training:
 
     def _begin(self, call: Call) -> None:
         self._first, num_batches = call, self.data.num_batches or 1
+        keeps_best = self.validation is not None and self.validation.keeps_best
+        params: list[Tensor] = []
         if self._auto:
             self._given.append(Snapshot(buffers_of(call)))
             params = list(dict.fromkeys(_initialised(call, self.loss)))
             self._given.append(Snapshot(params))
-        elif num_batches > 1:
+        elif num_batches > 1 or keeps_best:
             with suppress(Exception):  # the first step will say what is wrong
-                _initialised(call, None)
+                params = _initialised(call, None)
         estimate = self._weigh_batches(call, num_batches) if self._auto or num_batches > 1 else None
+        if self.validation is not None and keeps_best:
+            self.validation.check_start(call, params)
         if self._auto:
-            if self.validation is not None:
-                self.validation.check_start(call, params)
             self.bar.set_postfix_str("finding a start", refresh=False)
             objective = self._objective or Objective(Bound())
             start = find_start(call, params, self.data, self._scale, objective, self.bar.update)

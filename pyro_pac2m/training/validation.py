@@ -34,7 +34,7 @@ class Validation:
         self._best, self._checks_since_best = -math.inf, 0
         self._saved, self._at_start = Snapshot(()), -math.inf
         self._stream: Stream | None = None
-        self._last, self._keeps_best = math.nan, keeps_best or patience is not None
+        self._last, self.keeps_best = math.nan, keeps_best or patience is not None
 
     @property
     def has_stalled(self) -> bool:
@@ -44,7 +44,7 @@ class Validation:
     @property
     def is_finite(self) -> bool:
         """Whether the parameters that the fit ends with have a finite score."""
-        return math.isfinite(self._best if self._keeps_best else self._last)
+        return math.isfinite(self._best if self.keeps_best else self._last)
 
     def check(self, call: Call, params: Iterable[Tensor]) -> float:
         """The score per point now."""
@@ -52,7 +52,7 @@ class Validation:
         self._checks_since_best += math.isfinite(self._best)  # until then, none could be better
         if score > self._best:
             self._best, self._checks_since_best = score, 0
-            if self._keeps_best:
+            if self.keeps_best:
                 self._saved = Snapshot([*params, *buffers_of(call)])
         return score
 

@@ -37,6 +37,11 @@ def test_auto_ends_at_the_best_checkpoint_of_which_the_start_is_one(held, best):
     assert result.guide.median()["mu"].item() == pytest.approx(best, abs=0.1)
 
 
+def test_patience_counts_the_start_in_a_plain_loop_too():
+    result = point_fit(FOURS, num_steps=20, lr=1.0, validation=(torch.zeros(5),), patience=2)
+    assert result.guide.median()["mu"].item() == 0
+
+
 def test_validation_alone_changes_no_step():
     def losses(**options):
         pyro.clear_param_store()
