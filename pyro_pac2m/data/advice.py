@@ -72,9 +72,10 @@ def _of_dtype(value: Any) -> str | None:
 
 def _missing(value: Any) -> str | None:
     if isinstance(value, Tensor):
-        gaps = value.detach().to_dense().isnan().cpu().numpy()
-    else:
-        gaps = np.asarray(pd.isna(value))
+        value = value.detach().to_dense().cpu().double().numpy()
+    gaps = np.asarray(pd.isna(value))
+    if not (is_missing := gaps.any()):
+        gaps = np.asarray((value == np.inf) | (value == -np.inf))
     if not gaps.any():
         return None
     row, *rest = np.argwhere(gaps)[0].tolist()
@@ -82,7 +83,11 @@ def _missing(value: Any) -> str | None:
     column = value.columns.tolist()[column] if isinstance(value, pd.DataFrame) else column
     row = value.index.tolist()[row] if isinstance(value, pd.DataFrame | pd.Series) else row
     place = f"row {row!r}" if column is None else f"column {column!r}, row {row!r}"
+    if not is_missing:
+        return f"has an infinite value in {place} ({gaps.sum()} in all), as the log of zero is."
     return (
         f"has a missing value in {place} ({gaps.sum()} in all). Drop those rows or fill them in. "
-        "A missing outcome can also be filled with any valid value and hidden by poutine.mask."
+        "A missing outcome can also be filled with any valid value and hidden by poutine.mask. "
+        "The future of a series stays NaN: pass past=train, and let each step read the value that "
+        "pyro.sample returned for the one before."
     )

@@ -53,6 +53,7 @@ class Table:
         values = self._named(name, values, count) if isinstance(values, str) else values
         values = values.detach().cpu().numpy() if isinstance(values, Tensor) else values
         frame = pd.DataFrame(values) if np.ndim(values) else pd.DataFrame()
+        frame = values.to_frame(index=False) if isinstance(values, pd.MultiIndex) else frame
         index = self._labels(count) if isinstance(values, _LABELLED) else None
         if index is not None and not index.equals(frame.index):
             if not (frame.index.is_unique and index.isin(frame.index).all()):
@@ -61,10 +62,15 @@ class Table:
                     f"to the rows. To pair them by position, pass {name}.to_numpy()."
                 )
             frame = frame.loc[index]
-        if len(frame) != count or frame.isna().any(axis=None):
-            found = f"{len(frame)} values" if np.ndim(values) else f"{values!r}: pass the column"
+        if len(frame) != count:
             raise ValueError(
-                f"{name} needs one value, not missing, for each of the {count} rows. Got {found}."
+                f"{name} needs one value for each of the {count} rows, and has {len(frame)}. Pass "
+                "a column, the name of one, or a frame of several."
+            )
+        if len(gaps := frame.index[frame.isna().any(axis=1)]):
+            raise ValueError(
+                f"{name} has a missing value in row {gaps.tolist()[0]!r} ({len(gaps)} in all). "
+                "Fill them in."
             )
         return frame.reset_index(drop=True)
 

@@ -25,7 +25,8 @@ class PlateDoesNotFit(ValueError):
         """The error for this plate, where ``found`` says what the data are like."""
         return cls(
             f"Plate '{name}' has size {size}, which does not fit the data being scored ({found}). "
-            f"Take its size from the data, as in pyro.plate('{name}', len(x))."
+            f"Take its size from the data, as in pyro.plate('{name}', len(x)), and pass "
+            "an outcome as a vector, not as a column."
         )
 
 

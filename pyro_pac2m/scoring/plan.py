@@ -85,6 +85,8 @@ class Plan:
     weighted: Names = frozenset()
     #: The name under which each data site's errors are reported. A loop over rows gives one name.
     pooled: Mapping[str, str] = field(default_factory=dict)
+    #: For a site under ``obs_mask``, the data site that Pyro makes of it.
+    observed_parts: Mapping[str, str] = field(default_factory=dict)
     #: The sites that one statement makes for many points in turn, be they given values or not.
     steps: Names = frozenset()
     #: For each site of the model, its distribution's family, such as "Poisson", and its support.

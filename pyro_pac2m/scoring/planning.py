@@ -146,6 +146,7 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
         enumerated=frozenset(n for n in fns if recorder.statements[n].is_enumerated) - guided,
         weighted=frozenset(s.name for s in sites if s.name in data and _varies(s.scale)),
         pooled=_pooled([site for site in sites if site.name in data], in_loops, seen),
+        observed_parts=_observed_parts(sites),
         steps=_steps(data, seen) - guided,
         families={name: type(core(fn)).__name__ for name, fn in fns.items()},
         supports={name: support_of(fn) for name, fn in fns.items()},
@@ -158,6 +159,19 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
         dependence=min(tying, default=None),
         located=locate(seen, layout) if request.locates else None,
     )
+
+
+def _observed_parts(sites: list[Site]) -> dict[str, str]:
+    """A site that was split into parts comes right after them."""
+    found: dict[str, str] = {}
+    part = None
+    for site in (site for site in sites if not site.in_guide):
+        if not site.is_part:
+            found |= {site.name: part} if part else {}
+            part = None
+        elif site.kind is Kind.OBSERVED:
+            part = site.name
+    return found
 
 
 def _varies(scale: Tensor | float) -> bool:

@@ -95,6 +95,7 @@ class _Outcome:
                 "The model makes a site for each row, as a loop over time does, and this table "
                 "needs one site for all rows. Use predict."
             )
+        site = site and plan.observed_parts.get(site, site)
         names = sorted(name for name in plan.data if plan.families[name] != "Unit")
         # Without its values, an outcome that later sites read looks like a latent.
         others = sorted((plan.local | plan.from_prior) - plan.guided - plan.data)

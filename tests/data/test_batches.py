@@ -224,6 +224,13 @@ def test_a_missing_value_is_located(run, argument, column):
         calls[run]()
 
 
+def test_an_infinite_value_is_located():
+    x, y = frames()
+    x.iloc[3, 0] = -np.inf
+    with pytest.raises((ValueError, FloatingPointError), match="infinite value in column 'a'"):
+        fit(*make(), (x, y))
+
+
 @pytest.mark.parametrize("run", [fit, evaluate])
 def test_an_empty_batch_is_named(run):
     x, y = frames()

@@ -55,6 +55,8 @@ def test_groups_give_cluster_errors():
     labels = pd.Series([f"school {group}" for group in groups.tolist()])
     table = summary(regression, solved_guide(x, y), (x, y), loss=ELBO, groups=labels)
     np.testing.assert_allclose(table["se"], least_squares(x, y, groups)[1].diag().sqrt(), rtol=0.02)
+    renamed = summary(regression, solved_guide(x, y), (x, y), loss=ELBO, groups=7 * groups % 20)
+    np.testing.assert_allclose(renamed["se"], table["se"], rtol=1e-4)
 
 
 def test_group_effects_count_through_the_kl_term():
@@ -81,7 +83,7 @@ def test_two_columns_of_groups_are_two_ways_of_clustering():
     firm, year = np.divmod(np.arange(1600), 40)
     feature, noise = (torch.randn(40)[firm] + torch.randn(40)[year] for _ in range(2))
     x, labels = torch.stack([torch.ones(1600), feature], 1), pd.DataFrame({"a": firm, "b": year})
-    table = untrained(regression, (x, noise), groups=labels)
+    table = untrained(regression, (x, noise), groups=pd.MultiIndex.from_frame(labels))
     options = {"cov_type": "cluster", "cov_kwds": {"groups": labels.to_numpy()}}
     expected = sm.OLS(noise.numpy(), x.numpy()).fit(**options).bse
     np.testing.assert_allclose(table["se"], expected, rtol=0.1)

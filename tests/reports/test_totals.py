@@ -10,7 +10,7 @@ from pyro import poutine
 from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoNormal, init_to_feasible
 
-from pyro_pac2m import PACmBayes, fit, predict_totals
+from pyro_pac2m import PACmBayes, fit, predict_rows, predict_totals
 from regressions import counts, least_squares, line, regression, solved_guide
 
 ELBO, Z = Trace_ELBO(), 1.6449
@@ -181,8 +181,28 @@ def test_frequency_times_severity_is_a_deterministic_site():
         assert list(table.get("observed", [])) == pytest.approx(
             [float(cost.sum())] * (new is train)
         )
-    with pytest.raises(ValueError, match=r"one of \['count', 'size'\] or a deterministic"):
-        untrained(model, train, train)
+        with pytest.raises(ValueError, match=r"one of \['count', 'size'\] or a deterministic"):
+            untrained(model, new, train)
+        table = untrained(model, new, train, site="count")
+        assert table.loc["total", "predicted"] == pytest.approx(float(count.sum()), rel=0.01)
+        assert ("observed" in table) == (new is train)
+
+
+@pytest.mark.parametrize("site", ["y", "y_observed"])
+def test_counts_under_obs_mask_have_the_total_of_the_seen_rows(site):
+    def model(y, is_seen):
+        rate = pyro.sample("rate", dist.LogNormal(0.0, 3.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Poisson(rate), obs=y, obs_mask=is_seen)
+
+    is_seen = torch.arange(200) < 150
+    data = torch.poisson(torch.full([200], 3.0)) * is_seen, is_seen
+    guide = AutoNormal(poutine.block(model, hide=["y_unobserved"]))
+    guide(*data)
+    table = predict_totals(model, guide, data, train=data, weights=~is_seen, site=site)
+    assert table.loc["total", "predicted"] == pytest.approx(float(data[0].sum()) / 3, rel=0.01)
+    rows = predict_rows(model, guide, data, site=site, num_samples=10, seed=0)
+    assert len(rows) == 200 and rows["mean"].nunique() == 1
 
 
 def test_a_level_that_the_model_misses_is_corrected():
@@ -208,8 +228,10 @@ def test_labels_in_another_order_are_aligned_and_bad_ones_named():
     pd.testing.assert_frame_equal(totals(weights=frame[1][::-1]), totals(weights=x[:, 1]))
     with pytest.raises(ValueError, match="by has another index"):
         totals(by=(frame[1] > 1).set_axis(range(1, 21)))
-    with pytest.raises(ValueError, match="by needs one value, not missing, for each of the 20"):
+    with pytest.raises(ValueError, match="by needs one value for each of the 20 rows, and has 1"):
         totals(by=["north"])
+    with pytest.raises(ValueError, match=r"by has a missing value in row 19 \(1 in all"):
+        totals(by=["north"] * 19 + [None])
     with pytest.raises(ValueError, match="by='region' is no column or keyword of data"):
         totals(by="region")
     with pytest.raises(ValueError, match="weights must hold"):

@@ -150,7 +150,9 @@ class Density:
                 sites = self._sites(self._from_table, call, len(part), start)
                 points = self._points(sites, len(part))
                 log_lik, log_prior = self._terms(points, number)
-                log_prior = log_prior + sum(s.extras["log_det"].cpu() for s in sites if s.extras)
+                log_prior = log_prior + sum(
+                    s.extras["log_det"].cpu() for s in sites if "log_det" in s.extras
+                )
                 log_prior = log_prior - (part - self.start.centre).square() @ self._ridge / 2
                 draws, own = slice(start, start + len(part)), slice(done, done + log_lik.shape[1])
                 yield Piece(draws, own, part, log_lik, log_prior * (number == 0))

@@ -146,7 +146,8 @@ def _derivatives(
     generator, pairs = torch.Generator().manual_seed(0), len(noise) // 2
     keys = torch.randint(2**31, (pairs + len(scores),), generator=generator, device="cpu")
     by_draw, by_cluster = keys[:pairs].repeat(2), keys[pairs:]
-    ranks = [codes.unique(return_inverse=True)[1] for _, codes in clusterings]
+    # In order of appearance, so that the clusters' names do not matter.
+    ranks = [torch.from_numpy(pd.factorize(codes.numpy())[0]) for _, codes in clusterings]
     for piece in density.pieces(gaussian.at(noise)):
         scores[piece.points] += piece.log_lik.detach().cpu().double().T @ noise[piece.draws]
         of_prior[piece.draws] += piece.gradient(piece.log_prior)

@@ -55,16 +55,15 @@ class Simulation:
         stream = self._stream(density.start.centre[None], self._as_given, redraws=False)
         # Where the data are the past itself, the stream has dropped that.
         plan, self._request, self._batches = stream.plan, stream.request, stream.batches
-        self.name, self._names = _chosen(plan, site)
+        self.name, self._names = _chosen(plan, density.plan, site)
         #: Whether the outcome is the only one, and has moments, so that it need not be drawn.
-        self._is_plain, self._is_derived = (
-            plan.data == {self.name},
-            self.name in plan.reads.keys() - plan.data,
-        )
+        self._is_plain = plan.data == {self.name}
+        self._is_derived = self.name in plan.reads.keys() - plan.data - density.plan.data
         found: list[Any] = []
         self._feed(stream, lambda draws, rows, *parts: found.append(parts))
         values, masks, *self.bounds = (torch.cat(parts, 1)[0] for parts in zip(*found, strict=True))
-        is_drawn = plan.reads[self.name] if self._is_derived else plan.outcomes & {*self._names}
+        given = plan.data - plan.outcomes
+        is_drawn = plan.reads[self.name] if self._is_derived else {*self._names} - given
         self.is_masked, known = masks > 0, 0
         self.observed = None if is_drawn else values.masked_fill(self.is_masked, math.nan)
         #: Whether an outcome may feed the next.
@@ -173,9 +172,12 @@ class Simulation:
         return [torch.nn.functional.pad(part, (lacking, 0)) for part in parts]
 
 
-def _chosen(plan: Plan, site: str | None) -> tuple[str, list[str]]:
+def _chosen(plan: Plan, trained: Plan, site: str | None) -> tuple[str, list[str]]:
     """The outcome's name, and the sites that hold it."""
-    outcomes = {n: title for n, title in plan.pooled.items() if plan.families[n] != "Unit"}
+    site = site and plan.observed_parts.get(site, site)
+    # Without its values, an outcome that later sites read looks like a latent.
+    pooled = {**{n: t for n, t in trained.pooled.items() if n in plan.families}, **plan.pooled}
+    outcomes = {n: title for n, title in pooled.items() if plan.families[n] != "Unit"}
     titles = sorted(set(outcomes.values()))
     derived = [n for n, family in plan.families.items() if family == "Delta"]
     if site in derived and site is not None:

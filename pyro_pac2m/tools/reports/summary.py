@@ -97,8 +97,8 @@ def summary(
         offered = shared if at is None else shared + of_rows
         if not (names and set(offered).issuperset(names)):
             raise ValueError(
-                f"summary reports shared latents and deterministic sites. Here those are "
-                f"{shared[:30]}, and with at=rows also {of_rows[:30]}, but sites is {wanted}."
+                f"sites is {wanted}, but summary can report only {shared[:30]}, and with at=rows "
+                f"also {of_rows[:30]}. Those are the shared latents and the deterministic sites."
             )
         check_labelled_sites(labels, offered)
         labels, only = batches.labels_in_order(labels), None if at is None else shared
