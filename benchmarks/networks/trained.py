@@ -21,7 +21,7 @@ from benchmarks.networks import uci
 from benchmarks.networks.contenders import Task, clock, guide, trained_together, with_laplace
 from pyro_pac2m import PACmBayes, fit, to_bayesian
 
-SETS = ["digits", "concrete", "energy", "yacht", "power"]
+SETS = ["digits", "digits, no weight decay", "concrete", "energy", "yacht", "power"]
 SECONDS, PRECISION, MOST_ROWS = 1.0, 0.3, 3000
 NOISE_FACTORS = [0.3, 0.45, 0.6, 0.8, 1.0, 1.3, 1.7, 2.2]
 RECIPE = {"lr": 0.1, "final_lr": 0.02, "progress": False}
@@ -29,19 +29,19 @@ RECIPE = {"lr": 0.1, "final_lr": 0.02, "progress": False}
 
 def load(folder, name, split):
     """The task, the test rows by their name, and the log of the target's scale."""
-    if name == "digits":
+    if name.startswith("digits"):
         pixels, labels = load_digits(return_X_y=True)
         order = torch.randperm(len(labels))
         columns = torch.tensor(pixels / 16).float()[order], torch.tensor(labels)[order]
         train, test = zip(*(column.tensor_split([1200]) for column in columns), strict=True)
         noisy = test[0] + 0.4 * torch.randn_like(test[0]), test[1]
-        tests, log_scale = {name: test, "noisy digits": noisy}, 0.0
+        tests, log_scale = {name: test, f"noisy {name}": noisy}, 0.0
     else:
         train, test = uci.load(folder, name, split)
         train, test, log_scale = uci.standardised(train[:MOST_ROWS], test)
         tests = {name: test}
     validation, rest = zip(*(part.tensor_split([len(part) // 5]) for part in train), strict=True)
-    return Task(name, rest, validation, 100 if name == "digits" else 50, 1, 0), tests, log_scale
+    return Task(name, rest, validation, 100 if "digits" in name else 50, 1, 0), tests, log_scale
 
 
 def likelihood(output, noise):
@@ -88,10 +88,24 @@ def converted(task, net, frees_means):
     return lambda rows: result.evaluate(rows, num_samples=300, seed=0).pointwise
 
 
+def plainly_trained(task):
+    """As in the manual, which leaves it surer of itself than weight decay and checkpoints do."""
+    net, (x, y) = task.network(1), task.train
+    adam = torch.optim.Adam(net.parameters(), lr=0.01)
+    for _ in range(100):
+        torch.nn.functional.cross_entropy(net(x), y).backward()
+        adam.step()
+        adam.zero_grad()
+    return net
+
+
 def run(folder, name, split):
     torch.manual_seed(split)
     task, tests, log_scale = load(folder, name, split)
-    (net,) = trained_together(task, [task.network(1)], PRECISION, SECONDS)
+    if name.endswith("no weight decay"):
+        net = plainly_trained(task)
+    else:
+        (net,) = trained_together(task, [task.network(1)], PRECISION, SECONDS)
     seconds, rows = {}, []
 
     def ensemble():
