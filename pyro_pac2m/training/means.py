@@ -32,6 +32,8 @@ from pyro_pac2m.training.start import Optimum
 _MANY, _SOME, _FEW = 1024, 256, 32
 #: The cost of a move, as a share of the ELBO's. It holds still what the means do not depend on.
 _STIFFNESS = 0.01
+#: By how many nats per point the moved guide may trail the ELBO's optimum, under its own loss.
+_MOST_HARM = 0.5
 
 
 class _Rows(NamedTuple):
@@ -50,14 +52,26 @@ def keep_means(optimum: Optimum, step: Step, call: Call, tick: Any) -> bool:
         if _has_own_latents(estimate := step(call)):
             return False
         trained, point = Snapshot(optimum.values.tensors), space.read()
-        means = _Means(spaced(optimum.parts, 32), estimate, tick)
+        means = _Means(parts := spaced(optimum.parts, 32), estimate, tick)
         optimum.values.restore()
-        target = means.of(_SOME)
+        target, limit = means.of(_SOME), _loss_per_point(step, parts) + _MOST_HARM
         trained.restore()
-        moved = _moved(means, target, optimum, point)
+        if (found := _moved(means, target, optimum, point)) is not None:
+            # Where a few far draws make the means, no location is right for the other draws.
+            space.write(found)
+            moved = found if _loss_per_point(step, parts) < limit else None
     if moved is not None:
         space.write(moved)
     return moved is not None
+
+
+def _loss_per_point(step: Step, parts: list[Part]) -> float:
+    loss = points = 0.0
+    for part in parts:
+        with part.minibatch():
+            estimate = step(part.call)
+        loss, points = loss + estimate.loss.item(), points + float(estimate.summands.weight.sum())
+    return loss / max(1.0, points)
 
 
 def _has_own_latents(estimate: Estimate) -> bool:
@@ -109,6 +123,7 @@ class _Means:
     def __init__(self, parts: list[Part], estimate: Estimate, tick: Any) -> None:
         self._parts, self._tick = parts, tick
         self._members = estimate.particles.program.ensemble_size
+        self._only_torch = not estimate.particles.choice.engine.draws_outside_torch
         names = frozenset(
             p.site.name for p in estimate.points.layout.placements if p.role is Role.DATA
         )
@@ -120,7 +135,7 @@ class _Means:
     def of(self, draws: int, differentiable: bool = False) -> _Rows:
         """With the likelihood's mean variance."""
         guide, draws, found = self._guides[draws], self._members or draws, []
-        with Seeded(0), torch.set_grad_enabled(differentiable):
+        with Seeded(0, self._only_torch), torch.set_grad_enabled(differentiable):
             for part in self._parts:
                 part = part._replace(call=part.call._replace(guide=guide))
                 chunks = (

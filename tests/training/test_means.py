@@ -73,3 +73,15 @@ def test_the_step_is_skipped_where_it_has_no_meaning(case):
         "no mean": (x, y, lambda link: dist.Cauchy(link, 1.0)),
     }[case]
     assert not fit(arms, AutoNormal(arms), data, loss=loss, seed=0).kept_means
+
+
+def test_a_move_that_would_ruin_the_predictions_is_undone():
+    x = torch.arange(200.0) % 2
+    y, scores = torch.poisson(5 * dist.Gamma(0.03, 0.03).sample([200])), []
+    for keep_means in True, False:
+        pyro.clear_param_store()
+        options = {"loss": PACmBayes(mean_weight=0), "keep_means": keep_means, "seed": 0}
+        result = fit(arms, AutoNormal(arms), (x, y), **options)
+        scores.append(result.evaluate((x, y), seed=0).mlpd)
+        assert not result.kept_means
+    assert scores[0] == pytest.approx(scores[1])
