@@ -50,10 +50,10 @@ class Neighbour:
             self.errors.append(error)
 
 
-def beside(work):
+def beside(work, **options):
     neighbour, loss = Neighbour(work), PAC2Bayes()
     call = neighbour.model, neighbour.guide
-    fit(*call, (data(),), loss=loss, num_steps=3, progress=False)
+    fit(*call, (data(),), loss=loss, progress=False, **{"num_steps": 3} | options)
     evaluate(*call, (data(),), num_samples=300)
     assert loss.explain(*call, data()).engine == "vmap" and not neighbour.errors
     return neighbour
@@ -71,9 +71,9 @@ def test_another_thread_keeps_what_it_writes():
 
 @pytest.mark.filterwarnings("ignore:More draws")
 @pytest.mark.parametrize("draw", [np.random.rand, random.random])
-@pytest.mark.slow
-def test_another_thread_keeps_its_random_stream(draw):
-    draws = beside(lambda _: draw()).results
+@pytest.mark.parametrize("num_steps", [3, pytest.param("auto", marks=pytest.mark.slow)])
+def test_another_thread_keeps_its_random_stream(draw, num_steps):
+    draws = beside(lambda _: draw(), num_steps=num_steps).results
     assert len(set(draws)) == len(draws)
 
 

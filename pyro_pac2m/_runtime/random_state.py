@@ -111,18 +111,21 @@ class Seeded(Scope):
 
     A model or a loader may draw from NumPy or ``random``, so this borrows the global generators.
     Without a seed it does nothing.
+
+    :param only_torch: Leave those two alone, since another thread may be drawing from them.
     """
 
-    def __init__(self, seed: int | None) -> None:
+    def __init__(self, seed: int | None, only_torch: bool = False) -> None:
         self._seed = None if seed is None else checked_count("seed", seed, least=0) % 2**32
-        self._own: tuple[TorchState, OtherState] | tuple[()] = ()
-        self._outer: tuple[TorchState, OtherState] | tuple[()] = ()
+        self._only_torch = only_torch
+        self._own: tuple[TorchState | OtherState, ...] = ()
+        self._outer: tuple[TorchState | OtherState, ...] = ()
         self._pending: int | None = None
 
     def begin(self) -> None:
         if self._seed is None:
             return
-        self._outer, self._pending = (TorchState(), OtherState()), torch.initial_seed()
+        self._outer, self._pending = self._states(), torch.initial_seed()
         if unstarted := _unstarted_accelerator():
             unstarted.manual_seed_all(self._seed)  # which waits for its start
         else:
@@ -130,19 +133,23 @@ class Seeded(Scope):
         if not self._own:
             for device in _devices_in_use():
                 _set_global(device, torch.Generator(device).manual_seed(self._seed).get_state())
-            random.seed(self._seed)
-            np.random.seed(self._seed)
+            if not self._only_torch:
+                random.seed(self._seed)
+                np.random.seed(self._seed)
         for state in self._own:
             state.restore()
 
     def end(self) -> None:
         if self._outer:
-            self._own = TorchState(), OtherState()
+            self._own = self._states()
         for state in self._outer:
             state.restore()
         if self._outer and self._pending is not None:  # as torch.manual_seed had left it
             torch.get_device_module(_accelerator()).manual_seed_all(self._pending)
         self._outer = ()
+
+    def _states(self) -> tuple[TorchState | OtherState, ...]:
+        return (TorchState(),) if self._only_torch else (TorchState(), OtherState())
 
 
 def _devices_in_use() -> list[torch.device]:

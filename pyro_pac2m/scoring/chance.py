@@ -53,7 +53,7 @@ def chance_to_share(
     keep = _Observed()
     request = Request("prior", selection, rows=Rows.TRAINING, replicates=False, predicts=True)
     request = replace(request, keep=keep, eval_mode=eval_mode)
-    with Restoring(), Seeded(0), Quiet():
+    with Restoring(), Seeded(0, only_torch=True), Quiet():
         sample, fraction = _sample_of(train, most_batches)
         stream = Stream(model, guide, sample, _DRAWS, request)
         if stream.plan.of_rows:  # the rows are not independent

@@ -37,7 +37,7 @@ def could_gain(
         space.write(at)
         found = []
         for seed, call in zip(range(first_seed, first_seed + REPLICATES), cycle(calls)):
-            with Seeded(seed):
+            with Seeded(seed, only_torch=True):
                 estimate = step(call)
             weights.append(float(estimate.summands.weight.sum()))
             found.append(space.gradient(quiet_gradients(estimate.loss, space.params)))

@@ -179,11 +179,12 @@ class Snapshot:
 
 @contextmanager
 def exploring(call: Call, params: Iterable[Tensor]) -> Iterator[None]:
-    """For quiet runs at other values, which leave parameters, buffers and random state alone."""
+    """For quiet runs at other values, which leave parameters, buffers and torch's stream alone."""
     before = Snapshot([*params, *buffers_of(call)])
     try:
         # Out of bounds, a NaN is cheap. An error would make the engines check themselves anew.
-        with Restoring(), Quiet(), Seeded(0), torch.enable_grad(), pyro.validation_enabled(False):
-            yield
+        with Restoring(), Quiet(), Seeded(0, only_torch=True), torch.enable_grad():
+            with pyro.validation_enabled(False):
+                yield
     finally:
         before.restore()

@@ -169,7 +169,8 @@ class FrozenElbo:
         self, step: Step, parts: Sequence[Part], space: Coordinates, nat: float, tick: Any
     ) -> None:
         self.step, self.parts, self.space, self.nat, self._tick = step, parts, space, nat, tick
-        self._noise = TorchState(), OtherState()
+        self._noise, self._other_noise = TorchState(), OtherState()
+        self._draws_outside_torch = False
         self._known: deque[tuple[Tensor, tuple[float, Tensor] | None]] = deque(maxlen=4)
         self.evaluations = 0
 
@@ -191,19 +192,21 @@ class FrozenElbo:
     def has_drawn(self) -> bool:
         """Whether the last evaluation took random numbers from torch."""
         now = TorchState().states
-        return not all(torch.equal(now[at], state) for at, state in self._noise[0].states.items())
+        return not all(torch.equal(now[at], state) for at, state in self._noise.states.items())
 
     def _evaluate(self, point: Tensor) -> tuple[float, Tensor] | None:
         self.evaluations += 1
         self._tick()
         self.space.write(point)
-        for state in self._noise:
-            state.restore()
+        self._noise.restore()
+        if self._draws_outside_torch:
+            self._other_noise.restore()
         value, gradient = 0.0, torch.zeros_like(point)
         for part in self.parts:
             try:
                 with part.minibatch():
                     estimate = self.step(part.call)
+                self._draws_outside_torch = estimate.particles.choice.engine.draws_outside_torch
                 gradient += self.space.gradient(quiet_gradients(estimate.loss, self.space.params))
             except INVALID:
                 return None

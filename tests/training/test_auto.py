@@ -1,5 +1,6 @@
 """num_steps="auto" against closed forms, in units that defeat a fixed learning rate."""
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -220,3 +221,13 @@ def test_a_failed_fit_leaves_the_parameters_as_they_were():
     with pytest.raises(OSError):
         auto(fragile, guide, data, callback=lambda *step: history.append(step))
     assert_unchanged(before)
+
+
+@slow
+def test_a_model_that_draws_from_numpy_reaches_the_posterior():
+    def jittered(x, y):
+        line(x + torch.tensor(np.random.normal(0, 0.001, x.shape)), y)
+
+    (x, y), guide = raw_line(), AutoNormal(jittered)
+    assert auto(jittered, guide, (x, y)).converged
+    assert distance(guide.median()["weight"], x, y) < 0.1
