@@ -75,17 +75,17 @@ def test_a_robust_loss_and_its_rivals_are_ranked_on_the_same_points():
 
 
 @pytest.mark.slow
-def test_by_default_it_makes_19_fits_under_one_bar_and_the_last_on_all_rows(monkeypatch):
-    runs, advance = [], loop.Training.advance
+def test_by_default_it_makes_19_fits_and_the_last_on_all_rows(monkeypatch):
+    runs, run = [], loop.Training.run
 
     def noted(self, batches):
-        advance(self, batches)
-        runs.append((self.bar, len(self.loss.stepper.summands.weight)))
+        trained = run(self, batches)
+        runs.append(len(self.loss.stepper.summands.weight))
+        return trained
 
-    monkeypatch.setattr(loop.Training, "advance", noted)
+    monkeypatch.setattr(loop.Training, "run", noted)
     tune(make, line(1.0, 30), num_steps=1, num_samples=10)
-    assert [points for _, points in runs] == [20] * 18 + [30]
-    assert len({id(bar) for bar, _ in runs}) == 1
+    assert runs == [20] * 18 + [30]
 
 
 def test_it_names_bad_arguments():

@@ -122,18 +122,12 @@ def test_inductor_fit_takes_the_steps_of_the_eager_fit():
     results = []
     for compile in (False, True):
         pyro.clear_param_store()
-        result = fit(
-            location,
-            location_guide,
-            (data(),),
-            num_steps=20,
-            seed=0,
-            progress=False,
-            compile=compile,
-        )
+        loss = PAC2Bayes()
+        options = {"loss": loss, "num_steps": 20, "seed": 0, "progress": False}
+        result = fit(location, location_guide, (data(),), compile=compile, **options)
         results.append((snapshot(), result.history["loss"].tolist()))
     torch.testing.assert_close(*results)
-    assert compiled_steps(result.loss) == 19
+    assert compiled_steps(loss) == 19
 
 
 @pytest.mark.slow

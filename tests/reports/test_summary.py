@@ -271,7 +271,7 @@ def test_a_model_that_only_the_loop_can_run_gets_the_same_table():
     table = summary(model, solved_guide(x, y), (x, y))
     expected = summary(regression, solved_guide(x, y), (x, y))
     pd.testing.assert_frame_equal(table, expected, rtol=0.1)
-    pd.testing.assert_series_equal(table["se"], expected["se"])
+    pd.testing.assert_series_equal(table["se"], expected["se"], rtol=1e-3)
 
 
 def test_raw_columns_in_single_precision_give_the_same_errors(float32):

@@ -122,7 +122,7 @@ def test_a_trained_guide_through_a_reparameteriser():
     trained = fit(model, AutoMultivariateNormal(model), (y[:PAST],), loss=loss, **options)
     result = trained.evaluate((y,), past=(y[:PAST],), num_samples=10_000)
     torch.testing.assert_close(result.pointwise, kalman(y)[0], atol=0.15, rtol=0)
-    with pytest.raises(ValueError, match="whole series as data, and the training data as past"):
+    with pytest.raises(ValueError, match="their future, pass the training data as past"):
         trained.evaluate((y[PAST:],))
 
 
@@ -286,9 +286,9 @@ def test_an_unrelated_series_is_validated_in_a_callback():
 
 def test_from_prior_may_name_a_latent_that_only_the_future_has():
     y = series()
-    options = {"past": (y[:PAST],), "num_samples": 20, "seed": 0}
-    named = log_likelihood(loop_walk, loop_guide, (y,), from_prior=[f"level_{PAST}"], **options)
-    torch.testing.assert_close(named, log_likelihood(loop_walk, loop_guide, (y,), **options))
+    options = {"past": (y[:PAST],), "num_samples": 20_000, "seed": 0}
+    named = evaluate(loop_walk, loop_guide, (y,), from_prior=[f"level_{PAST}"], **options)
+    torch.testing.assert_close(named.pointwise, kalman(y)[0], atol=0.06, rtol=0)
     with pytest.raises(ValueError, match="'levl', but the model has no such latent"):
         log_likelihood(loop_walk, loop_guide, (y,), from_prior=["levl"], **options)
 

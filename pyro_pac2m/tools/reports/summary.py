@@ -96,9 +96,10 @@ def summary(
         names = list(dict.fromkeys(wanted or (shared if at is None else of_rows or shared)))
         offered = shared if at is None else shared + of_rows
         if not (names and set(offered).issuperset(names)):
+            with_rows = f", and with at=rows also {of_rows[:30]}" if of_rows else ""
             raise ValueError(
-                f"sites is {wanted}, but summary can report only {shared[:30]}, and with at=rows "
-                f"also {of_rows[:30]}. Those are the shared latents and the deterministic sites."
+                f"sites is {wanted}, but summary reports shared latents and deterministic sites. "
+                f"Here those are {shared[:30]}{with_rows}."
             )
         check_labelled_sites(labels, offered)
         labels, only = batches.labels_in_order(labels), None if at is None else shared
