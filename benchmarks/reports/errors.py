@@ -87,6 +87,7 @@ def errors(name):
         groups = np.argsort(np.argsort(plain.mu)) * CLUSTERS // len(y)  # rows with like means
         clustered = glm.fit(cov_type="cluster", cov_kwds={"groups": groups})
         truths = {"HC0": (None, plain.bse), "cluster": (groups, clustered.bse)}
+        truths["jackknife"] = None, np.linalg.norm(glm.fit().get_influence().d_params, axis=0)
     options = {"loss": Trace_ELBO(), "seed": 0, "progress": False}
     result = fit(model, AutoNormal(model), data, **options)
     rows = []
