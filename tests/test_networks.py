@@ -1,6 +1,7 @@
 """to_bayesian gives the network that PyroSample and a normal guide give."""
 
 import copy
+import gc
 import io
 import pickle
 import subprocess
@@ -390,6 +391,7 @@ def test_a_checkpoint_may_hold_only_plain_layers(reentrant, loss):
     checkpointed, net = partial(checkpoint, use_reentrant=reentrant), to_bayesian(mlp(), "2")
     with pytest.raises(ValueError, match="checkpoint.*Leave it out"):
         gradient(to_bayesian(mlp()), checkpointed)
+    gc.collect()  # torch 2.6 keeps a checkpoint's hooks for as long as its error lives
     if isinstance(loss, Trace_ELBO):
         torch.testing.assert_close(gradient(net, checkpointed), gradient(net, lambda f, x: f(x)))
 
@@ -484,6 +486,8 @@ def test_fixed_draws_of_a_transformer(float32):
 @pytest.mark.parametrize("count", [None, 3])
 @pytest.mark.slow
 def test_an_exported_network_runs_without_pyro(count, float32):
+    if count and torch.__version__ < "2.7":
+        pytest.skip("torch 2.6 cannot export vmap")
     net, x, file = mlp(nn.BatchNorm1d(WIDTH)), torch.ones(5, WIDTH), io.BytesIO()
     net(torch.randn(9, WIDTH) + 3)
     served, shapes = to_torch(to_bayesian(net), count), ({0: torch.export.Dim("rows")},)
