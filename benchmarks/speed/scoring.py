@@ -27,8 +27,7 @@ def regression(x, y):
 def trained(x):
     pyro.clear_param_store()
     y, guide, regression.runs = x[:, 0] + torch.randn(len(x)), AutoNormal(regression), 0
-    options = {"num_steps": 100, "lr": 0.1, "final_lr": 0.005, "progress": False}
-    fit(regression, guide, (x, y), loss=PAC2Bayes(variance_weight=0), **options)
+    fit(regression, guide, (x, y), loss=PAC2Bayes(variance_weight=0), progress=False)
     return guide, y
 
 

@@ -41,7 +41,9 @@ def drawn(fn, sizes, particles, engine=None, seed=0):
             pyro.sample("b", fn)
 
     call = Call(both, QuietNoise(sizes, seed)(both), (), {})
-    run = (engine or Vmap(has_substitutes=True)).run(Program(Values(), deepest_plate=1), call, Draws(particles))
+    run = (engine or Vmap(has_substitutes=True)).run(
+        Program(Values(), deepest_plate=1), call, Draws(particles)
+    )
     return torch.cat(
         [site.extras["value"].reshape(len(particles), -1) for site in run.sites[2:]], 1
     )

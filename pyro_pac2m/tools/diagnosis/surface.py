@@ -39,6 +39,18 @@ class Latent:
     span: slice
 
 
+@dataclass(eq=False)
+class _OnTable:
+    """The model, with its latents from a table. Engines search all it holds, so it holds little."""
+
+    model: Any
+    like: dict[str, Tensor]
+    table: Tensor
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return Substitute(self.table, self.like).run(self.model, *args, **kwargs)
+
+
 class Surface:
     """Runs the model on rows of unconstrained values, as particles of the usual engines.
 
@@ -61,12 +73,12 @@ class Surface:
             raise CannotApply("the guide draws no continuous latent")
         #: The guide's centre and spread.
         self.spread, self.centre = torch.std_mean(torch.cat(columns, 1), 0)
-        self._table = self.centre[None]
-        self._like = {latent.name: draws[latent.name][0] for latent in self.latents}
+        like, table = {one.name: draws[one.name][0] for one in self.latents}, self.centre[None]
+        self._model = _OnTable(stream.pair[0], like, table)
         self._runners: dict[Plan, Runner] = {}
         #: For each point, how many times it counts.
         self.weights = torch.cat(
-            [self._run(call, self._table)[2].detach().cpu().double() for call in stream.calls()]
+            [self._run(call, table)[2].detach().cpu().double() for call in stream.calls()]
         )
 
     def parts(self, table: Tensor, unit: int = 1) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
@@ -84,11 +96,8 @@ class Surface:
                 yield rows, points, log_lik, log_prior * (not number)
             start = points.stop
 
-    def _model(self, *args: Any, **kwargs: Any) -> Any:
-        return Substitute(self._table, self._like).run(self._stream.pair[0], *args, **kwargs)
-
     def _run(self, call: Call, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (plan, program), count, self._table = self._stream.plan_of(call), len(table), table
+        (plan, program), count, self._model.table = self._stream.plan_of(call), len(table), table
         request = replace(self._stream.request, replicates=False, keep=_log_det)
         call = call._replace(model=self._model)
         if plan not in self._runners:
@@ -96,9 +105,10 @@ class Surface:
             settings = Settings(2, is_training=False, reports_loop=False, allows_plate=False)
             program = replace(program, tracer=tracer, ensemble_size=None)
             self._runners[plan] = Runner(program, settings)
-            self._table = self.centre + self.spread * torch.randn_like(self.spread.expand(3, -1))
+            noise = torch.randn_like(self.spread.expand(3, -1))
+            self._model.table = self.centre + self.spread * noise
             self._runners[plan].run(call, range(3))  # the engine is checked on rows that differ
-            self._table = table
+            self._model.table = table
         sites = self._runners[plan].run(call, range(count)).sites
         layout = scored_layout(sites, count, plan.description, request.selection, plan.weighted)
         points = assemble(layout, count)
