@@ -13,6 +13,7 @@ ALLOWED = {
     "engines.compiling.assumptions",
     "engines.noise",
     "engines.precision",
+    "guides.serving",  # only while a network is exported
     "_runtime.random_state",
     "_runtime.sandbox",
     "tools.reports.latents",
