@@ -9,6 +9,14 @@ from pyro.poutine.runtime import _DIM_ALLOCATOR, _PYRO_STACK
 from torch.distributions import Distribution, dirichlet
 
 
+def has_saved_tensor_hooks():
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("some are on"):
+            return False
+    except RuntimeError:
+        return True
+
+
 def process_state():
     return {
         "collector": gc.isenabled(),
@@ -17,6 +25,7 @@ def process_state():
         "vmap levels": torch._C._functorch.get_dynamic_layer_stack_depth(),
         "function modes": torch._C._len_torch_function_stack(),
         "dispatch modes": torch._C._len_torch_dispatch_stack(),
+        "saved tensor hooks": has_saved_tensor_hooks(),
         "handlers": len(_PYRO_STACK),
         "plate dims": len(_DIM_ALLOCATOR._stack),
         "Dirichlet": (dirichlet._Dirichlet, "apply" in vars(dirichlet._Dirichlet)),

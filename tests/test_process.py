@@ -153,3 +153,27 @@ def test_ctrl_c_leaves_nothing_behind(name, options, is_first):
             interrupted(step, at)
         assert process_state() == before, at
     assert step() == want
+
+
+@pytest.mark.parametrize(("method", "event"), [("__enter__", "return"), ("__exit__", "call")])
+def test_ctrl_c_at_the_edge_of_a_chunk_leaves_just_the_users_hooks(method, event):
+    case, loss, saved = ZOO["minibatch"](), PAC2Bayes(4, particle_chunk=2), []
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    loss.loss(case.model, case.guide, *case.args)
+    before = process_state()
+
+    def strike(frame, kind, arg):
+        if frame.f_code is getattr(hooks, method).__code__ and kind == event:
+            raise KeyboardInterrupt
+
+    with hooks(lambda tensor: saved.append(tensor) or tensor.detach(), lambda packed: packed):
+        sys.setprofile(strike)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                loss.differentiable_loss(case.model, case.guide, *case.args)
+        finally:
+            sys.setprofile(None)
+        saved.clear()
+        torch.zeros((), requires_grad=True).exp()
+        assert len(saved) == 1
+    assert process_state() == before

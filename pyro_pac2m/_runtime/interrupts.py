@@ -48,6 +48,34 @@ class Scope:
         return next((scope for scope in reversed(_open.scopes) if isinstance(scope, cls)), None)
 
 
+class RestoringSavedTensorHooks(Scope):
+    """Drops the hooks that an interrupted checkpoint leaves on, which would break all gradients.
+
+    Torch does not tell how many hooks are on, so this adds one as a mark, and pops down to it.
+    """
+
+    _is_marked = False
+
+    def begin(self) -> None:
+        """Add the mark. Without gradients a checkpoint has no hooks."""
+        if torch.is_grad_enabled():
+            self._is_marked = True
+            torch._C._autograd._push_saved_tensors_default_hooks(self._pack, lambda saved: saved)
+
+    def end(self) -> None:
+        """Pop the mark, and all above it."""
+        with contextlib.suppress(RuntimeError):  # torch refused the mark
+            while self._is_marked:
+                self._has_packed = False
+                torch.zeros((), requires_grad=True).exp()  # calls the topmost hook
+                self._is_marked = not self._has_packed
+                torch._C._autograd._pop_saved_tensors_default_hooks()
+
+    def _pack(self, saved: torch.Tensor) -> torch.Tensor:
+        self._has_packed = True
+        return saved.detach()
+
+
 class Restoring:
     """After any exception in its block, the thread's state is as it was before the block."""
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from pyro_pac2m._runtime.dispatch import DispatchMode
-from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.interrupts import Restoring, RestoringSavedTensorHooks
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS
 from pyro_pac2m._runtime.random_state import OtherState, TorchState
 from pyro_pac2m._runtime.sandbox import sandbox
@@ -27,7 +27,7 @@ def run_in_chunks(
     for particles in parts:
         chunk = _Chunk(engine, program, call, ChunkDraws(particles, total, shared), minibatch)
         # A rerun that stopped early would count as failed.
-        with Restoring(), set_checkpoint_early_stop(False):
+        with RestoringSavedTensorHooks(), Restoring(), set_checkpoint_early_stop(False):
             runs.append(checkpoint(chunk, use_reentrant=False, preserve_rng_state=False))
     return joined(runs, [len(particles) for particles in parts])
 
