@@ -123,7 +123,7 @@ def interrupted(step, at):
     def strike(frame, event, arg):
         if not frame.f_code.co_flags & 0x20 and next(calls) >= at:  # a generator may be closing
             callers = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
-            if not callers & {"__del__", "remove"}:  # Python drops what a finaliser raises
+            if not callers & {"__del__", "remove", "cb"}:  # Python drops a finaliser's errors
                 raise KeyboardInterrupt
 
     sys.settrace(strike)
