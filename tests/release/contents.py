@@ -17,6 +17,7 @@ from torch import nn
 
 from release.programs_2 import table
 from release.programs_3 import OfNetwork, of_top_level
+from release.programs_4 import of_converted
 from zoo import data, regression
 
 SETTINGS = """
@@ -49,7 +50,7 @@ def of_module(module):
 def of_fit(fit):
     """Under ``rough`` is what its methods answer, from so many draws that any seed will do."""
     model = getattr(fit.model, "__wrapped__", fit.model)
-    has_features = model in (regression, of_top_level) or isinstance(model, OfNetwork)
+    has_features = model in (regression, of_top_level, of_converted) or isinstance(model, OfNetwork)
     rows = table("ba") if has_features else (data(),)
     options = {"past": rows, "num_samples": 20_000, "observed": "draw", "eval_mode": True}
     draws = fit.predict(rows, return_sites=["y"], **options)["y"]

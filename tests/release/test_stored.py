@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -56,7 +57,8 @@ def test_a_pickle_holds_what_it_held_and_can_be_stored_again(path):
 
 @pytest.mark.parametrize("source", ["param_store", "state_dict"])
 @pytest.mark.parametrize(
-    ("number", "name"), [(1, "guide"), (2, "guide"), (3, "guide"), (3, "mixture"), (3, "network")]
+    ("number", "name"),
+    [(1, "guide"), (2, "guide"), *product([3, 4], ["guide", "mixture", "network"])],
 )
 def test_a_new_module_takes_the_stored_parameters(number, name, source):
     folder = HERE / f"format_{number}"
