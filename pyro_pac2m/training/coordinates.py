@@ -15,6 +15,7 @@ from torch.distributions import Normal, TransformedDistribution, constraints, tr
 
 from pyro_pac2m._runtime.autograd import leaves_of
 from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.invalid import without_validation
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m._runtime.sandbox import Quiet
 from pyro_pac2m.guides.ensemble import AutoEnsemble
@@ -184,7 +185,7 @@ def exploring(call: Call, params: Iterable[Tensor]) -> Iterator[None]:
     try:
         # Out of bounds, a NaN is cheap. An error would make the engines check themselves anew.
         with Restoring(), Quiet(), Seeded(0, only_torch=True), torch.enable_grad():
-            with pyro.validation_enabled(False):
+            with without_validation():
                 yield
     finally:
         before.restore()

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyro
 import torch
 from pyro import poutine
 from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from pyro_pac2m._runtime.autograd import has_hooks
 from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.invalid import without_validation
 from pyro_pac2m._runtime.sandbox import Quiet, sandbox
 from pyro_pac2m.bounds import Bound
 from pyro_pac2m.data.batches import Batches
@@ -175,7 +175,7 @@ class Training:
 
     def _weigh_batches(self, call: Call, num_batches: int) -> Estimate | None:
         """Make each batch stand for all, and give the estimate on the first."""
-        with pyro.validation_enabled(False):  # before the start is found, numbers may overflow
+        with without_validation():  # before the start is found, numbers may overflow
             estimate = self._estimate(call)
             if estimate and num_batches > 1 and (scale := batch_scale(estimate, num_batches)):
                 self._scale, self._first = scale, scale.around(call)
@@ -325,7 +325,7 @@ class Training:
 
 def _initialised(call: Call, loss: Any) -> list[Tensor]:
     """The trainable parameters, after one run, whose numbers may well overflow."""
-    with poutine.trace(param_only=True) as traced, Quiet(), pyro.validation_enabled(False):
+    with poutine.trace(param_only=True) as traced, Quiet(), without_validation():
         if loss is None or isinstance(loss, PointwiseLoss):  # without choosing an engine on those
             nesting = getattr(loss, "max_plate_nesting", math.inf)
             Program(declared_nesting=nesting).run_until_known(call)

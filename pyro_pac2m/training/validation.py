@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import pyro
 from torch import Tensor
 
+from pyro_pac2m._runtime.invalid import without_validation
 from pyro_pac2m._runtime.sandbox import Quiet
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.points.program import Call
@@ -58,7 +58,7 @@ class Validation:
 
     def check_start(self, call: Call, params: Iterable[Tensor]) -> None:
         """Make the values that the fit was given a checkpoint, unless they overflow."""
-        with suppress(ArithmeticError, ValueError), Quiet(), pyro.validation_enabled(False):
+        with suppress(ArithmeticError, ValueError), Quiet(), without_validation():
             self.check(call, params)
         self._at_start = self._best
 

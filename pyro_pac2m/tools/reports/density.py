@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import pyro
 import torch
 from pyro import poutine
 from pyro.infer import ELBO
 from torch import Tensor
 
+from pyro_pac2m._runtime.invalid import without_validation
 from pyro_pac2m._runtime.messages import is_out_of_memory
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m._runtime.tensors import map_tensors
@@ -211,7 +211,7 @@ class Density:
         return Runner(Program(tracer, declared_nesting=self._nesting), settings)
 
     def _sites(self, runner: Runner, call: Call, count: int, seed: int = 0) -> list[Site]:
-        with sandbox(call, seed), pyro.validation_enabled(False):
+        with sandbox(call, seed), without_validation():
             return runner.run(call, range(count)).sites
 
     def _points(self, sites: list[Site], count: int) -> Points:
