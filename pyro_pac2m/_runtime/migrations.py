@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-FORMAT = 4
+FORMAT = 5
 State = dict[str, Any]
 
 
@@ -75,6 +75,11 @@ def _fit_3(state: State) -> State:
     return state | {"_dtype": dtypes.pop() if is_known else None, "kept_means": False}
 
 
+def _fit_4(state: State) -> State:
+    """The stages were not recorded."""
+    return state | {"_stages": ()}
+
+
 def _had_settled(history: Any) -> bool:
     """Formats 1 and 2 computed ``converged`` from the history, by this rule."""
     curve = history["log_predictive"].dropna().to_numpy()
@@ -98,6 +103,7 @@ _STEPS: dict[tuple[str, int], Callable[[State], State]] = {
     ("Fit", 1): _fit_1,
     ("Fit", 2): _fit_2,
     ("Fit", 3): _fit_3,
+    ("Fit", 4): _fit_4,
 }
 
 

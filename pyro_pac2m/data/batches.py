@@ -15,7 +15,7 @@ from pyro_pac2m._runtime.containers import arrays_in
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.conversion import Batch, Columns, as_arguments, converted
 from pyro_pac2m.data.loaders import unshuffled
-from pyro_pac2m.data.spool import Spool
+from pyro_pac2m.data.spool import Spool, size_of  # noqa: F401
 
 # A generator that has given more than this is taken to be endless, and is no longer kept.
 _MAX_KEPT_BYTES = 1_000_000_000

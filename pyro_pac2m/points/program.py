@@ -213,9 +213,13 @@ def _check_shapes(messages: list[Any], sites: list[Site], nesting: Any) -> None:
 
 def params_in(trace: Any) -> dict[str, Tensor]:
     """The tensors that an optimiser must step, from a trace of parameter sites."""
-    values = {name: node["value"] for name, node in trace.nodes.items()}
+    return {name: unconstrained_of(node["value"]) for name, node in trace.nodes.items()}
+
+
+def unconstrained_of(value: Any) -> Tensor:
+    """The tensor that is trained, for the value of a parameter site."""
     # A module's own parameter has no such link under module_local_params.
-    return {n: v.unconstrained() if hasattr(v, "unconstrained") else v for n, v in values.items()}
+    return value.unconstrained() if hasattr(value, "unconstrained") else value
 
 
 def current_particles() -> Tensor | int:

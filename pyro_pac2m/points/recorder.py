@@ -26,7 +26,7 @@ from pyro_pac2m._runtime.tensors import READS_VALUES, tensors_in
 from pyro_pac2m.points.description import Description
 from pyro_pac2m.points.distributions import own_mask
 from pyro_pac2m.points.minibatch import picks_rows
-from pyro_pac2m.points.program import Call, Program
+from pyro_pac2m.points.program import Call, Program, unconstrained_of
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.points.tape import Tape
 
@@ -80,6 +80,8 @@ class Recorder(TorchFunctionMode):
         #: The sites that have a density in the guide or in the model.
         self.unmasked: set[str] = set()
         self.guide_error: Exception | None = None
+        #: The unconstrained tensors of the parameters that the guide and the model have read.
+        self.parameters: dict[str, Tensor] = {}
         #: The tape's keys for the arguments.
         self.row_keys: list[int] = []
         self._call, self._follows_rows = call, follows_rows
@@ -267,3 +269,6 @@ class _Sites(Messenger):
     def _pyro_post_sample(self, msg: Any) -> None:
         with without_function_modes():
             self._recorder.note_site(msg)
+
+    def _pyro_post_param(self, msg: Any) -> None:
+        self._recorder.parameters[msg["name"]] = unconstrained_of(msg["value"])

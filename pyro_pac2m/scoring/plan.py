@@ -94,6 +94,8 @@ class Plan:
     supports: Mapping[str, object] = field(default_factory=dict)
     #: For each site of the model, the latents that its value or its density reads.
     reads: Mapping[str, Names] = field(default_factory=dict)
+    #: The tensors of the parameters that the guide and the model read, by name.
+    parameters: Mapping[str, Tensor] = field(default_factory=dict)
     #: What the user asked to take from the prior, and this model lacks.
     unknown_names: Names = frozenset()
 

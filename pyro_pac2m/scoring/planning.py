@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.table import check_begins_with
+from pyro_pac2m.data.rows import check_begins_with
 from pyro_pac2m.points.description import Description, Names
 from pyro_pac2m.points.distributions import core
 from pyro_pac2m.points.outcomes import support_of
@@ -151,6 +151,7 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
         families={name: type(core(fn)).__name__ for name, fn in fns.items()},
         supports={name: support_of(fn) for name, fn in fns.items()},
         reads={s.name: recorder.latents_in([s.log_prob, s.extras.get("value")]) for s in sites},
+        parameters=recorder.parameters,
         unknown_names=unknown,
         num_rows=seen.num_rows,
         row_dims={key: dim for key, dim in dims.items() if key[0] not in labelled},

@@ -10,9 +10,10 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
 from pyro_pac2m._runtime.containers import arrays_in
+from pyro_pac2m._runtime.indices import CheckedIndices
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.table import doubled
+from pyro_pac2m.data.rows import doubled
 from pyro_pac2m.points.analysis import described
 from pyro_pac2m.points.description import Description, Names
 from pyro_pac2m.points.minibatch import Minibatch
@@ -71,7 +72,8 @@ def _record(
 ) -> Recording:
     recorder = recorder or Recorder(call, follows_rows=request.locates)
     program = Program(Replay(plan, request, given, recorder), lists_operations=False)
-    with sandbox(call), Minibatch(), torch.enable_grad():
+    # With its plates widened, the model may pick rows that these data do not have.
+    with sandbox(call), CheckedIndices(), Minibatch(), torch.enable_grad():
         try:
             with recorder.watching():
                 sites, program, _ = program.run_until_known(call)
@@ -109,7 +111,7 @@ def _with_doubled_rows(call: Call, request: Request, seen: Recording) -> Recordi
     latents = {s.name: sources.get(s.name) for s in seen.modelled if s.kind is Kind.LATENT}
     values = {name: value for name, value in latents.items() if value is not None}
     program = replace(seen.program, tracer=Replay(seen.provisional, request, lambda _: values))
-    with suppress(Exception), sandbox(call), Minibatch(), _Places() as places:
+    with suppress(Exception), sandbox(call), CheckedIndices(), Minibatch(), _Places() as places:
         more = Call(call.model, call.guide, *doubled(Batch(*call[2:]), seen.num_rows))
         with torch.set_grad_enabled(seen.recorder.calls_autograd):
             sites = program.run_until_known(more).sites

@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_pac2m._runtime.arguments import checked_names
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.origin import batches_for
-from pyro_pac2m.data.table import joined
+from pyro_pac2m.data.rows import joined
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.points.sites import Lift, Site
 

@@ -19,7 +19,7 @@ from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.origin import are_the_same, check_split_by_rows, recall, was_trained_on
-from pyro_pac2m.data.table import joined, longest
+from pyro_pac2m.data.rows import joined, longest
 from pyro_pac2m.engines.choice import Choice, Settings, choose_engine
 from pyro_pac2m.engines.runner import Runner
 from pyro_pac2m.engines.vmap import Vmap

@@ -61,6 +61,7 @@ class Fit(Stored):
     choice: Any = None
     #: Whether ``fit`` ended by giving each row the ELBO's mean. Under the ELBO there is no need.
     kept_means: bool = False
+    _stages: tuple[tuple[Any, ...], ...] = ()
 
     @property
     def convert(self) -> bool:

@@ -20,7 +20,7 @@ from pyro_pac2m._runtime.autograd import quiet_gradients
 from pyro_pac2m._runtime.random_state import OtherState, TorchState
 from pyro_pac2m._runtime.tensors import map_tensors
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.data.table import joined, longest
+from pyro_pac2m.data.rows import joined, longest
 from pyro_pac2m.objective.step import Estimate, Step
 from pyro_pac2m.points.minibatch import SeededBatches
 from pyro_pac2m.points.program import Call

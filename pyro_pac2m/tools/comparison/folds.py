@@ -11,7 +11,8 @@ from torch import Tensor
 from pyro_pac2m._runtime.arguments import checked_count
 from pyro_pac2m._runtime.containers import arrays_in
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.data.table import Table, longest, taken
+from pyro_pac2m.data.rows import longest, taken
+from pyro_pac2m.data.table import Table
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
-from pyro_pac2m.data.table import longest, taken
+from pyro_pac2m.data.rows import longest, taken
 from pyro_pac2m.points.program import Call, Program, params_in
 from pyro_pac2m.scoring.plan import Located, Plan
 from pyro_pac2m.scoring.request import Request, Rows

@@ -78,7 +78,7 @@ def diagnose(
     request = Request.of("prior", data_plates, data_sites, None, rows=Rows.TRAINING, locates=True)
     batches = batches_for(guide, data, convert).fixed()
     with Restoring(), Seeded(seed):
-        whole = as_one_call(model, guide, batches, request)
+        whole = as_one_call(model, guide, batches)
         stream = Stream(model, guide, whole, num_samples, request)
         check_labelled_sites(labels, stream.plan.supports)
         labels = batches.labels_in_order(labels)

@@ -1,7 +1,6 @@
 """Each point's log-likelihood as a function of the latents, in unconstrained space."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 
-from pyro_pac2m._runtime.sandbox import sandbox
-from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.data.spool import size_of
-from pyro_pac2m.data.table import joined, longest
+from pyro_pac2m.data.batches import Batches, size_of
+from pyro_pac2m.data.rows import joined, longest
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner
 from pyro_pac2m.points.points import assemble
@@ -20,8 +17,8 @@ from pyro_pac2m.points.program import Call
 from pyro_pac2m.points.sites import Kind, Lift, Site
 from pyro_pac2m.scoring.plan import Plan, scored_layout
 from pyro_pac2m.scoring.replay import Replay
-from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.scoring.stream import Function, Stream, planned
+from pyro_pac2m.scoring.separable import are_separable
+from pyro_pac2m.scoring.stream import Function, Stream
 from pyro_pac2m.tools.reports.latents import Substitute
 
 
@@ -132,7 +129,7 @@ def _log_det(message: Any, site: Site, lift: Lift) -> dict[str, Tensor]:
 _MOST_BYTES = 100_000_000
 
 
-def as_one_call(model: Function, guide: Function, batches: Batches, request: Request) -> Batches:
+def as_one_call(model: Function, guide: Function, batches: Batches) -> Batches:
     """The batches as one, if that gives each point the same likelihood. Otherwise as they are."""
     if batches.single is not None:
         return batches
@@ -140,17 +137,5 @@ def as_one_call(model: Function, guide: Function, batches: Batches, request: Req
     whole = joined(batches, _MOST_BYTES * longest(first) // size_of(first))
     if whole is None:
         return batches
-    with suppress(Exception):  # the model may take only batches of its own size
-        call = Call(model, guide, *whole)
-        plan, program = planned(call, replace(request, replicates=False, locates=False))
-
-        def log_lik(call: Call) -> Tensor:
-            with sandbox((), 0), torch.set_grad_enabled(plan.needs_autograd):
-                sites = program.run(call).sites
-            return assemble(scored_layout(sites, 1, plan.description, request.selection), 1).log_lik
-
-        with sandbox(call):
-            apart = torch.cat([log_lik(Call(model, guide, *batch)) for batch in batches], 1)
-            if torch.allclose(log_lik(call), apart, 1e-4, 1e-4):
-                return batches.like(whole)
-    return batches
+    parts = [Call(model, guide, *batch) for batch in batches]
+    return batches.like(whole) if are_separable(Call(model, guide, *whole), parts) else batches

@@ -14,7 +14,8 @@ from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.origin import batches_for
-from pyro_pac2m.data.table import Table, joined
+from pyro_pac2m.data.rows import joined
+from pyro_pac2m.data.table import Table
 from pyro_pac2m.points.labels import check_labelled_sites, element_labels
 from pyro_pac2m.points.program import Call
 from pyro_pac2m.points.roles import Selection
