@@ -19,6 +19,7 @@ from pyro_pac2m._runtime.arguments import (
 )
 from pyro_pac2m._runtime.stored import Stored
 from pyro_pac2m.engines.choice import Settings
+from pyro_pac2m.engines.sifting import OnInvalid
 from pyro_pac2m.objective.step import Objective
 from pyro_pac2m.objective.stepper import Stepper
 from pyro_pac2m.objective.terms import Summands, Terms
@@ -122,7 +123,8 @@ class PointwiseLoss(Stored, ELBO):
         """Takes this loss's steps, with its current settings. It is for the package's own use."""
         # A user's subclass may compute a setting in a property, which changes unseen.
         if self._is_changed or type(self).__module__ != __name__:
-            self._stepper.configure(self._objective(), self._settings(), bool(self.compile))
+            objective = self._objective()
+            self._stepper.configure(objective, self._settings(objective), bool(self.compile))
             vars(self)["_is_changed"] = False
         return self._stepper
 
@@ -180,7 +182,7 @@ class PointwiseLoss(Stored, ELBO):
             self._checked_bound(), self.kl_weight, selection, self.robustness, self.robustness > 0
         )
 
-    def _settings(self) -> Settings:
+    def _settings(self, objective: Objective) -> Settings:
         vectorize, chunk = self.vectorize_particles, self.particle_chunk
         if not (vectorize is None or isinstance(vectorize, numbers.Integral)):
             raise ValueError(f"vectorize_particles must be None, True or False, not {vectorize!r}.")
@@ -189,7 +191,8 @@ class PointwiseLoss(Stored, ELBO):
             None if vectorize is None else bool(vectorize),
             None if chunk is None else checked_count("particle_chunk", chunk),
             self.max_plate_nesting,
-            selection=Selection.of(self.data_plates, self.data_sites),
+            selection=objective.selection,
+            on_invalid=OnInvalid.RAISE if objective.is_elbo else OnInvalid.PUSH_BACK,
         )
 
     def _stored_state(self) -> dict[str, Any]:
@@ -201,7 +204,8 @@ class PointwiseLoss(Stored, ELBO):
     def _restore(self, state: dict[str, Any]) -> None:
         summands, has_advised = state.pop("_summands", None), state.pop("_has_advised", False)
         vars(self).update(state)
-        self._stepper = Stepper(self._objective(), self._settings())
+        objective = self._objective()
+        self._stepper = Stepper(objective, self._settings(objective))
         self._stepper.summands = summands and Summands(*summands)
         self._stepper.has_advised = has_advised
 

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import pyro
 import torch
 
+from pyro_pac2m._runtime.messages import calling_module
+
 #: Torch has no class of its own for a failed validation, so only the first words tell.
 _FAILED_VALIDATION = ("Expected parameter", "Expected value argument")
 #: With validation off, a sampler is the first to see an invalid parameter, and says so itself.
@@ -17,6 +19,10 @@ _FAILED_SAMPLER = (
     "invalid multinomial distribution",
     "all elements of input should be between 0 and 1",
 )
+#: The modules of torch that validate with a plain ``if not valid.all()``, at least in torch 2.6.
+_VALIDATORS = {
+    f"torch.distributions.{name}" for name in ("distribution", "constraints", "geometric")
+}
 #: The settings that ``pyro.enable_validation`` changes.
 _VALIDATION_SETTINGS = (
     "validate_distributions_pyro",
@@ -32,13 +38,24 @@ def is_invalid_here(error: BaseException) -> bool:
     That is a distribution's invalid argument, a failed factorisation, or a value that is not
     finite. Running out of memory, an index error and the user's own exceptions are none of these.
     """
-    while error.__cause__ is not None:  # Pyro wraps an error to add the sites' shapes
-        error = error.__cause__
+    error = root_cause(error)
     if isinstance(error, FloatingPointError | torch.linalg.LinAlgError):
         return True
     if isinstance(error, ValueError):
         return str(error).startswith(_FAILED_VALIDATION)
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _FAILED_SAMPLER)
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The error as it was first raised. Pyro wraps it to add the sites' shapes."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
+def is_validating() -> bool:
+    """From inside a torch function mode: whether a distribution's validation is the caller."""
+    return calling_module() in _VALIDATORS
 
 
 @contextmanager

@@ -13,8 +13,15 @@ from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.random_state import OtherState
 from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate
-from pyro_pac2m.engines.guard import Disagreement, Objection, check_engine, draws_outside_torch
+from pyro_pac2m.engines.guard import (
+    Disagreement,
+    Objection,
+    TooFewValid,
+    check_engine,
+    draws_outside_torch,
+)
 from pyro_pac2m.engines.obstacles import obstacle
+from pyro_pac2m.engines.sifting import OnInvalid
 from pyro_pac2m.engines.vmap import Vmap
 from pyro_pac2m.points.program import Call, ModelRun, Program
 from pyro_pac2m.points.roles import Selection
@@ -22,6 +29,7 @@ from pyro_pac2m.points.roles import Selection
 _LOG = logging.getLogger("pyro_pac2m")
 # vmap keeps particles apart by construction, so a few show all that many would.
 _VMAP_PROBE = 3
+#: After so many steps on which a fast engine has failed and the loop has not, the loop stays.
 _MAX_FAILURES = 3
 
 
@@ -30,15 +38,20 @@ class Settings:
     """What the user has asked of the engines."""
 
     num_particles: int
+    #: The losses' ``vectorize_particles`` and ``particle_chunk``.
     vectorize: bool | None = None
     chunk: int | None = None
     max_plate_nesting: float = math.inf
+    #: Whether the runner must analyse the model, and check gradients even while they are off.
     is_training: bool = True
+    #: Whether to log that the particles need the loop.
     reports_loop: bool = True
     #: The guard compares densities, so it cannot vouch for other values under the plate.
     allows_plate: bool = True
     #: What makes a point, if only each point's own distribution matters to the caller.
     selection: Selection | None = None
+    #: What becomes of a particle at which the model is invalid.
+    on_invalid: OnInvalid = OnInvalid.RAISE
 
 
 class Choice(NamedTuple):
@@ -48,6 +61,10 @@ class Choice(NamedTuple):
     reason: str
     #: Whether the particle plate was tried, and could not be trusted.
     rejects_plate: bool = False
+
+
+#: For one step only: the next will check the engines again.
+UNDECIDED = Choice(Loop(), "the model is invalid at too many draws to check a faster engine")
 
 
 class Chooser:
@@ -64,10 +81,11 @@ class Chooser:
 
     def choose(self, program: Program, call: Call) -> Choice:
         """Check the engines on this call, and keep the first that passes."""
-        self.choice = choose_engine(program, call, self.settings)
-        if self.settings.vectorize and self.choice.rejects_plate:
+        choice = choose_engine(program, call, self.settings)
+        if self.settings.vectorize and choice.rejects_plate:
             self.settings = replace(self.settings, vectorize=None)  # the user has been told
-        return self.choice
+        self.choice = None if choice is UNDECIDED else choice
+        return choice
 
     def still_trusts(
         self, program: Program, call: Call, run: ModelRun, step: int, before: OtherState
@@ -101,7 +119,9 @@ class Chooser:
     def report_loop(self, choice: Choice, count: int) -> None:
         """Logged rather than warned of, since the model is in order and the result is right."""
         if isinstance(choice.engine, Loop) and not self._has_reported_loop:
-            is_forced = self.settings.vectorize is not False and count > 1
+            is_forced = (
+                self.settings.vectorize is not False and count > 1 and choice is not UNDECIDED
+            )
             if is_forced and self.settings.reports_loop:
                 self._has_reported_loop = True
                 _LOG.warning("The particles run in a loop, which is slow (%s).", choice.reason)
@@ -120,6 +140,8 @@ def choose_engine(program: Program, call: Call, settings: Settings) -> Choice:
             check_engine(
                 engine, program, call, probe, settings.is_training or torch.is_grad_enabled()
             )
+        except TooFewValid:
+            return UNDECIDED
         except Objection as objection:
             objections[engine.name] = type(objection)(str(objection))  # without its tensors
             continue

@@ -1,70 +1,62 @@
 """Runs particles a few at a time, and recomputes their activations in the backward pass."""
 
-from contextlib import ExitStack
+from contextlib import nullcontext
 
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from pyro_pac2m._runtime.dispatch import DispatchMode
 from pyro_pac2m._runtime.interrupts import Restoring, RestoringSavedTensorHooks
-from pyro_pac2m._runtime.pyro_runtime import HANDLERS
-from pyro_pac2m._runtime.random_state import OtherState, TorchState
-from pyro_pac2m._runtime.sandbox import sandbox
-from pyro_pac2m.engines.draws import ChunkDraws
+from pyro_pac2m.engines.bookmark import Bookmark
+from pyro_pac2m.engines.draws import ChunkDraws, RecordedDraws
 from pyro_pac2m.engines.engine import Engine, Loop, joined
-from pyro_pac2m.engines.guard import close
-from pyro_pac2m.points.minibatch import Minibatch
+from pyro_pac2m.engines.precision import close
 from pyro_pac2m.points.program import Call, ModelRun, Program
 
 
-def run_in_chunks(
-    engine: Engine, program: Program, call: Call, total: int, size: int, minibatch: Minibatch
-) -> ModelRun:
+def run_in_chunks(engine: Engine, program: Program, call: Call, total: int, size: int) -> ModelRun:
     """Run ``total`` particles, with the activations of ``size`` alive at a time."""
+    chunks = draws_of_chunks(total, size)
+    runs = [run_chunk(engine, program, call, draws) for draws in chunks]
+    return joined(runs, [len(draws.particles) for draws in chunks])
+
+
+def draws_of_chunks(total: int, size: int) -> list[RecordedDraws]:
+    """The random numbers of ``total`` particles, for chunks of at most ``size``."""
     shared: dict[int, Tensor] = {}
-    parts = [range(start, min(start + size, total)) for start in range(0, total, size)]
-    runs = []
-    for particles in parts:
-        chunk = _Chunk(engine, program, call, ChunkDraws(particles, total, shared), minibatch)
-        # A rerun that stopped early would count as failed.
-        with RestoringSavedTensorHooks(), Restoring(), set_checkpoint_early_stop(False):
-            runs.append(checkpoint(chunk, use_reentrant=False, preserve_rng_state=False))
-    return joined(runs, [len(particles) for particles in parts])
+    starts = range(0, total, size)
+    return [ChunkDraws(range(start, min(start + size, total)), total, shared) for start in starts]
+
+
+def run_chunk(engine: Engine, program: Program, call: Call, draws: RecordedDraws) -> ModelRun:
+    """As ``engine.run``, but the backward pass runs the particles again for their activations."""
+    chunk = _Chunk(engine, program, call, draws)
+    # A rerun that stopped early would count as failed.
+    with RestoringSavedTensorHooks(), Restoring(), set_checkpoint_early_stop(False):
+        return checkpoint(chunk, use_reentrant=False, preserve_rng_state=False)
 
 
 class _Chunk:
     """Called for the forward pass, and again for each backward pass."""
 
-    def __init__(
-        self, engine: Engine, program: Program, call: Call, draws: ChunkDraws, minibatch: Minibatch
-    ) -> None:
+    def __init__(self, engine: Engine, program: Program, call: Call, draws: RecordedDraws) -> None:
         self._engine, self._program, self._call, self._draws = engine, program, call, draws
-        self._minibatch, self._drawn = minibatch, set(minibatch.drawn)
-        self._handlers, self._totals = list(HANDLERS), list[Tensor]()
+        self._bookmark, self._totals = Bookmark(engine, call), list[Tensor]()
         self._is_loop, self._has_run = isinstance(engine, Loop), False
-        self._start = (TorchState(), OtherState()) if self._is_loop else None
 
     def __call__(self) -> ModelRun:
         if self._has_run:
             return self._again()
         self._has_run = True
         # Torch computes some operations otherwise under a mode, and the rerun will have one.
-        with DispatchMode() if self._is_loop else ExitStack():
+        with DispatchMode() if self._is_loop else nullcontext():
             run = self._engine.run(self._program, self._call, self._draws)
         self._totals = _totals(run) if self._is_loop else []
         return run
 
     def _again(self) -> ModelRun:
-        self._draws.rewind()
-        with Restoring(), ExitStack() as contexts:
-            contexts.callback(HANDLERS.__setitem__, slice(None), list(HANDLERS))
-            HANDLERS[:] = self._handlers
-            if self._start is not None:
-                self._minibatch.drawn = set(self._drawn)  # to use the same random numbers
-                contexts.enter_context(sandbox(self._call, self._start[0]))
-                if self._engine.draws_outside_torch:
-                    contexts.callback(OtherState().restore)
-                    self._start[1].restore()
+        self._draws.rewind()  # which is all the randomness of a fast engine
+        with self._bookmark.going_back() if self._is_loop else self._bookmark.with_handlers():
             run = self._engine.run(self._program, self._call, self._draws)
         # The guard has vouched for the other engines; the loop also gets models with a memory.
         totals = _totals(run) if self._is_loop else []

@@ -1,5 +1,6 @@
 """Where the random numbers of a run on a fast engine come from."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,10 +13,19 @@ Sampler = Callable[..., Tensor]
 
 
 class Draws:
-    """Fresh random numbers for ``particles``."""
+    """Fresh random numbers.
 
-    def __init__(self, particles: range) -> None:
+    :param particles: The numbers of the particles that the run is to have.
+    """
+
+    def __init__(self, particles: Sequence[int]) -> None:
         self.particles = particles
+
+    def index(self, device: str | None = None) -> Tensor:
+        """The particles' numbers as a tensor."""
+        if isinstance(self.particles, range):
+            return torch.arange(self.particles.start, self.particles.stop, device=device)
+        return torch.tensor(self.particles, device=device)
 
     def take(self, sampler: Sampler, inputs: Sequence[Tensor], differs: bool) -> Tensor:
         """One row for each particle. ``differs`` says that their distributions may differ."""
@@ -23,48 +33,57 @@ class Draws:
 
 
 class RecordedDraws(Draws):
-    """Fresh random numbers that are kept, for the loop to replay."""
+    """Random numbers that are kept, so that the run can be repeated for any of its particles."""
 
-    def __init__(self, particles: range) -> None:
+    def __init__(self, particles: Sequence[int]) -> None:
         super().__init__(particles)
+        #: The result of each random operation so far, with a row for each particle.
         self.record: list[Tensor] = []
-
-    def take(self, sampler: Sampler, inputs: Sequence[Tensor], differs: bool) -> Tensor:
-        drawn = sampler(*inputs)
-        self.record.append(drawn.detach().clone())
-        return drawn
-
-
-class ChunkDraws(Draws):
-    """A chunk's rows of the numbers that one run of all ``total`` particles would draw.
-
-    The first chunk draws for all, into ``shared``. After :meth:`rewind`, the rows repeat.
-    """
-
-    def __init__(self, particles: range, total: int, shared: dict[int, Tensor]) -> None:
-        super().__init__(particles)
-        self._total, self._shared = total, shared
-        self._rows: list[Tensor] = []
         self.rewind()
 
     def rewind(self) -> None:
-        """Start again at the first draw."""
+        """Start again at the first draw. Beyond the end of the record, draws are fresh."""
         self._position = 0
 
-    def take(self, sampler: Sampler, inputs: Sequence[Tensor], differs: bool) -> Tensor:
-        if self._position == len(self._rows):
-            with torch.no_grad():
-                self._rows.append(self._first_time(sampler, inputs, differs))
-        self._position += 1
-        return as_drawn_by(sampler, inputs, self._rows[self._position - 1])
+    def only(self, particles: Sequence[int]) -> "RecordedDraws":
+        """A rewound copy for some of these particles, of which any may come more than once."""
+        place_of = {particle: place for place, particle in enumerate(self.particles)}
+        places = [place_of[particle] for particle in particles]
+        chosen = copy.copy(self)
+        chosen.particles, chosen.record = particles, [rows[places] for rows in self.record]
+        chosen.rewind()
+        return chosen
 
-    def _first_time(self, sampler: Sampler, inputs: Sequence[Tensor], differs: bool) -> Tensor:
+    def take(self, sampler: Sampler, inputs: Sequence[Tensor], differs: bool) -> Tensor:
+        if self._position == len(self.record):
+            with torch.no_grad():
+                self.record.append(self._fresh(sampler, inputs, differs))
+        self._position += 1
+        return as_drawn_by(sampler, inputs, self.record[self._position - 1])
+
+    def _fresh(self, sampler: Sampler, inputs: Sequence[Tensor], differs: bool) -> Tensor:
+        return sampler(*inputs)
+
+
+class ChunkDraws(RecordedDraws):
+    """A chunk's rows of the numbers that one run of all ``total`` particles would draw.
+
+    :param shared: Where the first chunk puts what it draws for all, by the draw's position.
+    """
+
+    def __init__(self, particles: Sequence[int], total: int, shared: dict[int, Tensor]) -> None:
+        super().__init__(particles)
+        self._total, self._shared = total, shared
+
+    def _fresh(self, sampler: Sampler, inputs: Sequence[Tensor], differs: bool) -> Tensor:
         if differs or inputs[0].shape[:1] != (len(self.particles),):
             return sampler(*inputs)  # no chunk can know the others' distributions
         if self._position not in self._shared:
             for_all = (tensor[:1].expand(self._total, *tensor.shape[1:]) for tensor in inputs)
             self._shared[self._position] = sampler(*for_all)
-        return self._shared[self._position][self.particles.start : self.particles.stop]
+        if isinstance(self.particles, range):  # a view, which takes no memory
+            return self._shared[self._position][self.particles.start : self.particles.stop]
+        return self._shared[self._position][list(self.particles)]
 
 
 def as_drawn_by(sampler: Sampler, inputs: Sequence[Tensor], values: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import pyro
-import torch
 from pyro.poutine.messenger import Messenger
 
 from pyro_pac2m.engines.draws import Draws
@@ -26,6 +25,10 @@ class Engine:
         """Run the particles of ``draws``."""
         raise NotImplementedError
 
+    def failing_particles(self, program: Program, call: Call, draws: Draws) -> set[int]:
+        """Those that fail a distribution's validation, if this engine can tell them in one run."""
+        return set()
+
 
 class Loop(Engine):
     """One plain run per particle: slow, and right for every model."""
@@ -43,9 +46,8 @@ class ParticlePlate(Engine):
     name = "plate"
 
     def run(self, program: Program, call: Call, draws: Draws) -> ModelRun:
-        particles = draws.particles
-        lift, plate = particle_plate(len(particles), program.nesting)
-        index = torch.arange(particles.start, particles.stop).reshape(-1, *[1] * program.nesting)
+        lift, plate = particle_plate(len(draws.particles), program.nesting)
+        index = draws.index().reshape(-1, *[1] * program.nesting)
         with NoNewParams(), nullcontext() if type(draws) is Draws else FreshNoise(draws, False):
             return program.run(call, index, lift, plate)
 

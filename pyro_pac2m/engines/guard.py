@@ -13,10 +13,18 @@ from pyro_pac2m.engines.draws import RecordedDraws
 from pyro_pac2m.engines.engine import Engine, ParticlePlate, joined
 from pyro_pac2m.engines.noise import ReplayedNoise
 from pyro_pac2m.engines.obstacles import obstacle
-from pyro_pac2m.engines.precision import Precision, WithoutAutocast, is_coarse
+from pyro_pac2m.engines.precision import (
+    Precision,
+    WithoutAutocast,
+    close,
+    largest_finite,
+    rounding_of,
+    within,
+)
+from pyro_pac2m.engines.sifting import OnInvalid, Sifter
 from pyro_pac2m.points.analysis import analyse
 from pyro_pac2m.points.minibatch import Minibatch
-from pyro_pac2m.points.program import Call, Program
+from pyro_pac2m.points.program import ENOUGH_DRAWS, Call, Program
 from pyro_pac2m.points.reruns import reruns
 from pyro_pac2m.points.sites import Site
 
@@ -32,8 +40,18 @@ class Disagreement(Objection):
     """The engine runs without an error, and gives another answer than the loop."""
 
 
+class TooFewValid(Exception):
+    """The model is invalid at nearly all draws, so nothing can be said of the engine."""
+
+
 def check_engine(engine: Engine, program: Program, call: Call, count: int, gradients: bool) -> None:
-    """Raise :class:`Objection` unless ``engine`` gives what ``count`` plain runs give."""
+    """Raise :class:`Objection` unless ``engine`` gives what ``count`` plain runs give.
+
+    Particles at which the model is invalid are left out of both. If that leaves too few, even among
+    more, it raises :class:`TooFewValid`.
+
+    :param gradients: Whether to compare those too.
+    """
     precision = Precision()
     try:
         _check(engine, program, call, count, gradients, precision)
@@ -51,30 +69,42 @@ def check_engine(engine: Engine, program: Program, call: Call, count: int, gradi
 def _check(
     engine: Engine, program: Program, call: Call, count: int, gradients: bool, precision: Precision
 ) -> None:
-    draws, minibatch, other = RecordedDraws(range(count)), Minibatch(), OtherState()
+    minibatch, other = Minibatch(), OtherState()
     is_inferring = torch.is_inference_mode_enabled()
     with torch.inference_mode(False) if is_inferring else nullcontext():
         try:
             with sandbox(call), torch.set_grad_enabled(gradients), minibatch:
-                fast = engine.run(program, call, draws).sites
-                fast_gradients = _gradients(fast, count)
+                fast, draws = _valid_run(engine, program, call, count)
+                fast_gradients = _gradients(fast, len(draws.particles))
             if other.has_moved() and draws_outside_torch(program, call):
                 raise Disagreement("the model draws from Python's or NumPy's generator")
             with sandbox(call), torch.set_grad_enabled(gradients), minibatch:
                 with precision:
-                    plain = _replay(program, call, draws.record, count)
-                plain_gradients = _gradients(plain, count)
+                    plain = _replay(program, call, draws)
+                plain_gradients = _gradients(plain, len(draws.particles))
             _compare_values(fast, plain, precision.is_coarse)
             _compare_gradients(fast_gradients, plain_gradients, precision.is_coarse)
             # Under a plate, Python would decide for all particles at once, though maybe not yet.
             if isinstance(engine, ParticlePlate) and (read := analyse(program, call).steering):
                 raise Disagreement(f"the model reads the value of '{min(read)}' in Python")
-        except Objection:
+        except (Objection, TooFewValid):
             raise
         except Exception as error:  # the engine's trouble or our own, and never the user's
             if is_out_of_memory(error):
                 raise
             raise Objection(obstacle(error, isinstance(engine, ParticlePlate))) from None
+
+
+def _valid_run(
+    engine: Engine, program: Program, call: Call, count: int
+) -> tuple[list[Site], RecordedDraws]:
+    """The sites and the draws of the valid particles. It takes two to show that they are mixed."""
+    for attempt in (count, count + ENOUGH_DRAWS):
+        sifter = Sifter(engine, program, call, OnInvalid.MARK)
+        run = sifter.run(range(attempt))
+        if run is not None and len(sifter.kept) >= min(2, count):
+            return run.sites, sifter.draws_of(sifter.kept[0])
+    raise TooFewValid
 
 
 def draws_outside_torch(program: Program, call: Call) -> bool:
@@ -93,33 +123,12 @@ def draws_outside_torch(program: Program, call: Call) -> bool:
     return False
 
 
-def _replay(program: Program, call: Call, record: list[Tensor], count: int) -> list[Site]:
-    runs = []
-    for particle in range(count):
-        with ReplayedNoise(record, particle, count):
+def _replay(program: Program, call: Call, draws: RecordedDraws) -> list[Site]:
+    runs, count = [], len(draws.particles)
+    for place, particle in enumerate(draws.particles):
+        with ReplayedNoise(draws.record, place, count):
             runs.append(program.run(call, particle))
     return joined(runs, [1] * count).sites
-
-
-def close(first: Tensor, second: Tensor, coarse: bool | None = None) -> bool:
-    """Equal up to rounding. ``coarse`` says how they were computed, if that is known."""
-    coarse = is_coarse(second) if coarse is None else coarse
-    return _within(first, second, 1e-2 if coarse else _rounding(second))
-
-
-def _rounding(tensor: Tensor) -> float:
-    return 1e-8 if tensor.dtype is torch.float64 else 1e-4
-
-
-def _within(first: Tensor, second: Tensor, tolerance: float, noise: float = 0.0) -> bool:
-    """The tolerance is also judged against the largest finite entry."""
-    first, second = torch.broadcast_tensors(first.to(second), second)
-    floor = tolerance * (1e-2 + _largest(second)) + noise
-    return torch.allclose(first, second, rtol=tolerance, atol=floor, equal_nan=True)
-
-
-def _largest(tensor: Tensor) -> float:
-    return float(tensor.detach().nan_to_num(0.0, 0.0, 0.0).abs().max()) if tensor.numel() else 0.0
 
 
 def _compare_gradients(
@@ -128,12 +137,12 @@ def _compare_gradients(
     if len(fast) != len(plain):
         raise Disagreement("a gradient differs from the loop's")
     # A gradient that is truly zero comes out as the rounding of terms as large as the others.
-    largest = max(map(_largest, plain.values()), default=0.0)
+    largest = max(map(largest_finite, plain.values()), default=0.0)
     for leaf in fast.keys() & plain.keys():
         precise = torch.promote_types(leaf.dtype, torch.float32)
         got, want = fast[leaf].to(precise), plain[leaf].to(precise)
         noise = 100 * torch.finfo(precise).eps * largest
-        agrees = _within(got, want, 20 * _rounding(want), noise)
+        agrees = within(got, want, 20 * rounding_of(want), noise)
         if coarse and not agrees:  # single entries may then be far off, but not the whole
             agrees = bool((got - want).norm() <= _COARSE_GRADIENT_ERROR * want.norm())
         if not agrees:

@@ -1,4 +1,7 @@
-"""Whether torch keeps only about three digits, as in half precision or TF32."""
+"""How far two results may differ by rounding.
+
+That depends on whether torch keeps only about three digits, as in half precision or TF32.
+"""
 
 from contextlib import ExitStack
 from typing import Any
@@ -39,6 +42,32 @@ def is_coarse(tensor: Tensor) -> bool:
         return True
     kinds = set(_KINDS.values())
     return tensor.dtype is torch.float32 and any(rounds_float32(device, kind) for kind in kinds)
+
+
+def close(first: Tensor, second: Tensor, coarse: bool | None = None) -> bool:
+    """Whether they are equal up to rounding. ``coarse`` says how they were computed, if known."""
+    coarse = is_coarse(second) if coarse is None else coarse
+    return within(first, second, 1e-2 if coarse else rounding_of(second))
+
+
+def rounding_of(tensor: Tensor) -> float:
+    """The relative error to allow a result of this type: about half of its digits."""
+    return 1e-8 if tensor.dtype is torch.float64 else 1e-4
+
+
+def within(first: Tensor, second: Tensor, tolerance: float, noise: float = 0.0) -> bool:
+    """Whether each entry agrees within ``noise`` and the relative ``tolerance``.
+
+    The tolerance is relative to the entry, and also to the largest finite one.
+    """
+    first, second = torch.broadcast_tensors(first.to(second), second)
+    floor = tolerance * (1e-2 + largest_finite(second)) + noise
+    return torch.allclose(first, second, rtol=tolerance, atol=floor, equal_nan=True)
+
+
+def largest_finite(tensor: Tensor) -> float:
+    """The largest absolute value among the finite entries, or 0."""
+    return float(tensor.detach().nan_to_num(0.0, 0.0, 0.0).abs().max()) if tensor.numel() else 0.0
 
 
 class Precision(DispatchMode):

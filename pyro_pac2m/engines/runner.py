@@ -1,28 +1,37 @@
 """Runs one model and guide step after step, and turns to the loop whenever it is in doubt."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.messages import NotCompilable, is_out_of_memory
 from pyro_pac2m._runtime.random_state import OtherState, PrivateStream, TorchState
-from pyro_pac2m.engines.choice import Choice, Chooser, Settings
+from pyro_pac2m.engines.choice import UNDECIDED, Choice, Chooser, Settings
 from pyro_pac2m.engines.chunks import run_in_chunks
 from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate, joined
+from pyro_pac2m.engines.push import push_term
+from pyro_pac2m.engines.sifting import OnInvalid, Sifter
 from pyro_pac2m.points.analysis import Analyses, Description, may_have_locals
 from pyro_pac2m.points.minibatch import Minibatch
-from pyro_pac2m.points.program import Call, ModelRun, Outdated, Program, Tracer
+from pyro_pac2m.points.program import ENOUGH_DRAWS, Call, ModelRun, Outdated, Program, Tracer
 from pyro_pac2m.points.reruns import check_same_data
 from pyro_pac2m.points.sites import Site
 
-_MAX_RELATIVES, _MAX_RUNNERS = 3, 16
+#: After so many runners for calls that differ only in their wrappers or texts, such calls share
+#: one. Otherwise a loop that wraps its model anew for each step would check an engine on each.
+_MAX_RELATIVES = 3
+#: A loss object keeps the runners of this many kinds of call, since each keeps its model alive.
+_MAX_RUNNERS = 16
 _PLAIN = Tracer()
 
 
@@ -31,10 +40,40 @@ class Particles:
     """The sites of one step, with what is known of the model."""
 
     sites: list[Site]
+    #: How many particles the sites have. It is 0, with no sites, if none was valid.
     count: int
     description: Description
     program: Program
     choice: Choice
+    #: The numbers of the particles at which the model was invalid, which the sites lack.
+    invalid: tuple[int, ...] = ()
+    #: The model's own error at one of those.
+    error: Exception | None = field(default=None, repr=False)
+    #: Under ``OnInvalid.PUSH_BACK``: their sum of ``log q``, over the number of all particles.
+    push: Tensor | float = 0.0
+    #: The random state at which the run began. None in a graph.
+    start: TorchState | None = field(default=None, repr=False)
+    #: The numbers of the particles that the sites have, in their order. Empty in a graph.
+    kept: Sequence[int] = ()
+
+
+class _Request(NamedTuple):
+    """What one call of :meth:`Runner.run` was given, and what its attempts share."""
+
+    call: Call
+    particles: range | None
+    known_invalid: Collection[int]
+    start: TorchState
+    minibatch: Minibatch
+
+
+class _Result(NamedTuple):
+    """What an engine made of a request."""
+
+    #: None if no particle was valid.
+    run: ModelRun | None
+    #: None if the first attempt had no invalid particle.
+    sifter: Sifter | None = None
 
 
 class Runner:
@@ -48,26 +87,28 @@ class Runner:
         self._analyses, self._description = Analyses(), Description()
         self._steps, self._chooser.choice = 0, choice
 
-    def run(self, call: Call, particles: range | None = None) -> Particles:
-        """The sites of ``particles`` (by default all), on one minibatch."""
-        self._steps += 1
-        start, minibatch, choice = TorchState(), Minibatch(), self._chooser.choice
-        run = partial(self._run, call, particles, minibatch)
-        result = choice and self._as_before(choice.engine, call, run)
-        if result is None:
-            if choice is not None:
-                start.restore()
-            result, choice = self._afresh(call, run, start)
-        assert choice is not None
-        self._chooser.report_loop(choice, self._count)
-        lists = isinstance(choice.engine, ParticlePlate)
-        if self._settings.is_training:  # scoring has analysed the model beforehand
-            self._description = self._analyses.describe(call, result, start, minibatch)
-            lists = lists or may_have_locals(result.sites)
-        elif self._steps == 1:
-            check_same_data(result, call)
-        self._program = replace(result.program, lists_operations=lists)
-        return Particles(result.sites, self._count, self._description, self._program, choice)
+    def run(
+        self, call: Call, particles: range | None = None, known_invalid: Collection[int] = ()
+    ) -> Particles:
+        """The sites of ``particles`` (by default all), on one minibatch.
+
+        ``Settings.on_invalid`` says what becomes of those at which the model is invalid.
+
+        :param known_invalid: Particles to count as invalid though they raise no error.
+        """
+        on_invalid = self._settings.on_invalid
+        try:
+            found = self._sifted(call, particles, known_invalid)
+        except Exception as error:  # from a run that studies the model, after many draws
+            if on_invalid is not OnInvalid.MARK or not is_invalid_here(error):
+                raise
+            everyone = tuple(particles or range(self._count))
+            return Particles([], 0, self._description, self._program, UNDECIDED, everyone, error)
+        if found.error is not None and on_invalid is OnInvalid.RAISE:
+            raise found.error
+        if found.invalid and on_invalid is OnInvalid.PUSH_BACK:
+            return self._with_enough_valid(found, call, particles)
+        return found
 
     def fixed(self) -> Callable[[Call], Particles] | None:
         """:meth:`run` without its checks, for a graph. None until an engine has been chosen."""
@@ -92,28 +133,81 @@ class Runner:
     def _count(self) -> int:
         return self._program.ensemble_size or self._settings.num_particles
 
-    def _as_before(
-        self, engine: Engine, call: Call, run: Callable[[Engine], ModelRun]
-    ) -> ModelRun | None:
-        """The run, or None if the engine can no longer be trusted with this model."""
+    def _with_enough_valid(
+        self, found: Particles, call: Call, particles: range | None
+    ) -> Particles:
+        """A bound needs two draws. A few particles may lack them by chance, and are drawn again."""
+        is_ensemble, tried = bool(self._program.ensemble_size), self._count
+        while found.count < (1 if is_ensemble else min(2, self._count)):
+            if is_ensemble or tried >= ENOUGH_DRAWS:
+                raise found.error or FloatingPointError("the loss is not finite at most particles")
+            again, tried = self._sifted(call, particles, ()), tried + self._count
+            found = replace(
+                again,
+                invalid=found.invalid + again.invalid,
+                error=found.error or again.error,
+                push=found.push + again.push,
+            )
+        return found
+
+    def _sifted(
+        self, call: Call, particles: range | None, known_invalid: Collection[int]
+    ) -> Particles:
+        """The valid particles, however few."""
+        self._steps += 1
+        request = _Request(call, particles, known_invalid, TorchState(), Minibatch())
+        choice = self._chooser.choice
+        result = choice and self._as_before(choice.engine, request)
+        if result is None:
+            if choice is not None:
+                request.start.restore()
+            result, choice = self._afresh(request)
+        assert choice is not None
+        self._chooser.report_loop(choice, self._count)
+        if result.run is not None:
+            self._learn_from(result.run, choice.engine, request)
+        sites = [] if result.run is None else result.run.sites
+        known = self._description, self._program, choice
+        if (sifter := result.sifter) is None:
+            kept: Sequence[int] = particles or range(self._count)
+            return Particles(sites, self._count, *known, start=request.start, kept=kept)
+        push: Tensor | float = 0.0
+        if self._settings.on_invalid is OnInvalid.PUSH_BACK and torch.is_grad_enabled():
+            push = push_term(sifter, bool(self._program.ensemble_size)) / self._count
+        invalid, kept = tuple(sorted(sifter.invalid)), sifter.kept
+        return Particles(sites, len(kept), *known, invalid, sifter.error, push, request.start, kept)
+
+    def _learn_from(self, run: ModelRun, engine: Engine, request: _Request) -> None:
+        """Keep what the run has shown of the model, and analyse that where it is news."""
+        lists = isinstance(engine, ParticlePlate)
+        if self._settings.is_training:  # scoring has analysed the model beforehand
+            self._description = self._analyses.describe(
+                request.call, run, request.start, request.minibatch
+            )
+            lists = lists or may_have_locals(run.sites)
+        elif self._steps == 1:
+            check_same_data(run, request.call)
+        self._program = replace(run.program, lists_operations=lists)
+
+    def _as_before(self, engine: Engine, request: _Request) -> _Result | None:
+        """The result, or None if the engine can no longer be trusted with this model."""
         other = None if isinstance(engine, Loop) else OtherState()
         try:
-            result = run(engine)
+            result = self._run_on(engine, request)
         except Exception as error:
             if is_out_of_memory(error) or (other is None and not isinstance(error, Outdated)):
                 raise
             return None
-        if other is None or self._chooser.still_trusts(
-            self._program, call, result, self._steps, other
-        ):
+        if other is None or result.run is None:
             return result
-        return None
+        is_trusted = self._chooser.still_trusts(
+            self._program, request.call, result.run, self._steps, other
+        )
+        return result if is_trusted else None
 
-    def _afresh(
-        self, call: Call, run: Callable[[Engine], ModelRun], start: TorchState
-    ) -> tuple[ModelRun, Choice]:
+    def _afresh(self, request: _Request) -> tuple[_Result, Choice]:
         """Do as on a first step, so that the result does not depend on earlier ones."""
-        other = OtherState()
+        call, other = request.call, OtherState()
         if self._settings.vectorize is not False or self._settings.chunk is not None:
             self._warm_up(call)
         choice = self._chooser.choose(self._program, call)
@@ -121,7 +215,7 @@ class Runner:
             other.restore()
         while True:
             try:
-                result = run(choice.engine)
+                result = self._run_on(choice.engine, request)
                 break
             except Outdated as news:
                 self._program = news.program
@@ -131,24 +225,53 @@ class Runner:
                 if isinstance(choice.engine, Loop) or is_out_of_memory(error):
                     raise
                 choice = self._chooser.fall_back(error)
-            start.restore()
-        self._chooser.note_checked(call, result)
+            request.start.restore()
+        if result.run is not None:
+            self._chooser.note_checked(call, result.run)
         return result, choice
 
-    def _run(
-        self, call: Call, particles: range | None, minibatch: Minibatch, engine: Engine
-    ) -> ModelRun:
-        program, count, chunk = self._program, self._count, self._settings.chunk
-        minibatch.drawn.clear()
-        with minibatch:
-            if particles is None and chunk is not None and chunk < count:
-                return run_in_chunks(engine, program, call, count, chunk, minibatch)
-            if particles is None and isinstance(engine, Loop):
+    def _run_on(self, engine: Engine, request: _Request) -> _Result:
+        """All particles at once. Only if that fails are the invalid ones looked for."""
+        if not request.known_invalid:
+            try:
+                with Restoring():
+                    return _Result(self._run_all(engine, request))
+            except Exception as error:
+                if not self._may_be_invalid(engine, error):
+                    raise
+            request.start.restore()
+        if self._program.enumerates is None:  # no run has told an ensemble's size yet
+            self._warm_up(request.call)
+        on_invalid = self._settings.on_invalid
+        sifter = Sifter(engine, self._program, request.call, on_invalid, request.known_invalid)
+        request.minibatch.drawn.clear()
+        with request.minibatch:
+            run = sifter.run(request.particles or range(self._count), self._chunk_for(request))
+        return _Result(run, sifter)
+
+    def _may_be_invalid(self, engine: Engine, error: Exception) -> bool:
+        """Whether to look for invalid particles after this error of a run of all."""
+        if isinstance(engine, Loop):
+            return is_invalid_here(error) and self._settings.on_invalid is not OnInvalid.RAISE
+        return not (is_out_of_memory(error) or isinstance(error, Outdated))
+
+    def _run_all(self, engine: Engine, request: _Request) -> ModelRun:
+        program, call, count = self._program, request.call, self._count
+        request.minibatch.drawn.clear()
+        with request.minibatch:
+            if chunk := self._chunk_for(request):
+                return run_in_chunks(engine, program, call, count, chunk)
+            if request.particles is None and isinstance(engine, Loop):
                 runs = [program.run(call)]  # an ensemble tells its size in the first run
                 count = runs[0].program.ensemble_size or self._settings.num_particles
                 runs += [runs[0].program.run(call, index) for index in range(1, count)]
                 return joined(runs, [1] * count)
-            return engine.run(program, call, Draws(particles or range(count)))
+            return engine.run(program, call, Draws(request.particles or range(count)))
+
+    def _chunk_for(self, request: _Request) -> int | None:
+        """The size of the chunks, or None if the particles run in one."""
+        chunk = self._settings.chunk
+        return chunk if request.particles is None and chunk and chunk < self._count else None
 
     def _warm_up(self, call: Call) -> None:
         """One plain run, which initialises parameters and shows the user's own errors."""

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m._runtime import vmap
-from pyro_pac2m._runtime.messages import calling_module
+from pyro_pac2m._runtime.invalid import is_validating
 from pyro_pac2m._runtime.pyro_runtime import DIRICHLET, SAFE_LOG
 from pyro_pac2m._runtime.tensors import map_tensors, tensors_in
 from pyro_pac2m._runtime.vmap import decomposed
 
-_VALIDATORS = {f"torch.distributions.{n}" for n in ("distribution", "constraints", "geometric")}
 RECURRENT = ("gru", "lstm", "rnn_tanh", "rnn_relu")
 
 
@@ -29,8 +28,7 @@ def _data(func: Any, tensor: Tensor) -> Tensor:
 
 def _is_valid(func: Any, tensor: Tensor) -> bool:
     """Some distributions, and all in torch 2.6, validate with a plain ``if not valid.all()``."""
-    is_validation = calling_module() in _VALIDATORS
-    return func(vmap.unbatch(tensor).all() if is_validation else tensor)
+    return func(vmap.unbatch(tensor).all() if is_validating() else tensor)
 
 
 def _set_item(func: Any, tensor: Tensor, key: Any, value: Any) -> Any:

@@ -1,11 +1,10 @@
 """The unchanged model under vmap."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from pyro_pac2m.engines import normal
 from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Engine, NoNewParams
 from pyro_pac2m.engines.escapes import Escapes
+from pyro_pac2m.engines.failed_checks import FailedChecks
 from pyro_pac2m.engines.noise import FreshNoise
 from pyro_pac2m.engines.output_draws import OutputDraws
 from pyro_pac2m.engines.substitutes import AUTOGRAD_FUNCTIONS
@@ -39,6 +39,17 @@ class Vmap(Engine):
     has_written: set[bool] = field(default_factory=set, compare=False)
 
     def run(self, program: Program, call: Call, draws: Draws) -> ModelRun:
+        return self._run(program, call, draws)
+
+    def failing_particles(self, program: Program, call: Call, draws: Draws) -> set[int]:
+        checks = FailedChecks(len(draws.particles))
+        with suppress(Exception):  # what the invalid numbers break further on changes nothing
+            self._run(program, call, draws, checks)
+        return {draws.particles[place] for place in checks.places}
+
+    def _run(
+        self, program: Program, call: Call, draws: Draws, checks: FailedChecks | None = None
+    ) -> ModelRun:
         writes = None if self.has_written == {False} else Writes(len(draws.particles))
         noise = FreshNoise(draws, True, writes)
         shortcut = normal.log_prob if self.has_shortcuts else None
@@ -50,16 +61,15 @@ class Vmap(Engine):
                         contexts.enter_context(UnderVmap(function, partial(substitute, noise)))
                     contexts.enter_context(noise)
                     contexts.enter_context(self.output_draws)
+                if checks is not None:
+                    contexts.enter_context(checks)
                 contexts.enter_context(_Sampler(noise, self))
                 return program.run(call, index, _unbatch, shortcut=shortcut)
 
         self.escapes.prepare(call)
         try:
             with Restoring(), Quiet("There is a performance drop"):
-                return vmap.run(
-                    run_batch,
-                    torch.arange(draws.particles.start, draws.particles.stop, device="cpu"),
-                )
+                return vmap.run(run_batch, draws.index("cpu"))
         finally:
             self.has_written.add(writes is not None and writes.were_needed)
             self.escapes.repair(call)

@@ -28,6 +28,9 @@ from pyro_pac2m.points.sites import FIXED_DENSITY, aligned
 
 # A log-probability of zero can come out a little above it.
 _LOG_MAX_SLACK = 1e-5
+#: What the guide pays, in nats per point, for each unit of its mass at which the model is invalid.
+#: Widening gains a few nats at most, so the mass that is left there is a small part of 1 / this.
+INVALID_COST = 100.0
 _PLAIN, _MOMENTS = Tracer(), MomentTracer()
 
 
@@ -42,6 +45,11 @@ class Estimate(NamedTuple):
     particles: Particles
     #: Why a share of the ELBO stands in for the mean term, if it does.
     why_no_mean_term: str | None = None
+
+    @property
+    def num_invalid(self) -> int:
+        """How many particles were left out, because the model was invalid there."""
+        return len(self.particles.invalid)
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,9 @@ class Objective:
         return assemble(layout, count)
 
     def __call__(self, particles: Particles) -> Estimate:
+        """The loss on these particles. If none was valid, it is infinite and has no gradient."""
+        if not particles.count:
+            return _without_particles(particles)
         devices = (s.log_prob.device.type for s in particles.sites[::-1] if s.log_prob is not None)
         device = next(devices, "cpu")
         is_coarse = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -122,6 +133,10 @@ class Objective:
         surrogate = score_surrogate(points, particles.description, self.kl_weight, bound, factors)
         if surrogate is not None:
             loss = loss - _GradientOnly.apply(surrogate)
+        if isinstance(particles.push, Tensor):
+            num_points = points.weight.detach().sum()
+            cost = INVALID_COST * num_points.where(num_points > 0, 1.0)
+            loss = loss + _GradientOnly.apply(cost * particles.push.to(loss))
         summands = [points.log_lik, points.weight, per_point, kl, outside_points]
         summands += [] if factors is None else [factors]
         is_too_likely = None
@@ -130,6 +145,13 @@ class Objective:
             is_too_likely = (points.weight > 0) & (excess > _LOG_MAX_SLACK)
         detached = Summands(*(summand.detach() for summand in summands))
         return Estimate(loss, detached, is_too_likely, points, particles, obstacle)
+
+
+def _without_particles(particles: Particles) -> Estimate:
+    points = assemble(Layout([], {}), 0)
+    infinite, zero = points.weight.new_full((), torch.inf), points.weight.new_zeros(())
+    summands = Summands(points.log_lik, points.weight, points.weight, infinite, zero)
+    return Estimate(infinite, summands, None, points, particles)
 
 
 def _set_imputations_apart(layout: Layout, description: Description, also_guided: bool) -> None:

@@ -12,8 +12,9 @@ from pyro_pac2m._runtime.random_state import PrivateStream
 from pyro_pac2m.bounds import Bound, SecondOrder
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.runner import Runner, Runners
+from pyro_pac2m.engines.sifting import OnInvalid
 from pyro_pac2m.objective import advice
-from pyro_pac2m.objective.step import Objective, Step
+from pyro_pac2m.objective.step import Estimate, Objective, Step
 from pyro_pac2m.objective.terms import Summands
 from pyro_pac2m.points.explanation import Explanation, site_table
 from pyro_pac2m.points.program import Call
@@ -72,22 +73,47 @@ class Stepper:
                 if message:
                     warn(message)
 
-        # One read from the device, and before any gradient is touched.
-        loss = estimate.loss
-        if estimate.is_too_likely is None:
-            value = loss.item()
-        else:
-            is_broken = estimate.is_too_likely.any().to(loss)
-            value, fails = torch.stack([loss.detach(), is_broken]).tolist()
-            if fails:
-                raise ValueError(
-                    advice.log_max_message(estimate, self.objective.bound.log_max or 0.0)
-                )
+        value = self._read(estimate)
+        if not math.isfinite(value) and self.settings.on_invalid is OnInvalid.PUSH_BACK:
+            with Restoring():
+                estimate = self._on_finite_particles(call, estimate)
+            value = self._read(estimate)
+        if self.compiler is not None and (estimate.num_invalid or not math.isfinite(value)):
+            self.compiler.excuse_step()
         if math.isnan(value):
             warn(advice.nan_message(estimate.particles.sites), UserWarning)
         self._is_ensemble = (estimate.particles.program.ensemble_size or 0) > 1
         self._keep(estimate.summands)
-        return loss, value
+        return estimate.loss, value
+
+    def _read(self, estimate: Estimate) -> float:
+        """The loss as a number, in one read from the device and before any gradient is touched."""
+        loss = estimate.loss
+        if estimate.is_too_likely is None:
+            return loss.item()
+        is_broken = estimate.is_too_likely.any().to(loss)
+        value, fails = torch.stack([loss.detach(), is_broken]).tolist()
+        if fails:
+            raise ValueError(advice.log_max_message(estimate, self.objective.bound.log_max or 0.0))
+        return value
+
+    def _on_finite_particles(self, call: Call, estimate: Estimate) -> Estimate:
+        """The step again on the same draws, without the particles whose terms are not finite.
+
+        Nothing raises for those where validation is off, or where a factor holds the likelihood.
+        If too few others are left, the estimate stays as it is.
+        """
+        points, particles = estimate.points, estimate.particles
+        others = points.kl if points.outside_points is None else points.kl + points.outside_points
+        is_finite = (points.log_lik.isfinite().all(1) & others.isfinite()).tolist()
+        if all(is_finite) or not any(is_finite) or particles.start is None:
+            return estimate
+        known = [p for p, is_ok in zip(particles.kept, is_finite, strict=True) if not is_ok]
+        particles.start.restore()
+        try:
+            return self.objective(self._runner(call).run(call, known_invalid=known))
+        except FloatingPointError:  # the runner's way to say that too few are left
+            return estimate
 
     def compiled(self, call: Call) -> "KnownGradients | None":
         """The step from a compiled graph, or None if it must run eagerly."""

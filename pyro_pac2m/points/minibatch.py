@@ -1,5 +1,6 @@
 """One minibatch for all particles."""
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -31,14 +32,27 @@ def picks_rows(msg: Any) -> bool:
     return site_is_subsample(msg) and not (torch.is_tensor(value) and value.is_floating_point())
 
 
-class Minibatch(Messenger):
-    """Gives each plate the indices that it first had."""
+def is_guides_draw(msg: Any) -> bool:
+    """From a handler around a training run: whether the site is a latent that the guide draws."""
+    return not (msg["is_observed"] or msg.get("is_in_model") or site_is_subsample(msg))
+
+
+class DrawnOnce(Messenger):
+    """A handler that draws something once in a step, and gives it to every run of that step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: What has used its random numbers. A repeated run forgets its own entries, and so draws
+        #: for them again and throws that away. Its other draws then come out the same as before.
+        self.drawn: set[Hashable] = set()
+
+
+class Minibatch(DrawnOnce):
+    """Gives each plate the indices that it first had, or that it had under ``like``."""
 
     def __init__(self, like: "Minibatch | None" = None) -> None:
         super().__init__()
         self.indices: dict[tuple[str, int, int | None], Any] = dict(like.indices) if like else {}
-        #: The plates that have used their random numbers. A rerun forgets them, to use the same.
-        self.drawn: set[tuple[str, int, int | None]] = set()
 
     def _pyro_sample(self, msg: Any) -> None:
         if not picks_rows(msg) or msg["name"] == PARTICLE_PLATE:
@@ -98,7 +112,7 @@ class ReplayGuide(ReplayMessenger):
     """Pyro's replay, with a warning where the guide's minibatch overrides the model's."""
 
     def _pyro_sample(self, msg: Any) -> None:
-        given = msg["value"]
+        given, msg["is_in_model"] = msg["value"], True
         super()._pyro_sample(msg)
         is_replaced = given is not None and msg["value"] is not given and site_is_subsample(msg)
         if is_replaced and not vmap.is_active() and not _same(given, msg["value"]):

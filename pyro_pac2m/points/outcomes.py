@@ -84,6 +84,14 @@ def support_of(fn: Any) -> Any:
         return None
 
 
+def is_discrete(support: Any) -> bool:
+    """Whether a result of :func:`support_of` is known to be discrete."""
+    try:
+        return support is not None and bool(support.is_discrete)
+    except NotImplementedError:  # constraints.dependent cannot tell
+        return False
+
+
 def is_angle(fn: Any) -> bool:
     """Whether its values lie on a circle, where means and quantiles make no sense."""
     return isinstance(core(fn), _ANGLES)

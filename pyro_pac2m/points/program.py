@@ -20,6 +20,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyro_pac2m._runtime.containers import arrays_in
+from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS
 from pyro_pac2m._runtime.tensors import tensors_in
 from pyro_pac2m.points.minibatch import ReplayGuide
@@ -27,6 +29,8 @@ from pyro_pac2m.points.sites import PARTICLE_PLATE, Kind, Lift, Shortcut, Site, 
 
 #: The ``infer`` key of a guide site that picks one of this many ensemble members.
 ENSEMBLE_SIZE = "ensemble_size"
+#: So many draws tell a model that is invalid nearly everywhere from one that was unlucky.
+ENOUGH_DRAWS = 16
 #: Makes a context to run code in.
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -190,11 +194,21 @@ class Program:
         return ModelRun(sites, program, frozenset([operations.digest()] if operations else []))
 
     def run_until_known(self, call: Call) -> ModelRun:
-        """A plain run, repeated while it shows that the program is outdated."""
-        try:
-            return self.run(call)
-        except Outdated as news:
-            return news.program.run_until_known(call)
+        """A plain run, repeated while it shows that the program is outdated.
+
+        If the model is invalid at the draw, the next particle is tried, up to ``ENOUGH_DRAWS``.
+        """
+        program, particle = self, 0
+        while True:
+            try:
+                with Restoring():
+                    return program.run(call, particle)
+            except Outdated as news:
+                program = news.program
+            except Exception as error:
+                particle += 1
+                if particle == ENOUGH_DRAWS or not is_invalid_here(error):
+                    raise
 
 
 def _asks_for_enumeration(message: Any) -> bool:

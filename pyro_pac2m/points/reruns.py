@@ -20,9 +20,10 @@ _RERUNS = 12
 
 def reruns(program: Program, call: Call, same_latents: bool, same_noise: bool) -> list[list[Site]]:
     """Runs on one minibatch, and as asked on the same latents or the same numbers from torch."""
-    with sandbox(call), Minibatch(), _SameLatents() if same_latents else nullcontext():
+    latents = _SameLatents()
+    with sandbox(call), Minibatch(), latents if same_latents else nullcontext():
         program = program.run_until_known(call).program
-        start, runs = TorchState(), []
+        latents.are_valid, start, runs = True, TorchState(), []
         for _ in range(_RERUNS):
             if same_noise:
                 start.restore()
@@ -63,12 +64,15 @@ def _agree(first: Site, second: Site, kind: Kind) -> bool:
 
 
 class _SameLatents(Messenger):
+    """Keeps the latest value of each latent, and gives it again once the model has taken it."""
+
     def __init__(self) -> None:
         super().__init__()
+        self.are_valid = False
         self._values: dict[object, Any] = {}
 
     def _pyro_sample(self, msg: Any) -> None:
-        if msg["value"] is None and _key(msg) in self._values:
+        if self.are_valid and msg["value"] is None and _key(msg) in self._values:
             msg["value"], msg["done"] = self._values[_key(msg)], True
 
     def _pyro_post_sample(self, msg: Any) -> None:

@@ -18,7 +18,13 @@ from torch import Tensor
 from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.pyro_runtime import on_known_sites
 from pyro_pac2m.points.distributions import core
-from pyro_pac2m.points.outcomes import check_sampler, class_probs, fresh_draw, support_of
+from pyro_pac2m.points.outcomes import (
+    check_sampler,
+    class_probs,
+    fresh_draw,
+    is_discrete,
+    support_of,
+)
 from pyro_pac2m.points.program import Call, Context, Tracer, current_particles, traced
 from pyro_pac2m.points.recorder import Recorder
 from pyro_pac2m.points.sites import Kind, Lift, Site, read_site
@@ -190,7 +196,7 @@ def _has_large_counts(site: Site, message: Any) -> bool:
     assert site.log_prob is not None
     if site.log_prob.dtype is not torch.float32 or value.device.type not in ("cpu", "cuda"):
         return False
-    if not getattr(support_of(fn), "is_discrete", False):
+    if not is_discrete(support_of(fn)):
         return False
     is_bounded = isinstance(fn, dist.BetaBinomial | torch.distributions.Binomial)
     largest = fn.total_count if is_bounded and not vmap.is_batched(fn.total_count) else value

@@ -2,10 +2,10 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, count
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -20,14 +20,16 @@ from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.origin import are_the_same, check_split_by_rows, recall, was_trained_on
 from pyro_pac2m.data.rows import joined, longest
-from pyro_pac2m.engines.choice import Choice, Settings, choose_engine
-from pyro_pac2m.engines.runner import Runner
+from pyro_pac2m.engines.choice import UNDECIDED, Choice, Settings, choose_engine
+from pyro_pac2m.engines.runner import Particles, Runner
+from pyro_pac2m.engines.sifting import OnInvalid
 from pyro_pac2m.engines.vmap import Vmap
 from pyro_pac2m.points.points import assemble
-from pyro_pac2m.points.program import Call, Program
+from pyro_pac2m.points.program import ENOUGH_DRAWS, Call, Program
 from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring import sources
 from pyro_pac2m.scoring.handlers import SharedDraws
+from pyro_pac2m.scoring.invalid_draws import InvalidDraws
 from pyro_pac2m.scoring.plan import Plan, scored_layout
 from pyro_pac2m.scoring.planning import make_plan
 from pyro_pac2m.scoring.preparing import in_eval_mode, in_training, set_up
@@ -40,7 +42,12 @@ Function = Callable[..., Any]
 # The most draws in a chunk, unless one call runs under vmap. A later batch may be larger than the
 # first, and the plate's check runs a whole chunk in the loop.
 _CAUTIOUS_CHUNK = 250
-_INDEPENDENT_SETS, _MOST_KEPT_PLANS = 10, 32
+#: A score's draws come in this many sets, from whose differences its error is estimated.
+_INDEPENDENT_SETS = 10
+#: A Fit keeps the plans of this many shapes of call, since each holds the sites of a run.
+_MOST_KEPT_PLANS = 32
+#: Stands among a stream's past warnings for the one on invalid draws, whose number may change.
+_INVALID = "invalid draws"
 
 
 class Chunk(NamedTuple):
@@ -51,6 +58,8 @@ class Chunk(NamedTuple):
     sites: list[Site]
     #: None in a prediction.
     points: Any
+    #: Those of the ``draws`` at which the model is invalid. Other draws stand in their rows.
+    replaced: Sequence[int] = ()
 
     def rows(self, tensor: Tensor) -> Tensor:
         """A tensor of these sites or points, with one row for each of the draws."""
@@ -114,7 +123,11 @@ class _Prepared:
 class Stream:
     """The chunks of all batches. Each batch gets the same draws of the parameters.
 
+    A draw at which the model is invalid on a batch is replaced there by a valid one, so reducers
+    always get ``num_samples`` draws.
+
     :param given: Values that take the place of the guide's draws.
+    :param warns_of_invalid: Whether to say how many draws were invalid, once, after a feed.
     """
 
     def __init__(
@@ -127,6 +140,7 @@ class Stream:
         seed: int | None = None,
         *,
         given: Given | None = None,
+        warns_of_invalid: bool = True,
     ) -> None:
         num_samples = checked_count("num_samples", num_samples)
         if request.past is not None:
@@ -141,6 +155,7 @@ class Stream:
         self._unread: Iterator[Batch] | None = chain([batch], unread)
         self._given, self._warned = given, set[str]()
         self._held: Given | None = None
+        self._warns_of_invalid = warns_of_invalid
         self._runners: dict[Plan, tuple[Runner, SharedDraws]] = {}
         self._modules = in_training((model, guide))
         self._prepared = self._kept_by_fit(batch)
@@ -153,9 +168,9 @@ class Stream:
         # An ensemble's members take turns, so each round of that many draws is exact.
         each = self.program.ensemble_size or 1
         rounds = math.ceil(num_samples / each)
-        count = 1 if request.predicts else min(rounds, _INDEPENDENT_SETS)
+        num_sets = 1 if request.predicts else min(rounds, _INDEPENDENT_SETS)
         #: The sizes of runs of draws that are independent of each other, for a score's error.
-        self.sets = [each * len(range(first, rounds, count)) for first in range(count)]
+        self.sets = [each * len(range(first, rounds, num_sets)) for first in range(num_sets)]
         self.num_samples = rounds * each
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
@@ -176,6 +191,8 @@ class Stream:
     def feed(self, *reducers: Reducer) -> None:
         """Give every chunk to every reducer."""
         batches, self._unread = self._unread or self.batches, None
+        #: Those of the last feed.
+        self.invalid_draws = InvalidDraws(self.num_samples)
         for number, batch in enumerate(batches, self._first_number):
             if self.request.predicts and number > self._first_number:
                 check_split_by_rows(batch, recall(self.pair[1]))
@@ -184,6 +201,9 @@ class Stream:
                     reducer.add(chunk)
             for reducer in reducers:
                 reducer.end_batch()
+        if self.invalid_draws.numbers and self._warns_of_invalid and _INVALID not in self._warned:
+            self._warned.add(_INVALID)
+            warn(self.invalid_draws.message())
 
     def calls(self) -> Iterator[Call]:
         """One for each batch."""
@@ -226,19 +246,33 @@ class Stream:
         return kept[key]
 
     def _chunks(self, call: Call, number: int) -> Iterator[Chunk]:
-        plan, request = self.plan_of(call)[0], self.request
+        """The chunks of the batch with this ``number``."""
+        plan = self.plan_of(call)[0]
         if plan not in self._runners:
             self._runners[plan] = self._runner(call)
-        (runner, draws), size = self._runners[plan], self._size
-        for start in range(0, self.num_samples, size):
-            with self._running(call, self._seed + start):
-                draws.begin(self._seed + start, number)
-                sites = self._run(runner, call, range(start, start + size))
-                points = None
-                if not request.predicts:
-                    layout = scored_layout(sites, size, plan.description, request.selection)
-                    points = assemble(layout, size)
-            yield Chunk(plan, range(start, min(start + size, self.num_samples)), sites, points)
+        # Where a whole chunk is invalid, as a chunk of one draw can be, further draws serve.
+        spares = count(self.num_samples + self._size, self._size)
+        for start in range(0, self.num_samples, self._size):
+            draws = range(start, min(start + self._size, self.num_samples))
+            particles, points = self._chunk_from(start, call, plan, number)
+            replaced = self.invalid_draws.add(particles, draws)
+            for _ in range(ENOUGH_DRAWS):
+                if not particles.count:
+                    particles, points = self._chunk_from(next(spares), call, plan, number)
+            if not particles.count and particles.error is not None:
+                raise particles.error
+            yield Chunk(plan, draws, particles.sites, points, replaced)
+
+    def _chunk_from(self, start: int, call: Call, plan: Plan, number: int) -> tuple[Particles, Any]:
+        """A chunk's worth of draws from ``start`` on, and for a score their points."""
+        (runner, draws), size, request = self._runners[plan], self._size, self.request
+        with self._running(call, self._seed + start):
+            draws.begin(self._seed + start, number)
+            particles = self._run(runner, call, range(start, start + size))
+            if request.predicts or not particles.count:
+                return particles, None
+            layout = scored_layout(particles.sites, size, plan.description, request.selection)
+            return particles, assemble(layout, size)
 
     @contextmanager
     def _running(self, call: Call, seed: int) -> Iterator[None]:
@@ -256,7 +290,11 @@ class Stream:
         tracer = Replay(plan, request, self._given, None, draws, noise, self._held)
         program = replace(prepared.program, tracer=tracer, lists_operations=False)
         settings = Settings(
-            self.num_samples, is_training=False, reports_loop=False, allows_plate=False
+            self.num_samples,
+            is_training=False,
+            reports_loop=False,
+            allows_plate=False,
+            on_invalid=OnInvalid.REPLACE,
         )
         choice: Choice | None = prepared.engines.get(repr(request.keep), (None,))[0]
         if choice is None:
@@ -271,9 +309,9 @@ class Stream:
         if not (is_vmapped or request.predicts or self._given):
             program = replace(program, lists_operations=True)
             return Runner(program, replace(settings, allows_plate=True)), draws
-        return Runner(program, settings, choice), draws
+        return Runner(program, settings, None if choice is UNDECIDED else choice), draws
 
-    def _run(self, runner: Runner, call: Call, particles: range) -> list[Site]:
+    def _run(self, runner: Runner, call: Call, particles: range) -> Particles:
         """A plan from an earlier call is trusted while its runs give the same sites as they did."""
         try:
             result = runner.run(call, particles)
@@ -281,12 +319,12 @@ class Stream:
             if self._is_from_earlier:
                 raise StalePlan from error
             raise
-        if particles.start == 0 and self.request.predicts:
+        if particles.start == 0 and self.request.predicts and result.count:
             engines, form = self._prepared[call.shapes()].engines, _form(result.sites)
             known = engines.setdefault(repr(self.request.keep), (result.choice, form))
             if self._is_from_earlier and known[1] != form:
                 raise StalePlan
-        return result.sites
+        return result
 
 
 def _form(sites: list[Site]) -> list[Any]:

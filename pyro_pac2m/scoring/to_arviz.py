@@ -16,6 +16,7 @@ from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m._runtime.tensors import tensor_of
 from pyro_pac2m.points.distributions import widen
+from pyro_pac2m.points.outcomes import is_discrete
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.joint import Sharing, drawn, mixed
 from pyro_pac2m.scoring.plan import Plan
@@ -88,7 +89,7 @@ def to_arviz(
     for (name, key), tensor in found.items():
         site, group = values.sites[name], "predictions" if name in plan.outcomes else "posterior"
         group = _GROUPS[key] if site.is_data and name in plan.data else group
-        is_whole = key != "log_prob" and getattr(plan.supports[name], "is_discrete", False)
+        is_whole = key != "log_prob" and is_discrete(plan.supports[name])
         dims, array = _labelled(site, _plain(tensor[:num_samples], is_whole), key)
         dims = [f"{dim}_dim" if dim in {*values.sites, *_OWN_DIMS} else dim for dim in dims]
         dims, is_data = list(map(_spelled, dims)), group == "observed_data"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -42,11 +43,14 @@ class Values:
         self.batches: list[Found] = []
         self.row_dims = dict(stream.plan.row_dims)
         self._plans: list[Plan] = []
+        #: The draws at which the model is invalid on some batch.
+        self._replaced: set[int] = set()
         #: The sites of the first chunk, by name.
         self.sites: dict[str, Site] = {}
 
     def add(self, chunk: Chunk) -> None:
         picked = {(s.name, key): t for s in chunk.sites for key, t in self._pick(s).items()}
+        self._replaced.update(chunk.replaced)
         if not self.batches:
             self.sites = {site.name: site for site in chunk.sites}
         if chunk.draws.start == 0:
@@ -74,6 +78,7 @@ class Values:
                 "The model makes a site for each row, so the draws of several batches cannot be "
                 "joined. Pass all the rows at once, as a tuple."
             )
+        self._replace_in_all_batches()
         joined, left_out = {}, dict[str, None]()
         for key, tensor in first.items():
             parts = [batch[key] for batch in self.batches]
@@ -91,6 +96,20 @@ class Values:
                 "sites with return_sites=[...]."
             )
         return joined
+
+    def _replace_in_all_batches(self) -> None:
+        """Where one batch has replaced a draw, all take the same one, so that draws stay joint."""
+        if not self._replaced:
+            return
+        valid = [draw for draw in range(self._count) if draw not in self._replaced]
+        if not valid:
+            raise ValueError(
+                "The model is invalid at each of the draws on some batch. Raise num_samples."
+            )
+        stand_ins = list(islice(cycle(valid), len(self._replaced)))
+        for batch in self.batches:
+            for tensor in batch.values():
+                tensor[sorted(self._replaced)] = tensor[stand_ins]
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

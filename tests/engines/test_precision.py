@@ -11,8 +11,7 @@ from torch.nn import functional as F
 
 from pyro_pac2m import PAC2Bayes
 from pyro_pac2m._runtime.vmap import is_batched
-from pyro_pac2m.engines.guard import close
-from pyro_pac2m.engines.precision import Precision, rounds_float32
+from pyro_pac2m.engines.precision import Precision, close, rounds_float32
 from zoo import N, data, normal_guide, standard
 
 pytestmark = pytest.mark.usefixtures("float32")

@@ -93,6 +93,7 @@ def test_the_loss_is_the_elbo_less_each_points_correction(case):
         draws.assert_matches(expected_elbo)
         for make in LOSSES:
             loss.bound = make().stepper.objective.bound
+            loss.loss(case.model, case.guide, *case.args)  # a first step, as the ELBO has had
             draws.again(loss)
             assert torch.isfinite(gradients(draws.loss, draws.params)).all()
             assert loss.terms.correction >= -1e-9

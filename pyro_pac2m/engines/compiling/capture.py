@@ -28,8 +28,8 @@ def capture(
         with Assumptions() as assumptions, assumptions.hidden_reads:
             loss, reported, conditions = step(list(tensors))
         gradients = quiet_gradients(loss, tensors[:num_differentiable])
-        # A NaN loss, or a gradient that is not finite, is for the eager path to deal with.
-        holds = (loss.detach() == loss.detach()) & (sum((g * 0).sum() for g in gradients) == 0)
+        # A loss or a gradient that is not finite is for the eager path to deal with.
+        holds = loss.detach().isfinite() & (sum((g * 0).sum() for g in gradients) == 0)
         for condition in conditions + assumptions.conditions():
             holds = holds & condition.to(holds.device)
         summary = torch.stack([holds.to(loss.dtype), loss.detach()])

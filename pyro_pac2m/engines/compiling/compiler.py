@@ -12,7 +12,7 @@ from pyro_pac2m._runtime.messages import NotCompilable, first_line, warn
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS
 from pyro_pac2m._runtime.random_state import TorchState
 from pyro_pac2m._runtime.reachable import SCALARS
-from pyro_pac2m.engines.compiling.graph import Graph, KnownGradients, TensorStep
+from pyro_pac2m.engines.compiling.graph import FailedExample, Graph, KnownGradients, TensorStep
 from pyro_pac2m.engines.compiling.watch import Watch
 from pyro_pac2m.points.minibatch import SeededBatches
 from pyro_pac2m.points.program import Call
@@ -41,6 +41,8 @@ class Compiler:
         self._is_closed = self._has_warned = False
         #: How many steps have run compiled.
         self.compiled_steps = 0
+        #: The graph that has declined the step that is under way.
+        self._declined: Graph | None = None
 
     def step(
         self,
@@ -54,6 +56,7 @@ class Compiler:
         :param form: Equal for steps that differ in their ``weights`` alone.
         :param make_step: Gives the function to compile, or None if it is too early for that.
         """
+        self._declined = None
         if not torch.is_grad_enabled():
             return None
         others = [handler for handler in HANDLERS if not getattr(handler, "param_only", False)]
@@ -78,6 +81,12 @@ class Compiler:
             return None
         return result
 
+    def excuse_step(self) -> None:
+        """The step ran eagerly because of an invalid particle, which is no fault of its graph."""
+        if self._declined is not None:
+            self._declined.misses -= 1
+        self._declined = None
+
     def _run(
         self, graph: Graph, call: Call, tensors: list[Tensor], weights: dict[str, float]
     ) -> KnownGradients | None:
@@ -90,7 +99,7 @@ class Compiler:
         if result is None:
             # The eager step gets the same draws, and raises the real error if there is one.
             start.restore()
-            graph.misses += 1
+            graph.misses, self._declined = graph.misses + 1, graph
             if graph.misses > max(_MAX_BROKEN_ASSUMPTIONS, graph.runs // 2):
                 raise NotCompilable(
                     "the model reads a tensor's value in Python, and that value changes"
@@ -138,13 +147,25 @@ class Compiler:
             except NotCompilable:
                 raise
             except Exception:
-                return None  # such as a cleared parameter store: the eager step mends or reports it
+                self._postpone()
+                return None
             if entry.graphs:
                 return None
-        entry.graphs.insert(0, Graph(step, call, weights, tensors, watch))
+        try:
+            entry.graphs.insert(0, Graph(step, call, weights, tensors, watch))
+        except FailedExample:
+            self._postpone()
+            return None
         entry.candidate = None
         self._num_graphs += 1
         return entry.graphs[0]
+
+    def _postpone(self) -> None:
+        """After a trial step has failed, as on an invalid particle or a cleared parameter store.
+
+        The eager step mends or reports that, and it is no sign that the call keeps changing.
+        """
+        self._misses -= 1
 
     def _warn(self, reason: str) -> None:
         if not self._has_warned:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m._runtime.autograd import leaves_of, quiet_gradients
+from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.messages import NotCompilable
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS
 from pyro_pac2m._runtime.random_state import TorchState
@@ -17,7 +18,7 @@ from pyro_pac2m._runtime.tensors import map_tensors
 from pyro_pac2m.engines.compiling.capture import capture
 from pyro_pac2m.engines.compiling.kernel import Kernel
 from pyro_pac2m.engines.compiling.watch import Watch
-from pyro_pac2m.engines.guard import is_coarse
+from pyro_pac2m.engines.precision import is_coarse
 from pyro_pac2m.points.minibatch import SeededBatches
 from pyro_pac2m.points.program import Call
 
@@ -58,6 +59,10 @@ class _WithGradients(torch.autograd.Function):
         return None, None, *(outer * gradient for gradient in ctx.gradients)
 
 
+class FailedExample(Exception):
+    """The eager step, from which the graph was to be traced, has failed on these draws."""
+
+
 class Graph:
     """Its inputs are the parameters, the tensor arguments (trainable ones first), the weights,
     and the rows that a comparison gives each subsampled plate.
@@ -81,8 +86,11 @@ class Graph:
 
         # Copies, so that an argument is not mistaken for the same tensor in a closure.
         arguments = [_cut(tensors[i]) for i in self._order]
-        with sandbox(call):
-            example = step(rebuild(arguments), weights)[0]
+        try:
+            with sandbox(call):
+                example = step(rebuild(arguments), weights)[0]
+        except Exception as error:
+            raise FailedExample from error
         self._params = [p for p in leaves_of([example]) if all(p is not a for a in arguments)]
         names = {param: name for name, param in watch.params.items()}
         self._params.sort(key=lambda param: param not in names)
@@ -127,7 +135,12 @@ class Graph:
             for tensor, weight in zip(self._weight_tensors, weights.values(), strict=True):
                 tensor.fill_(weight)
         arguments = [tensors[i] for i in self._order]
-        summary, *rest = self._kernel(arguments + self._weight_tensors + self._rows())
+        try:
+            summary, *rest = self._kernel(arguments + self._weight_tensors + self._rows())
+        except RuntimeError as error:
+            if is_invalid_here(error):  # such as a failed factorisation, for the eager step to mend
+                return None
+            raise
         count = self._num_differentiable
         holds, value = summary.tolist()
         if not holds:

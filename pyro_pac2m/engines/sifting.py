@@ -1,0 +1,183 @@
+"""Runs only those particles at which the model is valid.
+
+Our losses widen the guide, so a rate such as ``a + b * x`` can turn negative for one particle.
+The run then fails, and is made again here on the same random numbers, without that particle. So
+none of its numbers enters the graph, where even a weight of zero would let a NaN into the gradient.
+"""
+
+import enum
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from itertools import cycle
+from typing import NamedTuple
+
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.invalid import is_invalid_here
+from pyro_pac2m._runtime.messages import is_out_of_memory
+from pyro_pac2m.engines.bookmark import Bookmark
+from pyro_pac2m.engines.chunks import draws_of_chunks, run_chunk
+from pyro_pac2m.engines.draws import RecordedDraws, Sampler
+from pyro_pac2m.engines.engine import Engine, Loop, joined
+from pyro_pac2m.engines.noise import ReplayedNoise
+from pyro_pac2m.points.program import Call, ModelRun, Outdated, Program
+
+
+class OnInvalid(enum.Enum):
+    """What a runner does with a particle at which the model is invalid.
+
+    That is one for which a distribution refuses an argument or a value, or a factorisation fails.
+    With Pyro's validation off, a distribution refuses nothing. In no case is the engine to blame,
+    so it is not checked again.
+    """
+
+    #: Raise the model's own error, as Trace_ELBO does.
+    RAISE = enum.auto()
+    #: Leave the particle out and name it in ``Particles.invalid``. This never raises the model's
+    #: error, even if no particle is left, so it suits a search among wild parameters.
+    MARK = enum.auto()
+    #: As MARK, but put a valid particle in its place, so that the sites keep their shape.
+    REPLACE = enum.auto()
+    #: Leave it out, and give ``Particles.push``. Raise the model's error if hardly any is valid.
+    PUSH_BACK = enum.auto()
+
+
+class _Origin(NamedTuple):
+    """Where a particle's random numbers came from."""
+
+    bookmark: Bookmark
+    #: The draws of the run that had the particle. The loop records none.
+    draws: RecordedDraws
+
+
+class Sifter:
+    """Runs particles on one engine, finds the invalid ones, and can repeat any of them alone.
+
+    :param known_invalid: Particles to leave out though they raise no error.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        program: Program,
+        call: Call,
+        on_invalid: OnInvalid,
+        known_invalid: Collection[int] = (),
+    ) -> None:
+        self._engine, self._program, self._call = engine, program, call
+        self._on_invalid, self._known_invalid = on_invalid, known_invalid
+        self._origins: dict[int, _Origin] = {}
+        #: The numbers of the invalid particles, and of those in the result, in its order.
+        self.invalid: set[int] = set()
+        self.kept: list[int] = []
+        #: The model's own error at the first of the invalid particles.
+        self.error: Exception | None = None
+
+    def run(self, particles: range, chunk: int | None = None) -> ModelRun | None:
+        """The sites of the valid ones among ``particles``, or None if there are none to give.
+
+        An error that no invalid particle explains is raised.
+
+        :param chunk: The most particles whose activations are kept at a time.
+        """
+        is_loop = isinstance(self._engine, Loop)
+        if is_loop:
+            parts = [RecordedDraws([particle]) for particle in particles]
+        else:
+            parts = draws_of_chunks(len(particles), chunk) if chunk else [RecordedDraws(particles)]
+        runs: dict[tuple[int, ...], ModelRun] = {}
+        for draws in parts:
+            if (found := self._run_part(draws, is_chunk=bool(chunk))) is not None:
+                runs[tuple(found[0].particles)] = found[1]
+        if not runs:
+            return None
+        groups = [(particle,) for particle in self._to_run(particles)] if is_loop else list(runs)
+        self.kept = [particle for group in groups for particle in group]
+        return joined([runs[group] for group in groups], [len(group) for group in groups])
+
+    def draws_of(self, particle: int) -> RecordedDraws:
+        """The random numbers of the last run that had this particle."""
+        return self._origins[particle].draws
+
+    def repeat(self, particle: int, handler: Messenger | None = None) -> ModelRun:
+        """A plain run of the particle on the same random numbers, which leaves no trace.
+
+        :param handler: It goes around the guide and the model.
+        """
+        bookmark, draws = self._origins[particle]
+        noise = ReplayedNoise(draws.record, draws.particles.index(particle), len(draws.particles))
+        with bookmark.going_back(), handler or nullcontext():
+            with nullcontext() if isinstance(self._engine, Loop) else noise:
+                return self._program.run(self._call, particle)
+
+    def _run_part(
+        self, draws: RecordedDraws, is_chunk: bool
+    ) -> tuple[RecordedDraws, ModelRun] | None:
+        """Run these particles, and again without those that prove invalid, until none does."""
+        engine, program, call, wanted = self._engine, self._program, self._call, draws.particles
+        while True:
+            self._origins |= dict.fromkeys(draws.particles, _Origin(Bookmark(engine, call), draws))
+            try:
+                with Restoring():
+                    if is_chunk:
+                        run = run_chunk(engine, program, call, draws)
+                    else:
+                        run = engine.run(program, call, draws)
+            except Exception as error:
+                if not (invalid := self._invalid_among(draws, error)):
+                    raise
+            else:
+                if not (invalid := set(draws.particles).intersection(self._known_invalid)):
+                    return draws, run
+            self.invalid |= invalid
+            if self._on_invalid is OnInvalid.RAISE or self.invalid.issuperset(wanted):
+                return None
+            draws = draws.only(self._to_run(wanted))
+
+    def _to_run(self, particles: Sequence[int]) -> list[int]:
+        """The valid ones. To replace the others they take turns, as an ensemble's members must."""
+        valid = [particle for particle in particles if particle not in self.invalid]
+        if self._on_invalid is not OnInvalid.REPLACE:
+            return valid
+        stand_ins = cycle(valid)
+        return [next(stand_ins) if p in self.invalid else p for p in particles]
+
+    def _invalid_among(self, draws: RecordedDraws, error: Exception) -> set[int]:
+        """The particles that explain why their run has failed with ``error``, if any do."""
+        if is_out_of_memory(error) or isinstance(error, Outdated):
+            return set()
+        if isinstance(self._engine, Loop):
+            if not is_invalid_here(error):
+                return set()
+            self.error = self.error or error
+            return set(draws.particles)
+        # Under vmap a failed validation can fail again as it words its message, so the error's
+        # kind says nothing. A plain run of one of the suspects has the last word.
+        with self._origins[draws.particles[0]].bookmark.going_back():
+            suspects = self._engine.failing_particles(self._program, self._call, _Recorded(draws))
+        if suspects and self._is_invalid(min(suspects)):
+            return suspects
+        return set(filter(self._is_invalid, draws.particles)) if is_invalid_here(error) else set()
+
+    def _is_invalid(self, particle: int) -> bool:
+        """Whether the model is invalid at this particle, as far as its numbers were recorded."""
+        try:
+            self.repeat(particle)
+        except Exception as error:  # any other error is left for the real run to show
+            if is_invalid_here(error):
+                self.error = self.error or error
+                return True
+        return False
+
+
+class _Recorded(RecordedDraws):
+    """Gives a run the numbers that ``draws`` has recorded, and ends it when it wants more."""
+
+    def __init__(self, draws: RecordedDraws) -> None:
+        super().__init__(draws.particles)
+        self.record = draws.record
+
+    def _fresh(self, sampler: Sampler, inputs: Sequence[Tensor], differs: bool) -> Tensor:
+        raise EOFError("the recorded run did not get this far")
