@@ -41,7 +41,10 @@ def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def picked(array: Any, rows: np.ndarray) -> Any:
-    """The rows at these positions."""
+    """The rows at these positions, in a container of the same kind and on the same device."""
+    if isinstance(array, Tensor):
+        index = torch.as_tensor(rows, device=array.device)
+        return array.index_select(0, index) if array.is_sparse else array[index]
     if isinstance(array, list):
         return [array[row] for row in rows]
     return array.iloc[rows] if isinstance(array, pd.DataFrame | pd.Series) else array[rows]

@@ -43,6 +43,16 @@ def _evaluation_1(state: State) -> State:
     return {"sums": vars(state.pop("_calibration"))["_sums"], "errors": {}, **state}
 
 
+def _evaluation_4(state: State) -> State:
+    """Nothing was stored of what the score is of."""
+    return state | {"subject": None, "parameter_digests": {}, "is_of_training_data": False}
+
+
+def _comparison_4(state: State) -> State:
+    """Comparisons without folds had no such attribute."""
+    return {"_fold_units": None} | state
+
+
 def _comparison_1(state: State) -> State:
     runs = {name: list(map(vars, own)) for name, own in state["_runs"].items()}
     groups = state.pop("_groups")
@@ -99,7 +109,9 @@ _STEPS: dict[tuple[str, int], Callable[[State], State]] = {
     ("BayesianLinear", 3): lambda state: state | {"plain_class": torch.nn.Linear},
     ("BayesianNetwork", 3): lambda state: state | {"name": None, "hook": None},
     ("Evaluation", 1): _evaluation_1,
+    ("Evaluation", 4): _evaluation_4,
     ("Comparison", 1): _comparison_1,
+    ("Comparison", 4): _comparison_4,
     ("Fit", 1): _fit_1,
     ("Fit", 2): _fit_2,
     ("Fit", 3): _fit_3,

@@ -6,19 +6,25 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import Tensor
 
+from pyro_pac2m._runtime.containers import arrays_in, digest, map_arrays
 from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m._runtime.stored import Stored
+from pyro_pac2m._runtime.tensors import leaves_in
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.data.origin import batches_for
+from pyro_pac2m.data.origin import batches_for, recall, was_trained_on
+from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.calibration import Calibration, Sums, coverage_note, curve, metrics
+from pyro_pac2m.scoring.cells import data_of_points, point_of_each_cell, present_cells
 from pyro_pac2m.scoring.densities import Matrix, Scores
 from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.scoring.stream import Function, Stream
+from pyro_pac2m.scoring.stream import Chunk, Function, Stream
+from pyro_pac2m.scoring.subject import Subject, Subjects
 
 
 @dataclass(repr=False)
@@ -44,6 +50,10 @@ class Evaluation(Stored):
     calibration_error: float | None = None
     sums: Sums = field(default_factory=dict)
     errors: dict[str, Tensor] = field(default_factory=dict)
+    # The rest says what the score is of, for Comparison.of. Earlier releases did not store it.
+    subject: Subject | None = None
+    parameter_digests: dict[str, str | None] = field(default_factory=dict)
+    is_of_training_data: bool = False
 
     @property
     def elpd(self) -> float:
@@ -92,6 +102,12 @@ class Evaluation(Stored):
     def _by_site(self, measure: Callable[[Tensor], Tensor]) -> float | dict[str, float] | None:
         found = {name: float(measure(errors)) for name, errors in self.errors.items()}
         return found if len(found) > 1 else next(iter(found.values()), None)
+
+    def _stored_state(self) -> dict[str, Any]:
+        return vars(self) | {"subject": self.subject and tuple(self.subject)}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, subject=state["subject"] and Subject(*state["subject"]))
 
     def __repr__(self) -> str:
         shown = metrics(self.sums)
@@ -197,13 +213,21 @@ def evaluate(
     (50, True)
 
     The arguments are those of :func:`log_likelihood`. A :class:`PAC2Warning` says when more draws
-    would change the answer.
+    would change the answer. :meth:`Comparison.of` judges several results against each other.
     """
     request = Request.of(local, data_plates, data_sites, from_prior, eval_mode=eval_mode)
     request = request.with_past(past, guide, convert)
     with Restoring(), Seeded(seed):
         stream = Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
         result = scored(stream)
+    result.parameter_digests = {name: digest(p) for name, p in stream.plan.parameters.items()}
+    result.is_of_training_data = _is_of_training_data(stream)
+    if len(spikes := (result.pointwise == math.inf).nonzero()):
+        warn(
+            f"The score is +inf, since the model's density is infinite at point {int(spikes[0])} "
+            f"({len(spikes)} in all). That is a fault of the model. If the values are rounded, "
+            "score the probability of each one's bin."
+        )
     if note := coverage_note(result.sums):
         warn(note)
     if result.needs_more_samples:
@@ -223,21 +247,73 @@ def score(
     request: Request,
     seed: int | None,
 ) -> Evaluation:
-    """:func:`evaluate`, without its warnings."""
+    """:func:`evaluate` for a request that is already checked, and without its warnings."""
     with Restoring(), Seeded(seed):
         return scored(Stream(model, guide, data, num_samples, request))
 
 
 def scored(stream: Stream) -> Evaluation:
     """The evaluation of the stream's batches."""
-    stream.feed(scores := Scores(stream), calibration := Calibration())
-    (pointwise, mcse, bias), sums = scores.summary(), calibration.sums
+    scores, calibration, subjects = Scores(stream), _CalibrationWithoutFactors(), Subjects()
+    stream.feed(scores, calibration, subjects)
+    pointwise, mcse, bias = scores.summary()
+    found: dict[str, Any] = metrics(calibration.sums)
     return Evaluation(
         pointwise,
         mcse,
         bias,
         stream.num_samples,
-        **metrics(sums),
-        sums=sums,
+        **found,
+        sums=calibration.sums if found else {},  # factors may have left nothing to check
         errors=calibration.errors(),
+        subject=subjects.result(),
     )
+
+
+def _is_of_training_data(stream: Stream) -> bool:
+    """Whether the scored data are known to be those on which ``fit`` has trained the guide."""
+    batch = stream.batches.single
+    if batch is None or not arrays_in(batch) or stream.request.past is not None:
+        return False
+    # A fit remembers only its arrays, and another argument may choose other rows from those.
+    others = leaves_in(map_arrays(lambda _: None, batch))
+    if any(other is not None for other in others):
+        return False
+    return bool(was_trained_on(batch, recall(stream.pair[1])))
+
+
+class _CalibrationWithoutFactors(Calibration):
+    """Leaves out the points whose likelihood has a factor, as under a truncation.
+
+    The mean and the draws of an observed site are not those of the model at such a point.
+    """
+
+    def add(self, chunk: Chunk) -> None:
+        data = data_of_points(chunk.sites, chunk.points)
+        has_factor = torch.zeros(len(chunk.points.weight), dtype=torch.bool, device="cpu")
+        for factor in (placement for placement in data if placement.site.kind is Kind.FACTOR):
+            is_present = present_cells(factor.site)
+            point = point_of_each_cell(factor, chunk.points).expand(is_present.shape)
+            has_factor[point[is_present]] = True
+        if not has_factor.any():
+            return super().add(chunk)
+
+        masked = {
+            p.site.name: _masked(p.site, has_factor[point_of_each_cell(p, chunk.points)])
+            for p in data
+            if "observed" in p.site.extras
+        }
+        placements = [
+            replace(p, site=masked.get(p.site.name, p.site)) for p in chunk.points.layout.placements
+        ]
+        points = replace(chunk.points, layout=replace(chunk.points.layout, placements=placements))
+        super().add(chunk._replace(sites=list(masked.values()), points=points))
+
+
+def _masked(site: Site, is_left_out: Tensor) -> Site:
+    """A copy of a site with replicates, in which these cells count as not observed."""
+    observed = site.extras["observed"]
+    is_present = (present_cells(site) & ~is_left_out)[None].to(observed.device)
+    by_cell = observed.reshape(1, is_present.numel(), -1)
+    observed = by_cell.where(is_present.reshape(1, -1, 1), math.nan).reshape(observed.shape)
+    return replace(site, present=is_present, extras=site.extras | {"observed": observed})

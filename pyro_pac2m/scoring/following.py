@@ -1,19 +1,18 @@
 """Reads from a recording what follows the rows: which sites, along which dim, and which points."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from pyro_pac2m.points.description import Names
-from pyro_pac2m.points.points import assemble, per_point
-from pyro_pac2m.points.roles import Layout, Role
+from pyro_pac2m.points.points import Points, assemble
+from pyro_pac2m.points.roles import Layout, Placement
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.points.tape import NONE
+from pyro_pac2m.scoring.cells import data_of_points, elements_by_cell, point_of_each_cell
 from pyro_pac2m.scoring.plan import Located
 from pyro_pac2m.scoring.recording import Recording
 
-_NO_ROW = 2**62
+_BEYOND_ALL_ROWS = 2**62
 
 
 def grown_sites(seen: Recording) -> tuple[Names, Names]:
@@ -28,7 +27,10 @@ def grown_sites(seen: Recording) -> tuple[Names, Names]:
 
 
 def row_dims(seen: Recording, of_points: Names) -> tuple[dict[tuple[str, str], int], Names]:
-    """The plan's ``row_dims`` and ``of_all_rows``."""
+    """The plan's ``row_dims`` and ``of_all_rows``, from the dims that grow with the rows.
+
+    :param of_points: The data sites, and the latents that belong to one point.
+    """
     dims, of_all_rows = {}, set()
     doubled = {site.name: site for site in seen.doubled or ()}
     for site in seen.modelled:
@@ -51,31 +53,51 @@ def row_dims(seen: Recording, of_points: Names) -> tuple[dict[tuple[str, str], i
 
 
 def locate(seen: Recording, layout: Layout) -> Located:
-    """Follow the rows of the arguments to the points."""
+    """Follow the rows of the arguments to the points that observe them."""
     recorder, points = seen.recorder, assemble(layout, 1)
-    tape, sites = recorder.tape, {site.name: site for site in seen.modelled}
-    keys = [key for key in recorder.row_keys if len(tape.sources[key]) == seen.num_rows]
-    last = torch.full(points.weight.shape, NONE, device="cpu")
-    first, largest = last + _NO_ROW, torch.full(last.shape, -torch.inf, device="cpu")
-    data = [p for p in layout.placements if p.role is Role.DATA]
-    groups = {name: p.group for p in data for name in p.site.members or [p.site.name] if p.group}
-    observed, has_values = [], True
-    for placement in (p for p in data if not p.site.members):
-        site = sites[placement.site.name]
-        placement = replace(placement, group=groups[site.name])
-        target = site.log_prob if site.value is None else site.value
-        assert target is not None
-        for key in keys:
-            (owner,) = tape.owners(key, 0, [target])
-            negated = -owner.masked_fill(owner < 0, _NO_ROW)
-            last = last.maximum(per_point(points, placement, _cells(site, owner), NONE))
-            first = first.minimum(-per_point(points, placement, _cells(site, negated), -_NO_ROW))
-        has_values &= site.value is not None and not recorder.latents_in(site.value)
-        numbers = _counted(site, target.detach().cpu().float())
-        observed.append(numbers[numbers > -torch.inf])
-        largest = largest.maximum(per_point(points, placement, _cells(site, numbers), -torch.inf))
-    values = (largest, torch.cat(observed).sort().values) if has_values and observed else None
-    return Located(points.weight.cpu() > 0, first.where(last >= 0, NONE), last, values)
+    tape = recorder.tape
+    arrays_of_rows = [key for key in recorder.row_keys if len(tape.sources[key]) == seen.num_rows]
+    spans = RowSpans(points)
+    data = data_of_points(seen.modelled, points)
+    shown, everything = [shown_by(p.site) for p in data], torch.tensor(True, device="cpu")
+    for key in arrays_of_rows:
+        # One pass tells whether the many that find the rows are needed.
+        if any(is_read.any() for is_read in tape.reach(key, everything, shown)):
+            for placement, rows in zip(data, tape.owners(key, 0, shown), strict=True):
+                spans.add(placement, rows)
+    return spans.located()
+
+
+def shown_by(site: Site) -> Tensor:
+    """The tensor in which a data site shows its data: its value, or for a factor its log-prob."""
+    tensor = site.log_prob if site.value is None else site.value
+    assert tensor is not None
+    return tensor
+
+
+class RowSpans:
+    """Collects for each point the first and the last row that its cells read."""
+
+    def __init__(self, points: Points) -> None:
+        self._points = points
+        self._last = torch.full(points.weight.shape, NONE, device="cpu")
+        self._first = torch.full(points.weight.shape, _BEYOND_ALL_ROWS, device="cpu")
+
+    def add(self, placement: Placement, rows: Tensor) -> None:
+        """Take in a data site.
+
+        :param rows: For each element of :func:`shown_by` the site, its row, or a negative number.
+        """
+        rows = elements_by_cell(placement.site, rows)
+        point = point_of_each_cell(placement, self._points)[..., None].expand(rows.shape)
+        point, rows = point[rows >= 0], rows[rows >= 0]
+        self._first.scatter_reduce_(0, point, rows, "amin")
+        self._last.scatter_reduce_(0, point, rows, "amax")
+
+    def located(self) -> Located:
+        """What has been collected."""
+        first = self._first.where(self._last >= 0, NONE)
+        return Located(self._points.weight.cpu() > 0, first, self._last)
 
 
 def _tensors(site: Site) -> dict[str, Tensor]:
@@ -83,22 +105,5 @@ def _tensors(site: Site) -> dict[str, Tensor]:
 
 
 def _close(first: Tensor, second: Tensor) -> bool:
+    """Loosely, since a product of matrices rounds differently on twice as many rows."""
     return torch.allclose(first.detach(), second.detach(), 1e-3, 1e-6, equal_nan=True)
-
-
-def _counted(site: Site, values: Tensor) -> Tensor:
-    """The values, with minus infinity for those that are masked or missing."""
-    values = values.masked_fill(values.isnan(), -torch.inf)
-    if site.present is None or site.present.shape[1:] != site.value_shape:
-        return values
-    is_present = site.present.cpu().reshape(1, *site.value_shape, -1)
-    cells = values.reshape(1, *site.value_shape, -1)
-    return cells.masked_fill(~is_present, -torch.inf).reshape(values.shape)
-
-
-def _cells(site: Site, tensor: Tensor) -> Tensor:
-    """The largest entry in each cell of a tensor like the site's value, or like its log-prob."""
-    assert site.log_prob is not None
-    if site.value_shape is not None:
-        tensor = tensor.reshape(1, *site.value_shape, -1).amax(-1)
-    return tensor[(slice(None),) + (None,) * (site.log_prob.dim() - tensor.dim())]

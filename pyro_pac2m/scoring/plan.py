@@ -1,5 +1,6 @@
 """All that is known of one batch before it is scored, as frozen data, and its points' layout."""
 
+import enum
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -21,9 +22,6 @@ class Located(NamedTuple):
     #: For each point, the first and the last row whose values it observes, or -1 for none.
     first_row: Tensor
     last_row: Tensor
-    #: For each point, the largest value that it observes; and all observed values, sorted. None
-    #: for a factor or a residual, which show no data.
-    values: tuple[Tensor, Tensor] | None
 
     @property
     def num_points(self) -> int:
@@ -37,6 +35,17 @@ class Located(NamedTuple):
         return (first, last) if bool((last >= 0).all()) else None
 
 
+class Measure(enum.Enum):
+    """What a site's log-prob is the logarithm of. Scores of different kinds cannot be compared."""
+
+    PROBABILITY = enum.auto()
+    DENSITY = enum.auto()
+    #: A continuous distribution that is inflated at zero.
+    DENSITY_BUT_AT_ZERO = enum.auto()
+    #: The distribution does not say.
+    UNKNOWN = enum.auto()
+
+
 class NewGroups(NamedTuple):
     """The slices of a latent that come from its prior, while the others keep the guide's values."""
 
@@ -47,7 +56,10 @@ class NewGroups(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """The defaults are those of the run that is recorded to make the plan."""
+    """How to run a guide and its model on one batch, and what their sites are.
+
+    The defaults are those of the run that is recorded to make the plan.
+    """
 
     # How to run the guide and the model.
 
@@ -83,6 +95,8 @@ class Plan:
     of_rows: Names = frozenset()
     #: The data sites that have a scale for each cell.
     weighted: Names = frozenset()
+    #: The data sites whose observed values are computed from latents or parameters.
+    residuals: Names = frozenset()
     #: The name under which each data site's errors are reported. A loop over rows gives one name.
     pooled: Mapping[str, str] = field(default_factory=dict)
     #: For a site under ``obs_mask``, the data site that Pyro makes of it.
@@ -92,6 +106,8 @@ class Plan:
     #: For each site of the model, its distribution's family, such as "Poisson", and its support.
     families: Mapping[str, str] = field(default_factory=dict)
     supports: Mapping[str, object] = field(default_factory=dict)
+    #: For each data site, whether it has a density or probabilities.
+    measures: Mapping[str, Measure] = field(default_factory=dict)
     #: For each site of the model, the latents that its value or its density reads.
     reads: Mapping[str, Names] = field(default_factory=dict)
     #: The tensors of the parameters that the guide and the model read, by name.
@@ -122,7 +138,10 @@ def scored_layout(
     selection: Selection,
     weighted: Collection[str] = (),
 ) -> Layout:
-    """Regularisers are no part of a score, nor are scales, but for those of ``weighted`` sites."""
+    """Place the sites of ``count`` particles among the points, as a score counts them.
+
+    Regularisers are no part of a score. Nor are scales, except for those of ``weighted`` sites.
+    """
 
     def unscaled(site: Site) -> Site:
         ratio = math.prod(plate.ratio for plate in site.plates)

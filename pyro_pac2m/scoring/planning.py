@@ -4,29 +4,37 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any
 
+from pyro.distributions import ZeroInflatedDistribution
 from torch import Tensor
 
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.rows import check_begins_with
 from pyro_pac2m.points.description import Description, Names
 from pyro_pac2m.points.distributions import core
-from pyro_pac2m.points.outcomes import support_of
+from pyro_pac2m.points.outcomes import defines, support_of
 from pyro_pac2m.points.roles import Layout, Role
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring import sources, splicing
 from pyro_pac2m.scoring.following import grown_sites, locate, row_dims
-from pyro_pac2m.scoring.plan import Plan, scored_layout
+from pyro_pac2m.scoring.plan import Measure, Plan, scored_layout
 from pyro_pac2m.scoring.recording import Recording
 from pyro_pac2m.scoring.request import Request, Rows
 
 # What one chunk may allocate in all. Little of it is alive at one time.
 _CHUNK_BYTES = 200_000_000
+# The default number of draws, so that a small model is scored in one chunk.
 _MAX_CHUNK = 1000
+# The reducers hold about so many tensors of the size of the log-probs while they read a chunk.
+_COPIES_OF_DENSITIES = 8
 
 
 def make_plan(seen: Recording, request: Request) -> Plan:
-    """It runs nothing, and changes nothing."""
+    """The plan by which the recorded call is scored or predicted, as the request wants it.
+
+    It runs nothing and changes nothing. It raises ValueError if no score would be fair.
+    """
     # Whether a latent belongs to one point is for the model to say, whatever the guide.
     layout = scored_layout(seen.modelled, 1, seen.description, request.selection)
     plan = _facts(seen, layout, request)
@@ -65,7 +73,7 @@ def _for_new_rows(plan: Plan, seen: Recording, layout: Layout, request: Request)
     """Parameters come from the guide, and local latents from their prior or from an encoder."""
     error, local = seen.recorder.guide_error, plan.local - plan.from_prior
     parameters = _latents(seen.modelled) - local - plan.from_prior
-    if plan.of_rows:
+    if plan.of_rows and request.rows is Rows.NEW:
         raise sources.not_borrowed(plan.of_rows, seen, layout)
     if misfits := sources.misfits(parameters, seen):
         raise sources.other_groups(misfits, seen)
@@ -122,7 +130,7 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
             own |= description.of(site) - {s.name for s in sites}
     drawn = [s for s in (*seen.guided, *sites) if s.kind is Kind.LATENT]
     densities = sum(site.log_prob.nbytes for site in sites if site.log_prob is not None)
-    largest = _CHUNK_BYTES // max(1, recorder.allocated + 8 * densities)
+    largest = _CHUNK_BYTES // max(1, recorder.allocated + _COPIES_OF_DENSITIES * densities)
     fns = {site.name: recorder.statements[site.name].fn for site in sites}
     dims, of_all_rows = row_dims(seen, data | own)
     tying = (description.mixed.keys() | grown | chosen) & {s.name for s in drawn} - of_points
@@ -145,11 +153,13 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
         of_rows=sources.of_rows(borrowed - local - chosen, grown, seen),
         enumerated=frozenset(n for n in fns if recorder.statements[n].is_enumerated) - guided,
         weighted=frozenset(s.name for s in sites if s.name in data and _varies(s.scale)),
+        residuals=frozenset(s.name for s in sites if s.name in data and _is_residual(s, seen)),
         pooled=_pooled([site for site in sites if site.name in data], in_loops, seen),
         observed_parts=_observed_parts(sites),
         steps=_steps(data, seen) - guided,
         families={name: type(core(fn)).__name__ for name, fn in fns.items()},
         supports={name: support_of(fn) for name, fn in fns.items()},
+        measures={name: _measure(fns[name]) for name in data},
         reads={s.name: recorder.latents_in([s.log_prob, s.extras.get("value")]) for s in sites},
         parameters=recorder.parameters,
         unknown_names=unknown,
@@ -162,8 +172,35 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
     )
 
 
+def _is_residual(site: Site, seen: Recording) -> bool:
+    """Whether the site observes something that is computed from latents or parameters."""
+    if site.value is None:
+        return False
+    return site.value.requires_grad or bool(seen.recorder.latents_in(site.value))
+
+
+def _measure(fn: Any) -> Measure:
+    """Whether the distribution has a density or probabilities, by what its support says."""
+    fn = core(fn)
+    support = support_of(fn)
+    # A subclass with a log_prob of its own, such as a rounded normal, inherits a support too.
+    if support is None or not defines(fn, "support"):
+        return Measure.UNKNOWN
+    try:
+        is_discrete = support.is_discrete
+    except NotImplementedError:  # how a dependent support says that it does not know
+        return Measure.UNKNOWN
+    if is_discrete:
+        return Measure.PROBABILITY
+    is_inflated = isinstance(fn, ZeroInflatedDistribution)
+    return Measure.DENSITY_BUT_AT_ZERO if is_inflated else Measure.DENSITY
+
+
 def _observed_parts(sites: list[Site]) -> dict[str, str]:
-    """A site that was split into parts comes right after them."""
+    """For each site that Pyro has split into parts, the name of its observed part.
+
+    Such a site comes right after its parts.
+    """
     found: dict[str, str] = {}
     part = None
     for site in (site for site in sites if not site.in_guide):
@@ -176,13 +213,14 @@ def _observed_parts(sites: list[Site]) -> dict[str, str]:
 
 
 def _varies(scale: Tensor | float) -> bool:
-    """A single number has been broadcast, and has no stride along the cells."""
+    """Whether each cell has a scale of its own. A single number that is broadcast has no stride."""
     if not isinstance(scale, Tensor):
         return False
     return any(step and size > 1 for step, size in zip(scale.stride(), scale.shape, strict=True))
 
 
 def _steps(data: Names, seen: Recording) -> Names:
+    """All sites of each statement that is run several times and makes a data site."""
     loops: dict[Hashable, set[str]] = defaultdict(set)
     for site in seen.modelled:
         loops[seen.recorder.statements[site.name].place].add(site.name)
@@ -190,7 +228,10 @@ def _steps(data: Names, seen: Recording) -> Names:
 
 
 def _pooled(data: list[Site], in_loops: Names, seen: Recording) -> dict[str, str]:
-    """The sites of one statement count as one, unless each is a column of all the rows."""
+    """For each data site, the name under which its errors are reported.
+
+    The sites of one statement share a name, unless each of them is a column of all the rows.
+    """
     statements = seen.recorder.statements
     loops: dict[Hashable, list[str]] = defaultdict(list)
     for site in data:
@@ -222,6 +263,7 @@ def _checked_forecast(plan: Plan, sites: list[Site], request: Request) -> tuple[
 
 
 def _lost_data(layout: Layout, description: Description) -> tuple[str, ...]:
+    """A warning for each factor that reads the data and still does not count in the score."""
     data = list(dict.fromkeys(p.site.name for p in layout.placements if p.role is Role.DATA))
     return tuple(
         f"The factor '{site.name}' reads the data, but lies outside every plate, so it is "

@@ -27,6 +27,9 @@ class Rows(enum.Enum):
     TRAINING = enum.auto()
     #: They get only those latents of the guide that belong to no row.
     NEW = enum.auto()
+    #: The training rows, with other points unmasked. Latents that belong to one point are new, and
+    #: all others keep the guide's values.
+    MASKED_IN_TRAINING = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +84,7 @@ class Request:
 
 
 def _positions(name: str, groups: Any) -> tuple[int, ...]:
+    """The positions of new groups, which the user gives as numbers or as a mask."""
     groups = groups.cpu() if isinstance(groups, Tensor) else groups
     array = np.atleast_1d(list(groups) if isinstance(groups, set) else groups)
     if array.dtype == bool and array.ndim == 1:

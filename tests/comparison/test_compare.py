@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, PACmBayes, compare, evaluate
 from pyro_pac2m.engines.compiling import kernel
-from zoo import N, Network, data, groups, location, location_guide, regression, standard
+from zoo import N, Network, data, location, location_guide, regression, standard
 
 
 def make():
@@ -274,14 +274,16 @@ def test_plotting_without_matplotlib_says_what_to_install(monkeypatch):
         result.plot()
 
 
-def test_folds_refuse_observations_that_they_cannot_split():
+def test_folds_split_every_site_that_counts_as_data():
     def model(parts, extra):
         location(parts["y"])
         pyro.sample("extra", dist.Normal(0.0, 1.0).expand([2]).to_event(1), obs=extra)
 
     arguments = lambda: (model, location_guide), ({"y": data()}, data(2))
-    with pytest.raises(ValueError, match="some would be both"):
-        quick(*arguments, folds=2)
+    result = quick(*arguments, folds=2)
+    exact = dist.Normal(0.0, 1.0).log_prob(data(2))
+    assert len(result.pointwise) == N + 2
+    np.testing.assert_allclose(result.pointwise["PAC2Bayes"][N:], exact)
     result = quick(*arguments, folds=2, data_sites=["y"])
     assert len(result.pointwise) == N
     assert len(result.fits["PAC2Bayes"].evaluate(arguments[1], seed=0).pointwise) == N
@@ -416,11 +418,6 @@ def test_new_groups_across_folds_are_scored_from_the_prior():
     options["folds"] = [([0, 1, 4, 5], [2, 3, 6, 7])]
     result = quick(makes, (group, y), from_prior=["effect"], **options)
     np.testing.assert_allclose(result.pointwise["grouped with a"], exact[[2, 3, 6, 7]], atol=0.03)
-
-
-def test_folds_never_give_a_held_out_row_a_training_rows_effect():
-    with pytest.raises(ValueError, match="'effect'.*from_prior"):
-        quick(lambda: (groups, AutoNormal(groups)), (data(4, 3),), folds=2)
 
 
 def wide(y, transform=lambda y: y):

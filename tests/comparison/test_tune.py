@@ -13,6 +13,7 @@ from pyro.infer.autoguide import AutoNormal
 
 from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, compare, tune
 from pyro_pac2m.tools.comparison.evidence import paired
+from pyro_pac2m.tools.comparison.runs import Row
 from pyro_pac2m.tools.comparison.tune import _choose
 from pyro_pac2m.training import loop
 from zoo import standard
@@ -70,7 +71,9 @@ def test_a_robust_loss_and_its_rivals_are_ranked_on_the_same_points():
         harm=lambda name: None,
         difference=lambda a, b, trimmed: paired(scores[a], scores[b], None, 0.0, trimmed),
     )
-    rows = {name: (make, PAC2Bayes(robustness=0.03 * (name == "robust"))) for name in scores}
+    rows = {
+        name: Row(None, make, PAC2Bayes(robustness=0.03 * (name == "robust"))) for name in scores
+    }
     assert _choose(evidence, rows) == "plain"
 
 
@@ -112,3 +115,14 @@ def test_the_last_fit_has_the_settings_of_the_folds():
     twin = compare(lambda: (model, AutoNormal(model)), y, y, **options).fits["only"]
     assert result.history.equals(twin.history)
     assert result.evaluate(y, seed=0).elpd == twin.evaluate(y, seed=0).elpd
+
+
+def test_a_row_with_an_infinite_density_is_not_chosen():
+    scores = pd.DataFrame({"first": np.r_[np.inf, np.ones(99)], "sound": np.zeros(100)})
+    evidence = SimpleNamespace(
+        table=scores.T,
+        pointwise=scores,
+        harm=lambda name: None,
+        difference=lambda a, b, trimmed: paired(scores[a], scores[b], None, 0.0, trimmed),
+    )
+    assert _choose(evidence, dict.fromkeys(scores, Row(None, make, PAC2Bayes()))) == "sound"

@@ -7,16 +7,15 @@ import pandas as pd
 import pytest
 import torch
 
-from pyro_pac2m import PACmBayes
+from pyro_pac2m import PAC2Bayes, PACmBayes
 from pyro_pac2m.scoring.evaluate import Evaluation
-from pyro_pac2m.tools.comparison.folds import Split
-from pyro_pac2m.tools.comparison.preflight import Fold
+from pyro_pac2m.tools.comparison.folds import Places
 from pyro_pac2m.tools.comparison.result import Comparison
 from pyro_pac2m.tools.comparison.runs import Run
 from pyro_pac2m.tools.fitted import Fit
 
 
-def comparison(observed=None, losses=None, **rows):
+def comparison(observed=None, losses=None, coverages=None, converged=True, **rows):
     """Each row is scores, or those and the errors of the mean. The first is the reference."""
     runs = []
     for name, row in rows.items():
@@ -24,10 +23,17 @@ def comparison(observed=None, losses=None, **rows):
         loss = (losses or {}).get(name, PACmBayes(mean_weight=0))
         columns = [errors] * 3 + ([] if observed is None else [observed])
         history = pd.DataFrame({"log_predictive": [math.nan]})
-        fit = Fit(None, None, loss, history, 0.0, True, (), {}, None, None)
+        fit = Fit(None, None, loss, history, 0.0, converged, (), {}, None, None)
         evaluation = Evaluation(scores, 0.0, 0.0, 1000, errors={"y": torch.stack(columns, 1)})
+        if coverages:
+            evaluation.sums = sums_with_coverage(coverages[name], len(scores))
         runs.append(Run(name, 0, 0, fit, evaluation))
-    return Comparison(runs, [Fold(Split(None, None), None)], list(rows), next(iter(rows)))
+    return Comparison(runs, [Places()], list(rows), next(iter(rows)))
+
+
+def sums_with_coverage(coverage, count):
+    sums = dict.fromkeys(["numbers", "width_50", "width_90", "crps"], torch.tensor(float(count)))
+    return sums | {"covered": torch.full((21,), coverage * count)}
 
 
 def noise(count=200):
@@ -146,3 +152,52 @@ def test_a_winner_with_a_sound_mean_is_said_to_have_one():
     result = comparison(observed, ELBO=(noise(), errors - 0.1), a=(noise() + 1, errors + 0.2))
     words = "a keeps the mean of 'y': its RMSE is 1.01 times that of ELBO, and its predicted total"
     assert f"{words} is 2.0% too high, against 1.0% too low." in result.verdict
+
+
+@pytest.mark.parametrize("spiked", [["a"], ["ELBO"], ["ELBO", "a", "b"]])
+def test_a_score_of_plus_infinity_wins_nothing_and_its_point_is_named(spiked):
+    rows = {"ELBO": noise(), "a": noise() + 2, "b": noise() + 1}
+    for name in spiked:
+        rows[name][17] = math.inf
+    result = comparison(**rows)
+    sound = [name for name in ("a", "b") if name not in spiked]
+    assert result.winners == sound and result.best == next(iter(sound), "a")
+    assert set(result.table.index[-len(spiked) :]) == set(spiked)
+    assert set(result.table.loc[spiked, "status"]) == {"infinite"}
+    assert "infinite at point 17" in result.verdict and "zero density" not in result.verdict
+    assert result.table.loc["b", "elpd_diff"] == pytest.approx(200, rel=0.05)
+
+
+def test_a_reference_with_an_infinite_density_is_not_the_row_to_ship():
+    reference = noise().index_fill(0, torch.tensor([3]), math.inf)
+    assert comparison(ELBO=reference, a=noise() - 1).best == "a"
+
+
+@pytest.mark.parametrize(
+    ("coverage", "count", "is_named"),
+    [(0.5, 200, True), (0.79, 200, True), (0.81, 2000, False), (0.79, 20, False), (0.1, 9, False)],
+)
+def test_intervals_that_cover_far_less_than_they_claim_are_named(coverage, count, is_named):
+    rows = {"ELBO": noise(count), "a": noise(count) + 1}
+    verdict = comparison(coverages={"ELBO": coverage, "a": coverage}, **rows).verdict
+    assert (f"cover only {coverage:.0%}" in verdict) == is_named
+
+
+def test_the_advice_on_coverage_is_what_has_not_been_tried():
+    rows = {"ELBO": noise(), "a": noise() + 2, "b": noise() + 1}
+    low = {"ELBO": 0.2, "a": 0.5, "b": 0.6}
+    second_order = dict.fromkeys(rows, PAC2Bayes())
+    assert "try PACmBayes(), or a" in comparison(None, second_order, low, **rows).verdict
+    assert "try a likelihood with more spread" in comparison(coverages=low, **rows).verdict
+    verdict = comparison(coverages=low | {"b": 0.88}, **rows).verdict
+    assert "intervals of a cover only 50% of the held-out values. Those of b cover 88%." in verdict
+
+
+@pytest.mark.parametrize(
+    ("converged", "status", "words"),
+    [(False, "not converged", "had not converged"), (None, "not checked", "could not be checked")],
+)
+def test_a_failed_check_of_convergence_is_not_taken_for_either_answer(converged, status, words):
+    result = comparison(converged=converged, ELBO=noise(), a=noise())
+    assert set(result.table["status"]) == {status} and words in result.verdict
+    assert result.verdict.count("converged") == 1

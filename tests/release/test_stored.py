@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from harness import load_store
-from pyro_pac2m import AutoEnsemble, AutoMixture, PAC2Bayes
+from pyro_pac2m import AutoEnsemble, AutoMixture, Comparison, PAC2Bayes, evaluate
 from release.contents import contents
 from release.programs_3 import OfNetwork, no_guide
-from zoo import data, location
+from zoo import data, location, location_guide
 
 HERE = Path(__file__).parent
 PICKLES = sorted(HERE.glob("format_*/*.pickle"))
@@ -96,3 +96,31 @@ def test_a_users_subclass_stays_one():
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match="Upgrade pyro-pac2m"):
         PAC2Bayes().__setstate__({"_format": 99})
+
+
+def stored_evaluation(number):
+    return pickle.loads((HERE / f"format_{number}" / "evaluation.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
+def test_a_stored_evaluation_can_be_compared_with_such_checks_as_it_allows(number):
+    old, better = stored_evaluation(number), stored_evaluation(number)
+    with pytest.raises(ValueError, match="same scores.*clear_param_store"):
+        Comparison.of({"old": old, "twin": better})
+    better.pointwise = old.pointwise + 1
+    result = Comparison.of({"old": old, "better": better})
+    assert result.table.loc["better", "elpd_diff"] == pytest.approx(len(old.pointwise))
+    assert "An earlier release stored the evaluation of old and better" in result.verdict
+    better.pointwise = better.pointwise[1:]
+    with pytest.raises(ValueError, match="score different points"):
+        Comparison.of({"old": old, "shorter": better})
+
+
+@pytest.mark.filterwarnings("ignore:More draws")
+def test_the_values_of_a_stored_evaluation_are_held_against_a_new_ones():
+    old = stored_evaluation(4)
+    y = old.errors["y"][:, 3]
+    new, other = (evaluate(location, location_guide, (v,), num_samples=20) for v in (y, y + 1))
+    assert len(Comparison.of({"old": old, "new": new}).table) == 2
+    with pytest.raises(ValueError, match="observe other values"):
+        Comparison.of({"old": old, "other": other})

@@ -1,9 +1,7 @@
 """Trains models under several losses, on equal terms."""
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 from itertools import islice, product
-from numbers import Integral
 from typing import Any, Literal
 
 from pyro.infer import Trace_ELBO
@@ -11,15 +9,20 @@ from pyro.infer import Trace_ELBO
 from pyro_pac2m._runtime.arguments import LIMITS, checked_count
 from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.request import Request
-from pyro_pac2m.tools.comparison.folds import make_splits
-from pyro_pac2m.tools.comparison.preflight import Fold, Make, checked_folds, observed_values
+from pyro_pac2m.tools.comparison.folds import Places
+from pyro_pac2m.tools.comparison.preflight import folds_of_models
 from pyro_pac2m.tools.comparison.result import Comparison
-from pyro_pac2m.tools.comparison.runs import Run, scored
+from pyro_pac2m.tools.comparison.runs import Row, Run, trained_and_scored
+from pyro_pac2m.tools.comparison.starting import Make
 from pyro_pac2m.tools.fit import checked_loss, progress_bar
 from pyro_pac2m.training.updates import schedule
+
+#: The particles of each default loss, as of the losses themselves.
+DEFAULT_PARTICLES = 16
 
 
 @exclusive
@@ -34,7 +37,7 @@ def compare(
     reference: str | None = None,
     num_steps: int | Literal["auto"] | None = None,
     seeds: int | Iterable[int] = 1,
-    num_particles: int = 16,
+    num_particles: int = DEFAULT_PARTICLES,
     optim: Any = None,
     lr: float | None = None,
     final_lr: float | None = None,
@@ -70,9 +73,11 @@ def compare(
 
     :param make: Returns a fresh ``(model, guide)`` each time. A dict of such functions gives a row
         for each with each loss, named as in ``"Poisson with PAC2Bayes"``.
-    :param train: The model's arguments, as for :func:`fit`, like ``test``.
-    :param folds: In place of ``test``, cross-validate over the rows of the longest arrays. This is
-        a number, a scikit-learn splitter, or pairs of train and test positions.
+    :param train: The model's arguments, as for :func:`fit`, like ``test``. For a model that takes
+        none, pass ``()``.
+    :param folds: In place of ``test``, cross-validate. This is a number, a scikit-learn splitter,
+        or pairs of train and test positions among the rows. The rows are sliced where that leaves
+        the model as it is. Otherwise it runs on all its data, with the held-out points masked.
     :param groups: A label for each row, or the name of a column or keyword of ``train``. A Series
         is matched by its index. Rows with the same label stay in one fold, unless you give the
         folds, and count as one unit in the errors.
@@ -91,8 +96,10 @@ def compare(
         "optim": optim,
         "lr": lr,
         "final_lr": final_lr,
+        "compile": compile,
+        "keep_means": keep_means,
+        "progress": False,
     }
-    options |= {"compile": compile, "keep_means": keep_means, "progress": False}
     num_samples = checked_count("num_samples", num_samples)
     request = Request.of(local, data_plates, data_sites, from_prior, eval_mode=eval_mode)
     check_particles_are_used(num_particles, losses)
@@ -100,44 +107,50 @@ def compare(
     rows = crossed(make, losses, compile)
     reference = _reference(rows, losses, reference)
     seed_list = checked_seeds(seeds)
-    makes = make if isinstance(make, Mapping) else {None: make}
-    observed = partial(observed_values, next(iter(makes.values())), request=request)
-    splits = make_splits(train, test, folds, groups, convert, observed)
-    plan = checked_folds(makes, splits, request, seed_list[0], is_whole=isinstance(folds, Integral))
-    cells = list(product(range(len(plan)), seed_list, rows))
+
+    makes = {row.model_name: row.make for row in rows.values()}
+    data = Batches(train, "train", convert)
+    folds_of = folds_of_models(makes, data, test, folds, groups, request, seed_list[0])
+    places = [fold.places for fold in next(iter(folds_of.values()))]
+    jobs = list(product(range(len(places)), seed_list, rows))
     runs: list[Run] = []
     try:
-        with progress_bar(len(cells), progress, "fit") as bar:
-            for number, seed, name in cells:
+        with progress_bar(len(jobs), progress, "fit") as bar:
+            for number, seed, name in jobs:
                 bar.set_description(str(name))
-                run = Run(name, seed, number)
-                runs.append(scored(run, rows[name], plan[number], num_samples, **options))
+                run, row = Run(name, seed, number), rows[name]
+                fold = folds_of[row.model_name][number]
+                runs.append(trained_and_scored(run, row, fold, num_samples, **options))
                 bar.update()
     except KeyboardInterrupt as interrupt:
-        _attach_finished(interrupt, runs, plan, list(rows), len(seed_list), reference)
+        _attach_finished(interrupt, runs, places, list(rows), len(seed_list), reference)
         raise
     if runs[0].error is not None and all(run.error is not None for run in runs):
         raise runs[0].error
-    return Comparison(runs, plan, list(rows), reference)
+    return Comparison(runs, places, list(rows), reference)
 
 
-def crossed(make: Any, losses: Any, compile: bool) -> dict[Any, tuple[Make, Any]]:
-    """Each model with each loss, by the name of its row."""
+def crossed(make: Any, losses: Any, compile: bool) -> dict[Any, Row]:
+    """Each model with each loss, by the name of its row. The arguments are those of compare."""
     if not isinstance(losses, Mapping) or not losses:
         raise TypeError(
             "losses must be a dict such as {'ELBO': Trace_ELBO(), 'ours': PAC2Bayes()}."
         )
     ready = {name: checked_loss(loss, compile) for name, loss in losses.items()}
     if not isinstance(make, Mapping):
-        return {name: (make, loss) for name, loss in ready.items()}
+        return {name: Row(None, make, loss) for name, loss in ready.items()}
     if not make:
         raise ValueError("make is an empty dict. Give it one function for each model.")
-    return {f"{a} with {b}": (fn, loss) for a, fn in make.items() for b, loss in ready.items()}
+    return {
+        f"{model_name} with {loss_name}": Row(model_name, function, loss)
+        for model_name, function in make.items()
+        for loss_name, loss in ready.items()
+    }
 
 
 def check_particles_are_used(num_particles: int, losses: Any) -> None:
     """Warn if the argument ``num_particles`` would have no effect."""
-    if losses is not None and num_particles != 16:
+    if losses is not None and num_particles != DEFAULT_PARTICLES:
         warn(
             "num_particles sets the default losses only, so with losses= it is not used. Give it "
             "to each loss, as in PAC2Bayes(num_particles)."
@@ -168,6 +181,7 @@ def _default_losses(num_particles: int, selection: Selection) -> dict[str, Any]:
 
 
 def _reference(rows: Mapping[Any, Any], losses: Mapping[Any, Any], reference: Any) -> Any:
+    """The name of the reference row. The user may name a loss, for the first model under it."""
     if reference is None:
         elbos = (n for n, loss in losses.items() if n == "Trace_ELBO" or type(loss) is Trace_ELBO)
         reference = next(elbos, next(iter(losses)))
@@ -181,21 +195,25 @@ def _reference(rows: Mapping[Any, Any], losses: Mapping[Any, Any], reference: An
 def _attach_finished(
     interrupt: Any,
     runs: list[Run],
-    plan: list[Fold],
+    places: list[Places],
     names: list[Any],
     num_seeds: int,
     reference: Any,
 ) -> None:
-    """Keep the whole folds, or else the first one's whole seeds, or else that seed's runs."""
-    whole = (len(runs) // size * size for size in (len(names) * num_seeds, len(names), 1))
-    runs = runs[: next(filter(None, whole), 0)]
+    """Give the exception a comparison of as many finished runs as are on equal terms.
+
+    Those are the whole folds, or else the first fold's whole seeds, or else the first seed's runs.
+    """
+    for block_size in (len(names) * num_seeds, len(names), 1):
+        if len(runs) >= block_size:
+            runs = runs[: len(runs) // block_size * block_size]
+            break
     interrupt.comparison = None
     if any(run.fit for run in runs):
         names = [name for name in names if any(run.name == name for run in runs)]
-        plan = plan[: 1 + max(run.fold for run in runs)]
-        interrupt.comparison = Comparison(
-            runs, plan, names, reference if reference in names else names[0]
-        )
+        places = places[: 1 + max(run.fold for run in runs)]
+        reference = reference if reference in names else names[0]
+        interrupt.comparison = Comparison(runs, places, names, reference)
         interrupt.args = (
             f"{len(runs)} finished runs are in this exception's .comparison, which in a notebook "
             "is sys.last_value.comparison.",

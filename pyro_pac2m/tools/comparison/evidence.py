@@ -17,6 +17,9 @@ _CLEAR_ERRORS, _CLEAR_NATS = 2.0, 4.0
 _HARM_IF_CLEAR, _HARM = 1.1, 1.25
 # A level matters once it is further off than the reference's by this share of the values' size.
 _LEVEL = 0.05
+#: The intervals whose coverage is judged claim so much. They cover far less if they miss twice as
+#: often as they claim to.
+CLAIMED_COVERAGE, FAR_LESS_COVERAGE = 0.9, 0.8
 
 
 class Difference(NamedTuple):
@@ -42,6 +45,11 @@ class Difference(NamedTuple):
         return math.isinf(size) or size > max(
             _CLEAR_NATS, errors * math.hypot(self.error, self.noise)
         )
+
+    @property
+    def is_clear_gain(self) -> bool:
+        """Whether the row is clearly better than the other."""
+        return self.is_clear and self.gain > 0
 
     @property
     def rests_on_two_points(self) -> bool:
@@ -73,7 +81,10 @@ class Level(NamedTuple):
 
 
 def error_of_sum(scores: pd.Series, units: np.ndarray | None) -> float:
-    """The points of one unit, such as a group, are not independent."""
+    """The standard error of the scores' sum.
+
+    :param units: A label for each point. Points with one label, as of a group, are not independent.
+    """
     with np.errstate(invalid="ignore"):
         centred = scores.to_numpy() - scores.to_numpy().mean()
     totals = centred if units is None else np.bincount(pd.factorize(units)[0], centred)
@@ -85,8 +96,16 @@ def error_of_sum(scores: pd.Series, units: np.ndarray | None) -> float:
 def paired(
     scores: pd.Series, others: pd.Series, units: np.ndarray | None, noise: float, trimmed: float
 ) -> Difference:
-    """A point that is impossible under both counts as a tie, and so do the ``trimmed`` ends."""
-    differences = (scores - others).mask(scores == others, 0.0)
+    """The difference of two rows' scores on the same points.
+
+    A point counts as a tie if it is impossible under both, or has an infinite density under either.
+
+    :param units: As for :func:`error_of_sum`.
+    :param noise: The error of the sum that comes from the seeds and the draws.
+    :param trimmed: The share of the differences, at each end, that count as ties too.
+    """
+    is_tie = (scores == others) | (scores == math.inf) | (others == math.inf)
+    differences = (scores - others).mask(is_tie, 0.0)
     if ends := math.ceil(trimmed * len(differences)):
         ranks = differences.rank(method="first")
         differences = differences.where((ends < ranks) & (ranks <= len(ranks) - ends), 0.0)
@@ -134,6 +153,14 @@ def means(errors: dict[str, Errors], reference: dict[str, Errors]) -> tuple[floa
     return None
 
 
+def covers_far_less(coverage: float, num_units: int) -> bool:
+    """Whether the 90% intervals cover far less than that, beyond chance on so many units."""
+    if num_units < LEAST_UNITS:
+        return False
+    error = math.sqrt(CLAIMED_COVERAGE * (1 - CLAIMED_COVERAGE) / num_units)
+    return coverage <= min(FAR_LESS_COVERAGE, CLAIMED_COVERAGE - _CLEAR_ERRORS * error)
+
+
 def _level(site: str, ours: Errors, theirs: Errors) -> Level:
     values = ours.observed
     mean = values.mean() if values is not None and values.min() >= 0 < values.max() else None
@@ -153,9 +180,11 @@ def _matched(
 
 
 def _is_clear(terms: np.ndarray, units: np.ndarray | None = None) -> bool:
+    """Whether the sum of the terms is clearly not zero."""
     return abs(terms.sum()) > _CLEAR_ERRORS * error_of_sum(pd.Series(terms), units)
 
 
 def _infinite(differences: pd.Series) -> float:
+    """The gain where some points are impossible. The row with fewer is infinitely better."""
     balance = int((differences == math.inf).sum() - (differences == -math.inf).sum())
     return math.copysign(math.inf, balance) if balance else math.nan

@@ -1,6 +1,7 @@
 """Chooses a loss by cross-validation, and refits it on all the data."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -10,14 +11,15 @@ from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.losses import PAC2Bayes, PACmBayes
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.tools.comparison.compare import (
+    DEFAULT_PARTICLES,
     check_particles_are_used,
     checked_seeds,
     compare,
     crossed,
 )
-from pyro_pac2m.tools.comparison.preflight import Make
 from pyro_pac2m.tools.comparison.result import Comparison
-from pyro_pac2m.tools.comparison.runs import fresh_fit
+from pyro_pac2m.tools.comparison.runs import Row, fresh_fit
+from pyro_pac2m.tools.comparison.starting import Make
 from pyro_pac2m.tools.fit import fit
 from pyro_pac2m.tools.fitted import Fit
 
@@ -36,7 +38,7 @@ def tune(
     num_steps: int | Literal["auto"] | None = None,
     lr: float | None = None,
     final_lr: float | None = None,
-    num_particles: int = 16,
+    num_particles: int = DEFAULT_PARTICLES,
     progress: bool = True,
     **options: Any,
 ) -> Fit:
@@ -111,18 +113,24 @@ def _default_losses(num_particles: int, shared: dict[str, Any]) -> dict[str, Any
     }
 
 
-def _choose(evidence: Comparison, rows: Mapping[Any, tuple[Make, Any]]) -> Any:
-    """Picking the best score outright did no better, and often ruined the mean."""
-    ranked = [name for name in evidence.table.index if name in evidence.pointwise]
-    sound = [name for name in ranked if evidence.harm(name) is None]
-    first = next(iter(rows))
-    start = first if first in sound else sound[0]
+def _choose(evidence: Comparison, rows: Mapping[Any, Row]) -> Any:
+    """The first row, unless it is unsound or another is clearly better.
 
-    def trimmed(name: Any) -> float:
-        own, usual = (getattr(rows[row][1], "robustness", 0) for row in (name, start))
+    Picking the best score outright did no better, and often ruined the mean.
+    """
+    ranked = [name for name in evidence.table.index if name in evidence.pointwise]
+    finite = [name for name in ranked if evidence.pointwise[name].max() < math.inf] or ranked
+    sound = [name for name in finite if evidence.harm(name) is None] or finite
+    first = next(iter(rows))
+    default = first if first in sound else sound[0]
+
+    def share_to_trim(name: Any) -> float:
+        own, usual = (getattr(rows[row].loss, "robustness", 0) for row in (name, default))
         return _TRIMMED if own > usual else 0.0
 
-    differences = {name: evidence.difference(name, start, trimmed(name)) for name in sound}
-    better = [name for name, found in differences.items() if found.is_clear and found.gain > 0]
-    share = max(map(trimmed, better), default=0.0)  # all must be ranked by one measure
-    return max(better, key=lambda name: evidence.difference(name, start, share).gain, default=start)
+    differences = {name: evidence.difference(name, default, share_to_trim(name)) for name in sound}
+    better = [name for name, found in differences.items() if found.is_clear_gain]
+    if not better:
+        return default
+    share = max(map(share_to_trim, better))  # all must be ranked by one measure
+    return max(better, key=lambda name: evidence.difference(name, default, share).gain)

@@ -2,10 +2,28 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyro_pac2m._runtime.messages import listed
 from pyro_pac2m.tools.comparison.evidence import ENOUGH_UNITS, LEAST_UNITS, Difference, Level
+
+
+class Harm(NamedTuple):
+    """How a row harms the predictive mean."""
+
+    site: str
+    #: Its RMSE over the reference's.
+    ratio: float
+    #: What to try instead, unless a row of the table already does that.
+    cure: str | None
+
+
+class Undercoverage(NamedTuple):
+    """The best row's 90% intervals cover far less than that."""
+
+    coverage: float
+    #: What to do about it, as a sentence.
+    advice: str
 
 
 @dataclass
@@ -18,21 +36,23 @@ class Verdict:
     num_points: int
     #: "points", "rows" or "groups": whichever are independent.
     unit: str
-    #: The site whose mean is harmed, the ratio of the RMSEs, and any cure.
-    harms: dict[Any, tuple[str, float, str | None]]
+    harms: dict[Any, Harm]
     #: The rows whose predicted total is clearly off.
     levels: dict[Any, Level]
     #: If the best row is a winner: its RMSE over the reference's, and its level.
     means: tuple[float, Level] | None
-    #: How many points have an infinite score, by row, the reference included.
-    infinite: dict[Any, int]
+    undercoverage: Undercoverage | None
+    #: By row, the reference included: how many points have a score of -inf, and the labels of
+    #: those that have +inf.
+    impossible: dict[Any, int]
+    spikes: dict[Any, list[Any]]
     #: Whole sentences on the runs themselves.
     caveats: list[str]
 
     def text(self) -> str:
         """A few plain sentences."""
         sentences = self._finding() + (self._harm() + self._level() or self._sound())
-        sentences += self._evidence() + self.caveats
+        sentences += self._coverage() + self._spikes() + self._evidence() + self.caveats
         return " ".join(sentence.rstrip(".") + "." for sentence in sentences)
 
     def _finding(self) -> list[str]:
@@ -42,7 +62,7 @@ class Verdict:
         count = next(iter(differences.values())).num_units
         if count < LEAST_UNITS:
             return [f"With {count} held-out {self.unit}, there are too few to judge"]
-        better = [name for name, found in differences.items() if found.is_clear and found.gain > 0]
+        better = [name for name, found in differences.items() if found.is_clear_gain]
         worse = [name for name, found in differences.items() if found.is_clear and found.gain < 0]
         sentences = [f"Nothing predicts held-out data clearly better than {reference}"]
         if better:
@@ -64,7 +84,7 @@ class Verdict:
         sentences, best = [], self.differences.get(self.best)
         for name, (site, ratio, cure) in self.harms.items():
             size = f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.3g}"
-            wins = self.differences[name].is_clear and self.differences[name].gain > 0
+            wins = self.differences[name].is_clear_gain
             sentences.append(
                 f"{'But ' if wins else ''}{name} harms the predictive mean of '{site}': its RMSE "
                 f"is {size} times that of {self.reference}"
@@ -89,9 +109,7 @@ class Verdict:
                 f"{_off(shared.reference, shared.mean)} under {self.reference}"
             )
         if sentences:
-            winners = (
-                n for n, found in self.differences.items() if found.is_clear and found.gain > 0
-            )
+            winners = (name for name, found in self.differences.items() if found.is_clear_gain)
             sound = (name for name in winners if name not in self.levels | self.harms)
             best = next(sound, self.reference)
             sentences.append(f"The best row with no sign of a wrong level is {best}")
@@ -108,13 +126,34 @@ class Verdict:
             f"against {_off(level.reference, level.mean)}"
         ]
 
+    def _coverage(self) -> list[str]:
+        if self.undercoverage is None:
+            return []
+        coverage, advice = self.undercoverage
+        return [
+            f"The 90% intervals of {self.best} cover only {coverage:.0%} of the held-out values",
+            advice,
+        ]
+
+    def _spikes(self) -> list[str]:
+        if not self.spikes:
+            return []
+        names, points = list(self.spikes), next(iter(self.spikes.values()))
+        more = f" and {len(points) - 1} more" if points[1:] else ""
+        return [
+            f"{listed(names)} {_verb(names, 'scores', 'score')} +inf, which wins nothing: the "
+            f"density is infinite at point {points[0]}{more}",
+            "That is a fault of the model, so score the probability of each rounded value's bin, "
+            "or use a bounded density",
+        ]
+
     def _evidence(self) -> list[str]:
         sentences = []
-        if self.infinite:
+        if self.impossible:
             sentences.append(
-                f"The score is infinite for {listed(self.infinite)}, because up to "
-                f"{max(self.infinite.values())} of the held-out points have zero density; look for "
-                "bad values in the data"
+                f"The score is infinite for {listed(self.impossible)}, because up to "
+                f"{max(self.impossible.values())} of the held-out points have zero density; look "
+                "for bad values in the data"
             )
         if fragile := [name for name, d in self.differences.items() if d.rests_on_two_points]:
             sentences.append(f"One or two points carry most of the difference of {listed(fragile)}")
@@ -126,6 +165,7 @@ class Verdict:
         return sentences
 
     def _margins(self, names: list[Any]) -> str:
+        """The sizes of the rows' differences per point, each with its error."""
         pairs = [(abs(self.differences[n].gain), self.differences[n].error) for n in names]
         return listed(
             "infinitely many"
@@ -136,6 +176,7 @@ class Verdict:
 
 
 def _off(bias: float, mean: float | None) -> str:
+    """How far a total is off: in percent of the values' mean, if that has a meaning."""
     side = "too high" if bias > 0 else "too low"
     if mean is None:
         return f"{side} by {abs(bias):.2g} per value"

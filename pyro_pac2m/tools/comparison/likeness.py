@@ -1,0 +1,150 @@
+"""Refuses to rank scores that are not of the same held-out points, or not of the same kind."""
+
+from collections.abc import Mapping
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_pac2m.points.sites import Site
+from pyro_pac2m.scoring.cells import elements_by_cell, present_cells
+from pyro_pac2m.scoring.evaluate import Evaluation
+from pyro_pac2m.scoring.subject import Subject
+from pyro_pac2m.tools.comparison.survey import Survey
+
+# Two models may compute the same values in other ways, and so round them differently in single
+# precision. This is relative to the values' size.
+_ROUNDING = 1e-5
+
+
+def check_alike(surveys: Mapping[Any, Survey]) -> None:
+    """Refuse models that would score different things on the same data."""
+    check_same_subject({name: each.subject for name, each in surveys.items()})
+    located = {name: each.located.rows for name, each in surveys.items()}
+    first_rows = {name: rows[0] for name, rows in located.items() if rows is not None}
+    for (name, rows), (other_name, other_rows) in combinations(first_rows.items(), 2):
+        if not torch.equal(rows, other_rows):
+            raise _different_points(name, other_name, "they are of other rows")
+
+
+def check_same_subject(subjects: Mapping[Any, Subject]) -> None:
+    """Refuse scores of different points, and a density against probabilities."""
+    for (name, ours), (other_name, theirs) in combinations(subjects.items(), 2):
+        if len(ours.values) != len(theirs.values):
+            counts = f"{len(ours.values)} against {len(theirs.values)}"
+            raise _different_points(name, other_name, counts)
+        if (point := _first_difference(ours.values, theirs.values)) is not None:
+            raise _different_points(name, other_name, f"they observe other values at point {point}")
+        if (point := _first_difference(ours.is_density, theirs.is_density)) is not None:
+            dense, discrete = (name, other_name) if ours.is_density[point] else (other_name, name)
+            raise ValueError(
+                f"'{dense}' scores a density and '{discrete}' a probability, first at point "
+                f"{point}. A density has units and can exceed one, so the two cannot be ranked. "
+                f"Let '{dense}' score the probability of each value's bin, as in "
+                "pyro.factor(name, (fn.cdf(y + 0.5) - fn.cdf(y - 0.5)).log()) inside its plate."
+            )
+
+
+def check_outcomes_are_new(train: Survey, test: Survey) -> None:
+    """Refuse test data under which the model observes its training outcomes again.
+
+    Equal values alone do not show that, since sorted labels may be equal in both parts. They do if
+    the model does not take them from its arguments.
+    """
+    trained = {site.name: site for site in train.recording.modelled}
+    repeated = {}
+    for site in test.recording.modelled:
+        if site.name in test.plan.data - test.plan.residuals and site.name in trained:
+            values = _values_of_both(site, trained[site.name])
+            if len(values) and not _reads_arguments(site, test):
+                repeated[site.name] = values
+    # A constant, such as the zero of a soft constraint, is no outcome.
+    if repeated and len(torch.cat(list(repeated.values())).unique()) > 1:
+        raise ValueError(
+            f"'{next(iter(repeated))}' observes the same values in test as in train, so its score "
+            "would not be held-out. The model takes them from elsewhere than its arguments, as "
+            "under poutine.condition. Give it all the data and pass folds=5 in place of test, or "
+            "let it take the values as an argument. If they are not meant to be scored, leave the "
+            "site out of data_sites=[...]."
+        )
+
+
+def check_evaluations(evaluations: Mapping[Any, Evaluation]) -> None:
+    """Refuse evaluations of the training data, or of guides that share their parameters."""
+    for name, evaluation in evaluations.items():
+        if evaluation.is_of_training_data:
+            raise ValueError(
+                f"'{name}' was evaluated on the data that its guide was trained on, which favours "
+                "whatever overfits. Evaluate on held-out data, or let compare cross-validate."
+            )
+        if len(gaps := evaluation.pointwise.isnan().nonzero()):
+            raise ValueError(
+                f"The score of '{name}' is NaN at point {int(gaps[0])}. Its training has probably "
+                "diverged, so train it again with a lower learning rate, or leave it out."
+            )
+    for (name, ours), (other_name, theirs) in combinations(evaluations.items(), 2):
+        if shared := _shared_parameters(ours, theirs):
+            raise ValueError(
+                f"'{name}' and '{other_name}' were evaluated with the same {shared}. Guides whose "
+                "parameters have the same names share them through Pyro's store, as two autoguides "
+                "of one class do, so both scores are those of the guide that was trained last. "
+                "Call pyro.clear_param_store() before each loop, and evaluate right after it."
+            )
+
+
+def subject_or_stand_in(evaluation: Evaluation) -> Subject:
+    """What the score is of. For one that an earlier release stored, as much as its errors show."""
+    if evaluation.subject is not None:
+        return evaluation.subject
+    unknown = torch.full(evaluation.pointwise.shape, torch.nan, dtype=torch.float64, device="cpu")
+    tables = list(evaluation.errors.values())
+    has_one_value_each = len(tables) == 1 and tables[0].shape == (len(unknown), 4)
+    return Subject(tables[0][:, 3] if has_one_value_each else unknown, unknown)
+
+
+def _shared_parameters(ours: Evaluation, theirs: Evaluation) -> str | None:
+    """What shows that the two have read one set of parameters, in words."""
+    if ours.subject is None or theirs.subject is None:  # an earlier release kept no digests
+        return "scores" if torch.equal(ours.pointwise.cpu(), theirs.pointwise.cpu()) else None
+    digests, other_digests = ours.parameter_digests, theirs.parameter_digests
+    names = [name for name in digests if name in other_digests]
+    # Some may be equal by right, if one loop went on from the other and trained only the rest.
+    if names and all(digests[name] == other_digests[name] for name in names):
+        return f"values of '{names[0]}'" + (" and other parameters" if names[1:] else "")
+    return None
+
+
+def _first_difference(first: Tensor, second: Tensor) -> int | None:
+    """The first position at which both are known and differ by more than rounding."""
+    first, second = first.double(), second.double()
+    size = first.abs() + first.abs().nanmedian()
+    positions = ((first - second).abs() > _ROUNDING * size).nonzero()
+    return int(positions[0]) if len(positions) else None
+
+
+def _values_of_both(site: Site, trained: Site) -> Tensor:
+    """The values of the cells that count in both sites, if the two observe the same tensor."""
+    nothing = torch.zeros(0, device="cpu")
+    if site.value is None or trained.value is None or site.value.shape != trained.value.shape:
+        return nothing
+    ours, theirs = (elements_by_cell(s, s.value.detach()).double() for s in (site, trained))  # type: ignore[union-attr]
+    if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0, 0, equal_nan=True):
+        return nothing
+    return ours[present_cells(site) & present_cells(trained)].flatten()
+
+
+def _reads_arguments(site: Site, surveyed: Survey) -> bool:
+    """Whether the site's value is computed from the arguments, be they tensors or frames."""
+    recorder = surveyed.recording.recorder
+    tags = recorder.tags(site.value)
+    is_from_a_frame = any(isinstance(tag, bytes) for tag in tags)
+    return is_from_a_frame or bool(tags & recorder.tags(surveyed.recording.call.tensors()))
+
+
+def _different_points(name: Any, other_name: Any, why: str) -> ValueError:
+    return ValueError(
+        f"'{name}' and '{other_name}' score different points ({why}), so their scores cannot be "
+        "compared. Let both observe the same values, in the same order, units and plates, or "
+        "choose what counts with data_sites=[...] and data_plates=[...]."
+    )

@@ -1,0 +1,585 @@
+"""Folds serve any model, give the same answer by slices and by masks, and never leak."""
+
+import math
+import pickle
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO, TraceEnum_ELBO
+from pyro.infer.autoguide import (
+    AutoDelta,
+    AutoMultivariateNormal,
+    AutoNormal,
+    AutoNormalMessenger,
+    init_to_value,
+)
+from sklearn.model_selection import GroupKFold, StratifiedKFold, TimeSeriesSplit
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from comparison import scripts
+from comparison.scripts import SHAPES, exact_scores, of_arguments, rows
+from pyro_pac2m import PAC2Bayes, PACmBayes, compare, tune
+from pyro_pac2m._runtime.containers import picked
+from pyro_pac2m._runtime.tensors import tensors_in
+from pyro_pac2m.engines.compiling import kernel
+from pyro_pac2m.tools.comparison import preflight
+from pyro_pac2m.tools.comparison.masks import Masks, SiteMask
+from zoo import ZOO, data, location, mixture, normal_guide, schools, standard
+
+pytestmark = pytest.mark.filterwarnings("ignore:Coverage", "ignore:Every particle")
+
+ELBO = {"ELBO": PAC2Bayes(4, variance_weight=0)}
+SUBSAMPLED = {"subsampled": scripts.subsampled, "subsampled_loop": scripts.subsampled_loop}
+
+
+def quick(make, arguments, **options):
+    defaults = {"folds": 2, "losses": ELBO, "num_steps": 3, "lr": 0.1, "num_samples": 20}
+    return compare(make, arguments, progress=False, **defaults | options)
+
+
+def maker(model, guide=AutoNormal):
+    return lambda: (model, guide(model))
+
+
+def only(result):
+    return result.pointwise.iloc[:, 0]
+
+
+def learned(fit):
+    return torch.cat([param.detach().flatten() for param in fit.guide.own_store["params"].values()])
+
+
+@pytest.fixture
+def always_mask(monkeypatch):
+    """Call it to make all later folds take masks."""
+    return lambda: monkeypatch.setattr(preflight, "sliced_folds", lambda *args: None)
+
+
+@pytest.fixture
+def never_mask(monkeypatch):
+    monkeypatch.setattr(preflight, "masked_folds", lambda *args: pytest.fail("it took masks"))
+
+
+# The same answer, however the script is written
+
+
+@pytest.mark.parametrize("name", [name for name in SHAPES if name != "arguments"])
+def test_each_shape_of_script_gives_the_scores_of_the_plain_one(name):
+    x, y = rows(12)
+    model, arguments = SHAPES[name](x, y)
+    want = quick(maker(of_arguments), (x, y)).pointwise
+    pd.testing.assert_frame_equal(quick(maker(model), arguments).pointwise, want, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "time_by_position",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("conditioned", "subsampled")),
+    ],
+)
+def test_a_masked_fold_gives_the_exact_predictive_of_its_training_rows(name):
+    x, y = rows(60)
+    model, arguments = (SHAPES | SUBSAMPLED)[name](x, y)
+    held = torch.arange(60) % 3 == 0
+    options = {"num_steps": "auto", "lr": None, "num_samples": 4000, "folds": [(~held, held)]}
+    result = quick(maker(model, AutoMultivariateNormal), arguments, **options)
+    assert list(result.pointwise.index) == list(range(0, 60, 3))
+    np.testing.assert_allclose(only(result), exact_scores(x, y, ~held)[held], atol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [PAC2Bayes(variance_weight=0), PAC2Bayes(), PACmBayes()])
+@pytest.mark.parametrize("model", [of_arguments, lambda x, y: schools(y)], ids=["line", "locals"])
+def test_slices_and_masks_agree_once_trained(model, loss, always_mask):
+    x, y = rows(120)
+    options = {"losses": {"a": loss}, "num_steps": "auto", "lr": None, "num_samples": 4000}
+    sliced = quick(maker(model), (x, 2 * y), **options)
+    always_mask()
+    masked = quick(maker(model), (x, 2 * y), **options)
+    assert masked.pointwise.index.equals(sliced.pointwise.index)
+    assert only(masked).mean() == pytest.approx(only(sliced).mean(), abs=0.01)
+
+
+def test_the_latents_of_held_out_points_do_not_move_the_others(always_mask):
+    """Under a mean-field guide, they would pull the hierarchy's spread towards their own."""
+
+    def guide(y):
+        pyro.sample("mu", dist.Delta(pyro.param("mu_loc", torch.tensor(0.3))))
+        pyro.sample("tau", dist.Delta(pyro.param("log_tau", torch.tensor(0.0)).exp()))
+        with pyro.plate("schools", len(y)):
+            pyro.sample("theta", dist.Normal(pyro.param("gain", torch.tensor(0.5)) * y, 1e-9))
+
+    options = {"losses": {"a": Trace_ELBO()}, "num_steps": 10}
+    sliced = quick(lambda: (schools, guide), (data(12),), **options).fits["a"]
+    always_mask()
+    masked = quick(lambda: (schools, guide), (data(12),), **options).fits["a"]
+    torch.testing.assert_close(learned(masked), learned(sliced))
+
+
+#: Those whose points are one, or differ between runs or between training and scoring.
+UNFOLDABLE = {"multivariate_likelihood", "exact_gp", "sites_that_come_and_go", "haar_observed"}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (i % 8 > 0)) for i, n in enumerate(ZOO)],
+)
+def test_every_idiom_is_cross_validated_or_refused(name):
+    def make():
+        case = ZOO[name]()
+        return case.model, case.guide
+
+    case = ZOO[name]()
+    options = {"losses": {"a": PAC2Bayes(2, **case.options)}, "num_steps": 1, **case.options}
+    if name in UNFOLDABLE:
+        with pytest.raises(ValueError, match="folds .* test data in place of folds"):
+            quick(make, case.args, **options)
+        return
+    scores = only(quick(make, case.args, **options))
+    assert np.isfinite(scores).all() and scores.index.is_unique and len(scores) >= case.points
+
+
+def with_batch_norm():
+    net = nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2), nn.Dropout(), nn.Linear(2, 1))
+
+    def model(x, y):
+        mean = pyro.module("net", net)(x[:, None])[:, 0] + standard("bias")
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    return model, AutoNormal(model)
+
+
+def with_prior_from_its_rows(x, y):
+    level = pyro.sample("level", dist.Normal(y.mean(), y.std()))
+    with pyro.plate("rows", len(y), subsample_size=3) as index:
+        pyro.sample("y", dist.Normal(level, 1.0), obs=y[index])
+
+
+@pytest.mark.parametrize("make", [with_batch_norm, maker(with_prior_from_its_rows)])
+def test_separable_models_are_sliced(make, never_mask):
+    assert len(quick(make, rows(12)).pointwise) == 12
+
+
+def test_one_model_that_needs_masks_does_not_change_the_others():
+    x, y = rows(12)
+    makes = {"plain": maker(of_arguments), "dated": maker(lambda x, y: scripts.dated(y))}
+    both, alone = quick(makes, (x, y)).pointwise, only(quick(makes["plain"], (x, y)))
+    np.testing.assert_allclose(both, np.c_[alone, alone], rtol=1e-6)
+
+
+@pytest.mark.parametrize("engine", ["plate", "loop", "compiled"])
+@pytest.mark.parametrize("name", ["subsampled", "without_a_plate"])
+@pytest.mark.filterwarnings("ignore:The particles run")
+@pytest.mark.slow
+def test_masks_give_the_same_fit_on_every_engine(name, engine, monkeypatch):
+    from pyro_pac2m.engines import choice
+
+    graphs = []
+    monkeypatch.setattr(kernel, "compile_graph", lambda graph, *_: graphs.append(0) or graph)
+    model, arguments = (SHAPES | SUBSAMPLED)[name](*rows(12))
+    options = {"losses": {"a": PAC2Bayes(4)}, "folds": [(range(8), range(8, 12))]}
+    make = maker(model, partial(AutoNormal, init_scale=1e-9))
+    want = quick(make, arguments, **options).fits["a"].guide.median()["weight"]
+    candidates = choice._candidates
+    if engine != "compiled":
+
+        def later(*args):
+            return list(candidates(*args))[1:] if engine == "plate" else []
+
+        monkeypatch.setattr(choice, "_candidates", later)
+    got = quick(make, arguments, compile=engine == "compiled", **options).fits["a"]
+    torch.testing.assert_close(got.guide.median()["weight"], want, atol=1e-5, rtol=0)
+    assert bool(graphs) == (engine == "compiled")
+
+
+# Tables, groups and splitters
+
+
+def answers_of_students(answers):
+    students = pyro.plate("students", len(answers), dim=-2)
+    items = pyro.plate("items", answers.shape[1], dim=-1)
+    with students:
+        skill = pyro.sample("skill", dist.Normal(0.0, 2.0))
+    with students, items:
+        pyro.sample("answers", dist.Normal(skill, 1.0), obs=answers)
+
+
+@pytest.mark.parametrize("is_global", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_table_holds_out_cells_and_keeps_each_rows_latent(is_global):
+    answers = 2 * data(8, 1) + torch.randn(8, 6)
+    model = partial(answers_of_students, answers) if is_global else answers_of_students
+    options = {"num_steps": "auto", "lr": None, "num_samples": 4000}
+    result = quick(maker(model), () if is_global else (answers,), **options)
+    # Each cell is scored by the exact posterior from its student's cells in the other fold.
+    fold = torch.tensor(np.random.default_rng(0).permutation(48) % 2).reshape(8, 6)
+    trains = (fold[:, :, None] != fold[:, None, :]).double()
+    variance = 1 / (trains.sum(-1) + 1 / 4)
+    mean = variance * (trains * answers[:, None, :]).sum(-1)
+    exact = dist.Normal(mean, (1 + variance).sqrt()).log_prob(answers).flatten()
+    assert list(result.pointwise.index) == list(range(48))
+    np.testing.assert_allclose(only(result), exact, atol=0.05)
+
+
+def test_groups_hold_out_whole_rows_of_a_table_and_no_row_borrows_a_latent():
+    answers = 3 + data(4, 3)
+    options = {"groups": list("abab"), "num_steps": "auto", "lr": None, "num_samples": 4000}
+    result = quick(maker(answers_of_students), (answers,), **options)
+    from_prior = dist.Normal(0.0, math.sqrt(5)).log_prob(answers)
+    assert only(result).sum() == pytest.approx(float(from_prior.sum()), rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["globals_", "conditioned", "time_by_position", "list_of_numbers"])
+@pytest.mark.parametrize(
+    ("folds", "is_grouped"),
+    [(3, True), (GroupKFold(2), True), (StratifiedKFold(2), False), (TimeSeriesSplit(2), False)],
+    ids=["groups", "GroupKFold", "StratifiedKFold", "TimeSeriesSplit"],
+)
+@pytest.mark.sweep
+def test_groups_and_splitters_give_the_same_table_by_masks(name, folds, is_grouped):
+    x, y = rows(12)
+    y = (y > y.median()).double()
+    options = {"folds": folds, "groups": list("abcdef") * 2 if is_grouped else None}
+    model, arguments = SHAPES[name](x, y)
+    got, want = (
+        quick(maker(model), arguments, **options),
+        quick(maker(of_arguments), (x, y), **options),
+    )
+    pd.testing.assert_frame_equal(got.pointwise, want.pointwise, rtol=1e-6)
+    assert got.table["se"].item() == pytest.approx(want.table["se"].item())
+
+
+def test_rows_that_the_model_masks_itself_stay_out_of_masked_folds():
+    x, y = rows(12)
+    y[[2, 7]] = math.nan
+
+    def model(x, y):
+        mean = scripts.line(x)
+        with pyro.plate("rows", len(y)), poutine.mask(mask=~y.isnan()):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y.nan_to_num())
+
+    got, want = quick(maker(partial(model, x, y)), ()), quick(maker(model), (x, y))
+    assert list(got.pointwise.index) == [0, 1, 3, 4, 5, 6, 8, 9, 10, 11]
+    pd.testing.assert_frame_equal(got.pointwise, want.pointwise, rtol=1e-6)
+
+
+def test_a_fold_that_masks_cannot_express_is_refused():
+    model, arguments = SHAPES["globals_"](*rows(6))
+    with pytest.raises(ValueError, match="trains on a row twice"):
+        quick(maker(model), arguments, folds=[([0, 0, 1], [2, 3])])
+
+
+def test_a_loop_that_names_a_minibatch_by_position_is_refused():
+    def model(y):
+        mu = standard("mu")
+        for position, row in enumerate(pyro.plate("rows", 6, subsample_size=3)):
+            pyro.sample(f"y_{position}", dist.Normal(mu, 1.0), obs=y[row])
+
+    with pytest.raises(ValueError, match="Let each name always stand for the same values"):
+        quick(maker(model), (data(6),), losses={"a": Trace_ELBO()})
+
+
+@pytest.mark.parametrize("loss", [Trace_ELBO(), PAC2Bayes(4)])
+@pytest.mark.parametrize("has_plate_of_all", [False, True])
+def test_a_model_that_draws_its_own_minibatch_is_refused(loss, has_plate_of_all):
+    def model(y):
+        mu, index = standard("mu"), torch.randperm(12)[:6]
+        with pyro.plate("rows", 12, subsample=index) if has_plate_of_all else pyro.plate("rows", 6):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y[index])
+
+    with pytest.raises(ValueError, match="subsample_size"):
+        quick(maker(model), (data(12),), losses={"a": loss})
+
+
+def test_tune_serves_a_model_without_arguments_and_refits_on_all_its_data():
+    x, y = rows(12)
+    options = {"losses": ELBO, "num_steps": 3, "lr": 0.1, "num_samples": 20, "progress": False}
+    got = tune(maker(SHAPES["globals_"](x, y)[0]), (), **options)
+    want = tune(maker(of_arguments), (x, y), **options)
+    torch.testing.assert_close(learned(got), learned(want))
+    pd.testing.assert_frame_equal(got.comparison.pointwise, want.comparison.pointwise, rtol=1e-6)
+
+
+def test_a_masked_folds_fit_has_the_users_own_model_and_can_be_stored():
+    x, y = rows(12)
+    result = pickle.loads(pickle.dumps(quick(maker(scripts.dated), (y,))))
+    assert len(result.fits["ELBO"].evaluate((y,), num_samples=2000).pointwise) == 12
+
+
+def test_a_model_under_masks_can_be_pickled():
+    masks = Masks({"y": SiteMask(torch.arange(6) < 2, {})}, frozenset(["mu", "y"]))
+    model = pickle.loads(pickle.dumps(masks.on_model(location)))
+    assert poutine.trace(model).get_trace(data()).nodes["y"]["mask"].sum() == 2
+
+
+# No fold's fit depends on the values that it holds out
+
+
+def with_encoder(x, y):
+    def guide():
+        pyro.sample("mu", dist.Normal(pyro.param("loc", torch.tensor(0.0)), 0.3))
+        pyro.sample("tau", dist.Delta(pyro.param("log_tau", torch.tensor(0.0)).exp()))
+        with pyro.plate("schools", len(y)):
+            pyro.sample("theta", dist.Normal(pyro.param("gain", torch.tensor(0.5)) * y, 0.5))
+
+    return lambda: (partial(schools, y), guide), ()
+
+
+def with_enumeration(x, y):
+    model = partial(mixture, y)
+    return lambda: (model, normal_guide(poutine.block(model, hide=["z"]))), ()
+
+
+def with_a_walk(x, y):
+    def model(y):
+        with pyro.plate("time", len(y)):
+            pyro.sample("y", dist.Normal(standard("step").cumsum(-1), 1.0), obs=y)
+
+    return maker(model), (y,)
+
+
+def from_shape(build, guide=AutoNormal):
+    def made(x, y):
+        model, arguments = build(x, y)
+        return maker(model, guide), arguments
+
+    return made
+
+
+KINDS_OF_FOLD = {
+    **{name: from_shape(build) for name, build in (SHAPES | SUBSAMPLED).items()},
+    "messenger guide": from_shape(SHAPES["globals_"], AutoNormalMessenger),
+    "local latents": lambda x, y: (maker(partial(schools, y)), ()),
+    "prior from its arguments": lambda x, y: (maker(with_prior_from_its_rows), (x, y)),
+    "table": lambda x, y: (maker(answers_of_students), (torch.stack([y, -2 * y], 1),)),
+    "encoder": with_encoder,
+    "enumeration": with_enumeration,
+    "walk": with_a_walk,
+}
+TRAINING = {
+    "Trace_ELBO": {"losses": {"a": Trace_ELBO()}},
+    "PAC2Bayes": {"losses": {"a": PAC2Bayes(4)}},
+    "PACmBayes": {"losses": {"a": PACmBayes(4)}},
+    "auto": {"losses": {"a": PACmBayes(4)}, "num_steps": "auto", "lr": None},
+}
+
+
+@pytest.mark.filterwarnings("ignore::pyro_pac2m.PAC2Warning")
+@pytest.mark.parametrize(
+    ("kind", "training"),
+    [
+        pytest.param(kind, training, marks=[pytest.mark.slow] * (j != i % 3))
+        for i, kind in enumerate(KINDS_OF_FOLD)
+        for j, training in enumerate(TRAINING)
+    ],
+)
+def test_changing_the_held_out_values_leaves_the_folds_fit_unchanged(kind, training):
+    rng = np.random.default_rng(len(kind))
+    x, y = rows(9)
+    order = rng.permutation(9)
+    kept, held = np.sort(order[:6]), order[6:]
+    options = TRAINING[training]
+    if (kind, training) == ("enumeration", "Trace_ELBO"):
+        options = {"losses": {"a": TraceEnum_ELBO()}}
+
+    def result(changed):
+        other = y.index_add(0, torch.tensor(changed), torch.tensor(rng.normal(0, 3, len(changed))))
+        return quick(*KINDS_OF_FOLD[kind](x, other), folds=[(kept, held)], **options)
+
+    first, second = result(held), result(held)
+    assert torch.equal(learned(first.fits["a"]), learned(second.fits["a"]))
+    assert (only(first) != only(second)).all()
+
+
+# Where that cannot be so
+
+
+def autoregression(y):
+    slope = standard("slope")
+    with pyro.plate("time", len(y) - 1):
+        pyro.sample("y", dist.Normal(slope * y[:-1], 1.0), obs=y[1:])
+
+
+def autoregression_in_a_loop(values):
+    slope, last = standard("slope"), 0.0
+    for t, value in enumerate(values):
+        last = pyro.sample(f"y_{t}", dist.Normal(slope * last, 1.0), obs=torch.tensor(value))
+
+
+def autoregression_by_a_factor(y):
+    fn = dist.Normal(standard("slope") * y[:-1], 1.0)
+    with pyro.plate("time", len(y) - 1):
+        pyro.factor("y", fn.log_prob(y[1:]))
+
+
+def with_prior(prior, y):
+    mu = pyro.sample("mu", prior(y))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+
+def guide_from(centre):
+    return lambda *args: pyro.sample("mu", dist.Normal(centre(), 1.0))
+
+
+def weighted_by_size(y):
+    mu = standard("mu")
+    with pyro.plate("rows", len(y)), poutine.scale(scale=(y - y.mean()).exp()):
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+
+def leaks(y):
+    """By name: the ``make``, the arguments, and words of the refusal."""
+    at_global = partial(location, y)
+
+    def start():
+        return AutoNormal(location, init_loc_fn=init_to_value(values={"mu": y.mean()}))
+
+    lazy_start = guide_from(lambda: pyro.param("loc", lambda: y.median()))
+    zero_gain = guide_from(lambda: pyro.param("gain", torch.tensor(0.0)) * y.sum())
+    array = y.numpy()
+
+    def converted_twice():
+        return with_prior(
+            lambda _: dist.Normal(torch.tensor(array).mean(), 1.0), torch.tensor(array)
+        )
+
+    return {
+        "autoregression": (maker(autoregression), (y,), "'y', at points that train"),
+        "loop": (maker(autoregression_in_a_loop), (y.tolist(),), "at points that train"),
+        "factor": (maker(autoregression_by_a_factor), (y,), "at points that train"),
+        "centring": (maker(lambda y: location(y - y.mean())), (y,), "do that beforehand"),
+        "scale": (maker(partial(weighted_by_size, y)), (), "reads values that a fold holds out"),
+        "prior": (
+            maker(partial(with_prior, lambda y: dist.Normal(y.mean(), 1.0), y)),
+            (),
+            "The prior of 'mu'",
+        ),
+        "prior from a closure": (
+            maker(partial(with_prior, lambda _: dist.Normal(y.mean(), 1.0))),
+            (y,),
+            "The prior of 'mu'",
+        ),
+        "prior from another conversion": (maker(converted_twice), (), "The prior of 'mu'"),
+        "number": (
+            maker(partial(with_prior, lambda y: dist.Normal(float(y.mean()), 1.0), y)),
+            (),
+            "reads them in Python",
+        ),
+        "list of numbers": (
+            lambda: (at_global, guide_from(lambda: torch.tensor([y.max()])[0] + standard_param())),
+            (),
+            "reads them in Python",
+        ),
+        "initial value in make": (lambda: (location, start()), (y,), "initial value of 'AutoNo"),
+        "initial value in the guide": (
+            lambda: (at_global, lazy_start),
+            (),
+            "initial value of 'loc'",
+        ),
+        "guide with a zero gain": (lambda: (at_global, zero_gain), (), "The guide of 'mu'"),
+    }
+
+
+def standard_param():
+    return pyro.param("shift", torch.tensor(0.0))
+
+
+@pytest.mark.parametrize("name", leaks(data()))
+def test_a_leak_is_refused_with_its_cause(name):
+    make, arguments, words = leaks(data(8))[name]
+    with pytest.raises(ValueError, match=f"{words}.* test data in place of folds"):
+        quick(make, arguments)
+
+
+@pytest.mark.parametrize("name", ["autoregression", "loop"])
+def test_an_autoregression_is_scored_one_step_ahead_on_folds_that_go_forward(name):
+    y = data(12)
+    model, values = (
+        (autoregression, y) if name != "loop" else (autoregression_in_a_loop, y.tolist())
+    )
+    options = {"folds": TimeSeriesSplit(2), "losses": {"a": Trace_ELBO()}}
+    result = quick(maker(model, AutoDelta), (values,), **options)
+    assert list(result.pointwise.index) == list(range(4, 12))
+    slope = result.fits["a"].guide.median()["slope"]
+    exact = dist.Normal(slope * y[3:7], 1.0).log_prob(y[4:8])
+    np.testing.assert_allclose(only(result)[:4], exact)
+
+
+def test_constants_cure_the_other_leaks():
+    y, centres = data(8, 2), torch.tensor([0.3, 0.5])
+
+    def model():
+        mu = pyro.sample("mu", dist.Normal(centres.mean(), 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mu, 1.0).expand([2]).to_event(1), obs=y - centres)
+
+    guide = partial(AutoNormal, init_loc_fn=init_to_value(values={"mu": torch.tensor(0.4)}))
+    assert len(quick(maker(model, guide), ()).pointwise) == 8
+
+
+def test_one_joint_likelihood_is_continued_by_folds_that_go_forward():
+    def model(y):
+        covariance = torch.eye(len(y)) + 1 + 0 * standard_param()
+        pyro.sample("y", dist.MultivariateNormal(0 * y, covariance), obs=y)
+
+    y, options = data(6), {"losses": {"a": Trace_ELBO()}}
+    with pytest.raises(ValueError, match="form one point.*directly follow"):
+        quick(lambda: (model, lambda y: None), (y,), **options)
+    result = quick(lambda: (model, lambda y: None), (y,), folds=[(range(5), [5])], **options)
+    exact = dist.Normal(y[:5].sum() / 6, math.sqrt(1 + 1 / 6)).log_prob(y[5])
+    assert only(result).item() == pytest.approx(float(exact))
+
+
+# Devices
+
+
+class OneDevice(TorchDispatchMode):
+    """Some devices refuse an index that lies elsewhere than its tensor."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "index" in func.__name__:
+            assert len({tensor.device for tensor in tensors_in([args, kwargs])}) == 1
+        return func(*args, **(kwargs or {}))
+
+
+def test_rows_are_picked_by_indices_on_the_datas_device():
+    with OneDevice():
+        assert picked(torch.empty(5, 2, device="meta"), np.array([3, 1])).shape == (2, 2)
+    with torch.device("meta"):
+        assert picked(torch.arange(5, device="cpu"), np.array([3, 1])).tolist() == [3, 1]
+
+
+def test_a_minibatchs_mask_is_picked_on_the_masks_device():
+    def model():
+        with pyro.plate("rows", 6, subsample_size=2):
+            pyro.factor("y", torch.zeros(2))
+
+    masks = Masks({"y": SiteMask(torch.ones(6, dtype=torch.bool, device="meta"), {})})
+    with OneDevice():
+        mask = poutine.trace(masks.on_model(model)).get_trace().nodes["y"]["mask"]
+    assert mask.is_meta and mask.shape == (2,)
+
+
+class OnAccelerator(torch.Tensor):
+    """As a tensor on a GPU, it becomes an array only through ``cpu()``."""
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("can't convert cuda:0 device type tensor to numpy")
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+def test_the_positions_of_a_fold_may_lie_on_an_accelerator():
+    pair = [torch.arange(*span).as_subclass(OnAccelerator) for span in ((0, 4), (4, 6))]
+    assert list(quick(maker(location), (data(),), folds=[pair]).pointwise.index) == [4, 5]
