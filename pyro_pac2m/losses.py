@@ -193,6 +193,7 @@ class PointwiseLoss(Stored, ELBO):
             self.max_plate_nesting,
             selection=objective.selection,
             on_invalid=OnInvalid.RAISE if objective.is_elbo else OnInvalid.PUSH_BACK,
+            is_stratified=objective.has_mean_term,
         )
 
     def _stored_state(self) -> dict[str, Any]:

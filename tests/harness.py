@@ -1,7 +1,7 @@
 """Runs a loss and an independent reference on the same draws and minibatch."""
 
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -17,10 +17,20 @@ from pyro_pac2m import PAC2Bayes, PACmBayes
 from pyro_pac2m.engines import runner
 from pyro_pac2m.engines.draws import RecordedDraws
 from pyro_pac2m.engines.noise import ReplayedNoise
-from pyro_pac2m.points.program import params_in
+from pyro_pac2m.engines.strata import Strata
+from pyro_pac2m.points.program import _Members, params_in
 
 K = 4
 ENGINES = {"vmap": None, "plate": True, "loop": False}
+#: The options of a loss for each way in which its particles can run.
+ROUTES = {
+    **{name: {"vectorize_particles": flag} for name, flag in ENGINES.items()},
+    **{
+        f"{n} in chunks": {"vectorize_particles": f, "particle_chunk": 3}
+        for n, f in ENGINES.items()
+    },
+    "compiled": {"compile": True},
+}
 PLAIN_PACM = partial(PACmBayes, mean_weight=0)
 LOSSES = [PAC2Bayes, PLAIN_PACM]
 
@@ -59,7 +69,7 @@ class Draws:
     def __init__(self, loss, model, guide, *args, **kwargs):
         self.call = model, guide, args, kwargs
         self.explanation = loss.explain(model, guide, *args, **kwargs)
-        self.count, self._tape = self.explanation.num_particles, []
+        self.count, self._tape, self._strata = self.explanation.num_particles, [], None
         loss.loss(model, guide, *args, **kwargs)
         with Pin() as self._pin, poutine.trace(param_only=True) as params:
             self._state = torch.get_rng_state()
@@ -84,7 +94,11 @@ class Draws:
             self._tape = draws.record
             return draws
 
-        with patch.object(runner, "Draws", recorded):
+        def kept(count):
+            self._strata = Strata(count)
+            return self._strata
+
+        with patch.object(runner, "Draws", recorded), patch.object(runner, "Strata", kept):
             yield
 
     def each(self, function):
@@ -92,11 +106,17 @@ class Draws:
         is_loop = self.explanation.engine == "loop"
         torch.set_rng_state(self._state)
         results = []
+        if self._strata is not None and is_loop:
+            self._strata.drawn.clear()  # so that it uses up the same random numbers
         with Pin() if is_loop else self._pin, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for k in range(self.count):
-                noise = ReplayedNoise(self._tape, k, self.count)
-                with nullcontext() if is_loop else noise:
+                with ExitStack() as contexts:
+                    if not is_loop:
+                        contexts.enter_context(ReplayedNoise(self._tape, k, self.count))
+                    if self._strata is not None:
+                        contexts.enter_context(self._strata)
+                        contexts.enter_context(_Members(k))
                     results.append(function(*self.call))
         return results
 

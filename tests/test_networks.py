@@ -104,8 +104,8 @@ def test_loss_and_gradient_are_those_of_pyro_sample_in_expectation(use, output_d
             pyro.sample(name, dist.Normal(loc, log_scale.exp()).to_event(loc.dim()))
 
     def estimates(model, guide):
-        loss = PACmBayes(500, kl_weight=0.01, mean_weight=0.1)
-        values = [loss.differentiable_loss(model, guide, *args) for _ in range(20)]
+        loss = PACmBayes(250, kl_weight=0.01, mean_weight=0.1)
+        values = [loss.differentiable_loss(model, guide, *args) for _ in range(40)]
         params = list(net.parameters())
         return torch.stack([torch.cat([v.detach()[None], gradients(v, params)]) for v in values])
 

@@ -52,6 +52,8 @@ class Settings:
     selection: Selection | None = None
     #: What becomes of a particle at which the model is invalid.
     on_invalid: OnInvalid = OnInvalid.RAISE
+    #: Whether the guide's normal noise is spread over the particles as a Latin hypercube.
+    is_stratified: bool = False
 
 
 class Choice(NamedTuple):

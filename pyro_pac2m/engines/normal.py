@@ -24,7 +24,14 @@ def draw(message: Any, noise: FreshNoise) -> bool:
     normal = _normal(fn)
     if normal is None or not fn.has_rsample or message["args"] or message["kwargs"]:
         return False
-    standard = message["standard_noise"] = noise.standard_normal(normal.loc)
+    return draw_from(message, noise.standard_normal(normal.loc))
+
+
+def draw_from(message: Any, standard: Tensor) -> bool:
+    """If the site is a Normal, give it the value for this plain ``[particles, *shape]`` noise."""
+    if (normal := _normal(message["fn"])) is None:
+        return False
+    message["standard_noise"] = standard
     loc, scale = _plain(normal.loc), _plain(normal.scale)
     message["value"], message["done"] = vmap.batch(torch.addcmul(loc, standard, scale)), True
     return True

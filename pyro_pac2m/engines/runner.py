@@ -1,7 +1,8 @@
 """Runs one model and guide step after step, and turns to the loop whenever it is in doubt."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FunctionType
@@ -21,6 +22,7 @@ from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate, joined
 from pyro_pac2m.engines.push import push_term
 from pyro_pac2m.engines.sifting import OnInvalid, Sifter
+from pyro_pac2m.engines.strata import Strata
 from pyro_pac2m.points.analysis import Analyses, Description, may_have_locals
 from pyro_pac2m.points.minibatch import Minibatch
 from pyro_pac2m.points.program import ENOUGH_DRAWS, Call, ModelRun, Outdated, Program, Tracer
@@ -123,7 +125,7 @@ class Runner:
 
         def run(call: Call) -> Particles:
             description.fits(call)  # the graph then assumes the values that this reads
-            with Minibatch():
+            with self._one_step(Minibatch()):
                 sites = choice.engine.run(program, call, Draws(range(count))).sites
             return Particles(sites, count, description, program, choice)
 
@@ -132,6 +134,13 @@ class Runner:
     @property
     def _count(self) -> int:
         return self._program.ensemble_size or self._settings.num_particles
+
+    @contextmanager
+    def _one_step(self, minibatch: Minibatch) -> Iterator[None]:
+        """The handlers of what all particles share. From one random state they draw the same."""
+        minibatch.drawn.clear()
+        with minibatch, Strata(self._count) if self._settings.is_stratified else nullcontext():
+            yield
 
     def _with_enough_valid(
         self, found: Particles, call: Call, particles: range | None
@@ -244,8 +253,7 @@ class Runner:
             self._warm_up(request.call)
         on_invalid = self._settings.on_invalid
         sifter = Sifter(engine, self._program, request.call, on_invalid, request.known_invalid)
-        request.minibatch.drawn.clear()
-        with request.minibatch:
+        with self._one_step(request.minibatch):
             run = sifter.run(request.particles or range(self._count), self._chunk_for(request))
         return _Result(run, sifter)
 
@@ -257,8 +265,7 @@ class Runner:
 
     def _run_all(self, engine: Engine, request: _Request) -> ModelRun:
         program, call, count = self._program, request.call, self._count
-        request.minibatch.drawn.clear()
-        with request.minibatch:
+        with self._one_step(request.minibatch):
             if chunk := self._chunk_for(request):
                 return run_in_chunks(engine, program, call, count, chunk)
             if request.particles is None and isinstance(engine, Loop):

@@ -14,6 +14,7 @@ from torch.distributions import biject_to, constraints
 from pyro_pac2m._runtime.arguments import checked_count
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.stored import by_public_name
+from pyro_pac2m.engines.noise_table import HasNoiseForm, NoiseForm
 from pyro_pac2m.points.distributions import core, factorise, joint_mask, own_mask, widen
 
 _BISECTIONS = 60
@@ -141,7 +142,7 @@ def _warn_of_ties(site: Any) -> None:
         )
 
 
-class Mixture(dist.TorchDistribution):
+class Mixture(dist.TorchDistribution, HasNoiseForm):
     """Equal weights on the rows of ``locs`` and ``scales``, which are ``[components, size]``.
 
     The weights have no gradient, so a draw within a random component is fully reparameterised.
@@ -163,6 +164,16 @@ class Mixture(dist.TorchDistribution):
         race = torch.rand((*shape, len(like)), dtype=like.dtype, device=like.device)
         noise = torch.randn((*shape, like.shape[1]), dtype=like.dtype, device=like.device)
         return self.draw(race.argmax(-1, True), noise)
+
+    def noise_form(self) -> NoiseForm:
+        """The first of the noise's numbers picks the component, by its quantile."""
+        count, size = self.locs.shape
+
+        def value_of(noise: Tensor) -> Tensor:
+            component = (count * torch.special.ndtr(noise[..., :1])).floor().clamp(max=count - 1)
+            return self.draw(component, noise[..., 1:])
+
+        return NoiseForm(self.locs, (*self.batch_shape, 1 + size), value_of)
 
     def draw(self, component: Tensor, noise: Tensor) -> Tensor:
         """The value for these standard normal numbers, in the component that ``[..., 1]`` names."""

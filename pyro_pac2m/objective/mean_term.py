@@ -1,6 +1,8 @@
 """The quasi-likelihood score of the predictive mean, which ``mean_weight`` adds to the bound."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from typing import Any
 
 import pyro.distributions as dist
@@ -85,23 +87,43 @@ def why_no_mean_term(layout: Layout, is_ensemble: bool) -> str | None:
     return None
 
 
-def mean_term(points: Points) -> Tensor:
-    """``[N]``: ``(y - μ̄)² / v̄``, summed over a point's elements as its log-likelihoods are."""
+def mean_term(points: Points, mean_weight: Tensor | float) -> Tensor:
+    """``[N]``: ``mean_weight · (y - μ̄)² / (2 v̄ √φ)``, summed over each point's elements.
+
+    The dispersion φ is the mean of ``(y - μ̄)² / v̄`` over the batch, at least 1, and has no
+    gradient. Without it, data that vary a hundred times as much as the model says would give the
+    term a hundred times its weight, and it would keep the guide narrow.
+    """
     data = [_with_squares(p) for p in points.layout.placements if p.role is Role.DATA]
-    return assemble(Layout(data, points.layout.groups), 1).log_lik.squeeze(0)
+    if not data:
+        return torch.zeros_like(points.weight)
+    layout = Layout([placement for placement, _ in data], points.layout.groups)
+    squares = assemble(layout, 1).log_lik.squeeze(0)
+    num_elements = reduce(add, (count for _, count in data))
+    total = torch.dot(squares.detach(), points.weight.detach().to(squares.dtype))
+    dispersion = total.div_(num_elements).nan_to_num_(1.0).clamp_(min=1.0)  # all masked is 0 / 0
+    return squares * (dispersion.rsqrt_() * (mean_weight / 2))
 
 
-def _with_squares(placement: Placement) -> Placement:
-    """The site as one particle, with the squared standard residuals in place of its log-prob."""
+def _with_squares(placement: Placement) -> tuple[Placement, Tensor]:
+    """The site as one particle, with the squared standard residuals in place of its log-prob.
+
+    With it comes the number of its elements that are not masked, each times its scale.
+    """
     site = placement.site
     assert site.log_prob is not None
-    residual, variance = (site.extras[name].to(site.log_prob) for name in ("residual", "variance"))
-    variance = variance.detach().mean(0).clamp(min=torch.finfo(variance.dtype).tiny)
-    # Divided first, since the square of a residual can overflow.
-    squares = (residual.sum(0) * (variance.rsqrt() / len(residual))).square()
-    cells = site.log_prob.shape[1:]
-    if squares.numel() != cells.numel():
-        squares = squares.reshape(*cells, -1).sum(-1)
+    cells, dtype, device = site.log_prob.shape[1:], site.log_prob.dtype, site.log_prob.device
+
+    def in_cells(elements: Tensor) -> Tensor:
+        if elements.numel() != cells.numel():
+            elements = elements.reshape(*cells, -1).sum(-1)
+        return elements.reshape(1, *cells)
+
+    residual, variance = (site.extras[name].to(device, dtype) for name in ("residual", "variance"))
+    variance = variance.detach().mean(0)  # which is zero where the element is masked
+    per_deviation = variance.clamp(min=torch.finfo(dtype).tiny).rsqrt_().div_(residual.shape[0])
+    squares = (residual.sum(0) * per_deviation).square()  # the residual's own square can overflow
     scale = site.scale.amax(0, keepdim=True) if isinstance(site.scale, Tensor) else site.scale
-    single = replace(site, log_prob=squares.reshape(1, *cells), scale=scale)
-    return Placement(single, placement.role, placement.plates, placement.group)
+    single = replace(site, log_prob=in_cells(squares), scale=scale)
+    count = single.scaled(in_cells(variance.sign())).detach().sum()
+    return Placement(single, placement.role, placement.plates, placement.group), count

@@ -118,7 +118,7 @@ class Objective:
         per_point, kl = bound(points.log_lik), points.kl.mean()
         if self.has_mean_term and not obstacle:
             share = self.mean_weight
-            per_point = (1 - share) * per_point - (share / 2) * mean_term(points)
+            per_point = (1 - share) * per_point - mean_term(points, share)
         factors = None
         if self.is_robust:
             factors = robust_factors(

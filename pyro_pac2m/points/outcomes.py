@@ -4,6 +4,7 @@ The mean term, the scores and the tables all read it here, so that they agree.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import pyro.distributions as dist
@@ -33,10 +34,48 @@ def moments(fn: Any) -> tuple[Tensor, Tensor] | None:
         excess = (fn.df - 2).where(fn.df > 2, 1.0)
         variance = (fn.scale**2 * fn.df / excess).where(fn.df > 2, math.inf)
         return fn.loc.where(fn.df > 1, math.nan), variance
+    if exact := _WITH_COMPLEMENTS.get(type(fn)):
+        return exact(fn)
     try:
         return tensor_of(fn.mean), tensor_of(fn.variance)
     except (AttributeError, NotImplementedError):
         return None
+
+
+def _chances(probs: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """``p`` and ``1 - p``, each made from the smaller of the two.
+
+    In single precision ``1 - p`` is zero from a logit of 17 on, and with it the variance.
+    """
+    is_likely, of_logits = logits > 0, (-logits).sigmoid()
+    return torch.where(is_likely, 1 - of_logits, probs), of_logits
+
+
+def _binomial_moments(fn: Any) -> tuple[Tensor, Tensor]:
+    success, failure = _chances(fn.probs, fn.logits)
+    mean = fn.total_count * success
+    return mean, mean * failure
+
+
+def _geometric_moments(fn: Any) -> tuple[Tensor, Tensor]:
+    success, failure = _chances(fn.probs, fn.logits)
+    mean = failure / success
+    return mean, mean / success
+
+
+def _zero_inflated_moments(fn: Any) -> tuple[Tensor, Tensor]:
+    gate, is_open = _chances(fn.gate, fn.gate_logits)
+    mean, variance = fn.base_dist.mean, fn.base_dist.variance
+    return is_open * mean, is_open * (variance + gate * mean.square())
+
+
+#: The families whose own moments subtract a probability from 1.
+_WITH_COMPLEMENTS: dict[type, Callable[[Any], tuple[Tensor, Tensor]]] = {
+    **dict.fromkeys([dist.Binomial, torch.distributions.Binomial], _binomial_moments),
+    **dict.fromkeys([dist.Geometric, torch.distributions.Geometric], _geometric_moments),
+    dist.ZeroInflatedPoisson: _zero_inflated_moments,
+    dist.ZeroInflatedNegativeBinomial: _zero_inflated_moments,
+}
 
 
 def defines(fn: Any, *names: str) -> bool:

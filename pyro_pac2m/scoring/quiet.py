@@ -4,38 +4,31 @@ All rows share the draws of the parameters, so their Monte Carlo errors add up i
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
-from pyro.distributions import MaskedDistribution
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch.distributions import (
-    Independent,
-    LowRankMultivariateNormal,
-    MultivariateNormal,
-    Normal,
-    TransformedDistribution,
-)
 from torch.quasirandom import SobolEngine
 
 from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.dispatch import without_dispatch_modes, without_function_modes
-from pyro_pac2m.guides.mixture import Mixture
-from pyro_pac2m.points.program import current_particles
+from pyro_pac2m.engines.noise_table import NoiseTable
 
 # Among more columns than this, some pairs of a thousand Sobol points are plainly correlated. So
 # each further run of columns has the points in an order of its own.
 _JOINT_COLUMNS = 128
-_PANEL, _MOST_COLUMNS, _MOST_NUMBERS = 16, 512, 4_000_000
+# Columns are made and cached in panels of this many, so that a small guide needs only a few.
+_PANEL = 16
+# Beyond these, the points take more time and memory than their even spread is worth.
+_MOST_COLUMNS, _MOST_NUMBERS = 512, 4_000_000
 # Fewer slices than this would cut off too much of the tails.
 _LEAST_SLICES = 256
 _CELLS = 2**SobolEngine.MAXBIT
 
 
-class QuietNoise(Messenger):
+class QuietNoise(NoiseTable):
     """Draws a guide's normal sites from scrambled Sobol points, one for each particle.
 
     Put it around the guide, as in ``QuietNoise([512], seed)(guide)``, and run that on any engine.
@@ -54,31 +47,19 @@ class QuietNoise(Messenger):
         self._blocks: dict[tuple[str, int], Tensor | None] = {}
         self._used = 0
 
-    def _pyro_sample(self, msg: Any) -> None:
-        fn, name = msg["fn"], msg["name"]
-        is_open = msg["value"] is None and not msg["args"] and getattr(fn, "has_rsample", False)
-        if not is_open or (self._names is not None and name not in self._names):
-            return
-        index = torch.as_tensor(current_particles(), device="cpu")
-        if index.dim():  # under the particle plate, which may not have seen the site yet
-            fn = fn.expand(torch.broadcast_shapes(index.shape, fn.batch_shape))
-        if (found := _from_noise(fn)) is None:
-            return
-        like, shape, value_of = found
-        block = self._block(name, math.prod(shape) // index.numel(), like.dtype)
-        if block is not None:
-            noise = block[index.reshape(-1) % len(block)].reshape(shape)
-            msg["value"], msg["done"] = value_of(noise.to(like)), True
+    def serves(self, message: Any) -> bool:
+        return self._names is None or message["name"] in self._names
 
-    def _block(self, name: str, width: int, dtype: torch.dtype) -> Tensor | None:
-        """The site's own columns, as ``[particles, width]``."""
+    def rows(self, name: str, width: int, like: Tensor, particles: Tensor) -> Tensor | None:
         if (name, width) not in self._blocks:
             with without_function_modes(), without_dispatch_modes(), torch.inference_mode(False):
                 block = vmap.outside(self._next_columns, width)
-                self._blocks[name, width] = None if block is None else block.to(dtype)
-        return self._blocks[name, width]
+                self._blocks[name, width] = None if block is None else block.to(like.dtype)
+        block = self._blocks[name, width]
+        return None if block is None else block[particles.cpu() % len(block)]
 
     def _next_columns(self, width: int) -> Tensor | None:
+        """``[particles, width]`` on the CPU, for the next site. None if no columns are left."""
         start, stop = self._used, self._used + width
         if not width or stop > min(_MOST_COLUMNS, _MOST_NUMBERS // sum(self._sizes)):
             return None
@@ -117,39 +98,3 @@ def _normal_points(sizes: tuple[int, ...], seed: int, panel: int) -> Tensor:
     edges = torch.special.ndtri(torch.linspace(0, 1, len(points) + 1, dtype=torch.double))
     means = -(-edges.square() / 2).exp().diff()
     return (means / means.std(correction=0))[points.argsort(0).argsort(0)]
-
-
-def _from_noise(fn: Any) -> tuple[Tensor, Sequence[int], Callable[[Tensor], Tensor]] | None:
-    """A tensor of the noise's type, the noise's shape, and the value as a function of it."""
-    how = type(fn).rsample
-    if how in (Independent.rsample, MaskedDistribution.rsample):
-        return _from_noise(fn.base_dist)
-    if how is TransformedDistribution.rsample and (base := _from_noise(fn.base_dist)):
-        like, shape, base_of = base
-        transform = torch.distributions.ComposeTransform(fn.transforms)
-        return like, shape, lambda noise: transform(base_of(noise))
-    if how is Normal.rsample:
-        return fn.loc, fn.loc.shape, lambda noise: fn.loc + fn.scale * noise
-    if how is MultivariateNormal.rsample:
-        return fn.loc, fn.loc.shape, lambda noise: fn.loc + _times(fn.scale_tril, noise)
-    if how is LowRankMultivariateNormal.rsample:
-        size, rank = fn.cov_factor.shape[-2:]
-
-        def low_rank(noise: Tensor) -> Tensor:
-            own = fn.cov_diag.sqrt() * noise[..., rank:]
-            return fn.loc + _times(fn.cov_factor, noise[..., :rank]) + own
-
-        return fn.loc, (*fn.batch_shape, rank + size), low_rank
-    if how is Mixture.rsample:
-        count, size = fn.locs.shape
-
-        def mixed(noise: Tensor) -> Tensor:
-            component = (count * torch.special.ndtr(noise[..., :1])).floor().clamp(max=count - 1)
-            return fn.draw(component, noise[..., 1:])
-
-        return fn.locs, (*fn.batch_shape, 1 + size), mixed
-    return None
-
-
-def _times(matrix: Tensor, vector: Tensor) -> Tensor:
-    return (matrix @ vector.unsqueeze(-1)).squeeze(-1)

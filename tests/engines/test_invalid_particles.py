@@ -11,7 +11,7 @@ from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO, autoguide
 from pyro.optim import Adam
 
-from harness import ENGINES, FORMULAS, LOSSES, compiled_steps, expected_loss, gradients
+from harness import ENGINES, FORMULAS, LOSSES, ROUTES, compiled_steps, expected_loss, gradients
 from pyro_pac2m import AutoEnsemble, AutoMixture, PAC2Bayes, PACmBayes, PointwiseLoss, evaluate
 from pyro_pac2m.bounds import Bound
 from pyro_pac2m.engines import choice
@@ -24,14 +24,6 @@ from pyro_pac2m.points.program import Call
 
 K = 8
 Y = torch.tensor([0.0, 1.0, 3.0, 0.0, 2.0], dtype=torch.float64)
-ROUTES = {
-    **{name: {"vectorize_particles": flag} for name, flag in ENGINES.items()},
-    **{
-        f"{n} in chunks": {"vectorize_particles": f, "particle_chunk": 3}
-        for n, f in ENGINES.items()
-    },
-    "compiled": {"compile": True},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +104,19 @@ def test_each_step_is_the_bound_of_the_valid_particles_with_the_push(route, way,
     assert max(counts) > 0 and not caplog.records
     assert loss.explain(model, guide).engine == route.replace("compiled", "vmap").split()[0]
     assert (compiled_steps(loss) > 0) == (route == "compiled")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_stratified_particles_are_left_out_as_on_any_other_route(route):
+    model, losses = model_with(LIKELIHOODS["root"]), [PACmBayes(K, **ROUTES[route]), PACmBayes(K)]
+    for seed in range(3):  # one stratum lies wholly outside
+        results = []
+        for loss in losses:
+            pyro.set_rng_seed(seed)
+            value = loss.differentiable_loss(model, guide)
+            results.append((value, gradients(value)))
+            assert len(loss.stepper.summands.log_lik) in (K - 2, K - 1)
+        torch.testing.assert_close(*results)
 
 
 def test_an_invalid_particle_is_no_reason_to_check_the_engine_again(monkeypatch):

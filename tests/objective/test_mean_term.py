@@ -13,21 +13,27 @@ from harness import ENGINES, Draws, K, compiled_steps, gradients
 from pyro_pac2m import AutoEnsemble, PACmBayes, fit
 from pyro_pac2m.engines.compiling import kernel
 from pyro_pac2m.objective.mean_term import FAMILIES
+from pyro_pac2m.points.outcomes import moments
 from zoo import ZOO, N, location_guide, standard
 
 A = 0.4
 
 
-def formula(log_lik, y, mean, variance, counts=1.0):
-    """Each point's f, from ``[K, N, elements]``. ``counts`` says how much each element counts."""
+def formula(log_lik, y, mean, variance, counts=1.0, weights=1.0):
+    """The sum of the points' f, from ``[K, N, elements]``.
+
+    ``counts`` says how much each element counts in its point, and ``weights`` each point.
+    """
     bound = (counts * log_lik).sum(-1).exp().mean(0).log()
     squares = (y - mean.mean(0)) ** 2 / variance.detach().mean(0)
-    return (1 - A) * bound - A / 2 * (counts * squares).sum(-1)
+    shares = (torch.as_tensor(weights)[..., None] * counts).expand_as(squares)
+    dispersion = ((shares * squares).sum() / shares.sum()).detach().clamp(min=1)
+    return (weights * (1 - A) * bound).sum() - A / 2 * (shares * squares).sum() / dispersion.sqrt()
 
 
-def normal_formula(mus, y, counts=1.0):
+def normal_formula(mus, y, counts=1.0, weights=1.0):
     mean = mus[:, None, None].expand(-1, *y.shape)
-    return formula(dist.Normal(mean, mean.exp()).log_prob(y), y, mean, (2 * mean).exp(), counts)
+    return formula(normal(mean).log_prob(y), y, mean, (2 * mean).exp(), counts, weights)
 
 
 def normal(mu):
@@ -35,7 +41,8 @@ def normal(mu):
 
 
 def table():
-    return torch.arange(3.0 * N).reshape(N, 3).sin()
+    """They vary more than the model says, so the dispersion is above 1."""
+    return 5 * torch.arange(3.0 * N).reshape(N, 3).sin()
 
 
 def holes():
@@ -87,21 +94,27 @@ def several_sites(mu):
                 pyro.sample(f"y_{column}", normal(mu), obs=table()[:, column])
 
 
-def first_column(mus):
-    return normal_formula(mus, table()[:, :1])
+def underdispersed(mu):
+    with pyro.plate("data", N):
+        pyro.sample("y", normal(mu), obs=table()[:, 0] / 50)
+
+
+def first_column(mus, weights=1.0):
+    return normal_formula(mus, table()[:, :1], weights=weights)
 
 
 TOTALS = {
-    plain: lambda mus, _: first_column(mus).sum(),
-    plate_free: lambda mus, _: first_column(mus).sum(),
-    sequential: lambda mus, _: first_column(mus).sum(),
-    masked_and_scaled: lambda mus, _: first_column(mus) @ (torch.arange(N) / 2),
-    minibatch: lambda mus, draws: N / 2 * first_column(mus)[draws.indices("data")].sum(),
-    holes_in_events: lambda mus, _: normal_formula(mus, table(), holes()).sum(),
-    nans_in_events: lambda mus, _: normal_formula(mus, table(), holes()).sum(),
-    several_sites: lambda mus, _: (
-        2 * normal_formula(mus, table(), torch.tensor([1.0, 0.5, 0.25])).sum()
+    plain: lambda mus, _: first_column(mus),
+    underdispersed: lambda mus, _: normal_formula(mus, table()[:, :1] / 50),
+    plate_free: lambda mus, _: first_column(mus),
+    sequential: lambda mus, _: first_column(mus),
+    masked_and_scaled: lambda mus, _: first_column(mus, torch.arange(N) / 2),
+    minibatch: lambda mus, draws: first_column(
+        mus, N / 2 * draws.indices("data").bincount(None, N)
     ),
+    holes_in_events: lambda mus, _: normal_formula(mus, table(), holes()),
+    nans_in_events: lambda mus, _: normal_formula(mus, table(), holes()),
+    several_sites: lambda mus, _: normal_formula(mus, table(), torch.tensor([1.0, 0.5, 0.25]), 2.0),
 }
 
 
@@ -136,7 +149,7 @@ def test_with_an_ensemble_and_counts():
     got = pickle.loads(pickle.dumps(PACmBayes(mean_weight=A))).differentiable_loss(model, guide, y)
     mus, y = guide.members.mu, y[:, None].double()
     rate = mus[:, None, None].exp()
-    total = formula(dist.Poisson(rate).log_prob(y), y, rate, rate).sum()
+    total = formula(dist.Poisson(rate).log_prob(y), y, rate, rate)
     want = -dist.Normal(0, 1).log_prob(mus).mean() - total
     torch.testing.assert_close((got, gradients(got)), (want, gradients(want)))
 
@@ -240,15 +253,16 @@ def test_other_models_get_the_blend_and_explain_says_so(make, reason):
     loss = PACmBayes(K, mean_weight=A)
     warning = loss.explain(model, guide, *args).warning
     assert "acts as elbo_weight=0.1" in warning and reason in warning
-    results = []
-    for each in (loss, PACmBayes(K, elbo_weight=0.1, mean_weight=0)):
+    results, blend = [], PACmBayes(K, elbo_weight=0.1, mean_weight=0)
+    blend.stepper.settings = loss.stepper.settings  # for the same stratified particles
+    for each in (loss, blend):
         pyro.set_rng_seed(0)
         value = each.differentiable_loss(model, guide, *args)
         results.append((value, gradients(value)))
     torch.testing.assert_close(*results)
 
 
-def test_it_keeps_the_total_of_overdispersed_counts():
+def test_it_holds_back_the_total_of_overdispersed_counts():
     def model(y):
         rate = pyro.sample("mu", dist.Normal(0.0, 3.0)).exp()
         with pyro.plate("data", len(y)):
@@ -256,9 +270,60 @@ def test_it_keeps_the_total_of_overdispersed_counts():
 
     y = dist.GammaPoisson(0.5, 0.1).sample([200])
     options = {"num_steps": 300, "lr": 0.1, "final_lr": 0.005, "progress": False}
-    guide = fit(model, AutoNormal(model), (y,), loss=PACmBayes(mean_weight=A), **options).guide
-    assert guide.scales.mu > 0.7
-    assert abs((guide.locs.mu + guide.scales.mu**2 / 2).exp() / y.mean() - 1) < 0.15
+    misses = []
+    for weight in (A, 0):
+        pyro.clear_param_store()
+        guide, loss = AutoNormal(model), PACmBayes(mean_weight=weight)
+        fit(model, guide, (y,), loss=loss, keep_means=False, **options)
+        assert guide.scales.mu > 0.7
+        misses.append(abs((guide.locs.mu + guide.scales.mu**2 / 2).exp() / y.mean() - 1).item())
+    assert misses[0] < 0.25 and misses[0] < misses[1] / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mean", "shape"), [(20, 2.0), (3000, 2.0)])
+def test_its_intervals_cover_overdispersed_counts_of_any_size(mean, shape, float32):
+    def model(y):
+        rate = pyro.sample("mu", dist.Normal(0.0, 10.0)).exp()
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Poisson(rate), obs=y)
+
+    train, test = dist.GammaPoisson(shape, shape / mean).sample([2, 500])
+    result = fit(model, AutoNormal(model), (train,), loss=PACmBayes(), seed=0, progress=False)
+    assert 0.85 < result.evaluate((test,), num_samples=4000, seed=0).coverage_90 < 0.97
+
+
+def test_successes_and_failures_count_alike_where_a_probability_rounds_to_one(float32):
+    def model(sign, successes):
+        logits = sign * standard("mu") * torch.tensor([30.0, 1.0, -1.0])
+        with pyro.plate("data", 3):
+            pyro.sample("y", dist.Binomial(5, logits=logits), obs=successes)
+
+    def guide(*args):
+        pyro.sample("mu", dist.Normal(pyro.param("loc", torch.tensor(0.7)), 0.01))
+
+    results, y = [], torch.tensor([4.0, 3.0, 1.0])
+    for args in [(1, y), (-1, 5 - y)]:
+        pyro.set_rng_seed(0)
+        value = PACmBayes().differentiable_loss(model, guide, *args)
+        results.append((value, gradients(value)))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda logits: dist.Binomial(7, logits=logits),
+        lambda logits: dist.Geometric(logits=logits),
+        lambda logits: dist.ZeroInflatedPoisson(0 * logits + 5000, gate_logits=logits),
+        lambda logits: dist.ZeroInflatedNegativeBinomial(3, logits=0 * logits, gate_logits=logits),
+    ],
+)
+def test_moments_in_single_precision_hold_at_large_logits(make):
+    logits = torch.tensor([-20.0, -1.0, 2.0, 20.0])
+    precise, got = make(logits), moments(make(logits.float()))
+    want = precise.mean.float(), precise.variance.float()
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=0, check_dtype=False)
 
 
 @pytest.mark.parametrize("value", [-0.1, 1, 2, float("nan"), "0.4"])

@@ -101,4 +101,5 @@ def test_the_mean_term_takes_a_users_own_moments_where_they_are_finite():
     with_term, without = (
         PACmBayes(2, mean_weight=weight).loss(model, lambda: None) for weight in (0.4, 0)
     )
-    assert with_term == pytest.approx(0.6 * without + 0.4 * 2.0**2 / 2)
+    dispersion = 2.0**2  # of the one element that has moments
+    assert with_term == pytest.approx(0.6 * without + 0.4 * 2.0**2 / 2 / dispersion**0.5)

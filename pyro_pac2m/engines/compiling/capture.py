@@ -64,7 +64,23 @@ def _bernoulli(probs: Tensor, generator: Any = None) -> Tensor:
     return probs.new_empty(probs.shape).bernoulli_(probs, generator=generator)
 
 
+_OWN_OPERATIONS = torch.library.Library("pyro_pac2m", "FRAGMENT")
+
+
+def _left_to_torch(name: str, function: Callable[[Tensor], Tensor]) -> Any:
+    """The elementwise function as an operation of our own, which inductor calls as it is.
+
+    It would compute a normal's quantiles one number at a time, and anew wherever they are read.
+    """
+    if not hasattr(torch.ops.pyro_pac2m, name):  # it has, if this module is loaded again
+        _OWN_OPERATIONS.define(f"{name}(Tensor x) -> Tensor")
+        _OWN_OPERATIONS.impl(name, function, "CompositeExplicitAutograd")
+    return getattr(torch.ops.pyro_pac2m, name).default
+
+
 _REWRITES: Any = {
+    torch.ops.aten.erfinv.default: _left_to_torch("erfinv", torch.erfinv),
+    torch.ops.aten.special_ndtri.default: _left_to_torch("ndtri", torch.special.ndtri),
     torch.ops.aten.bernoulli.default: _bernoulli,
     torch.ops.aten.bmm.default: _bmm_with_shared_operand,
     torch.ops.aten.mm.default: _tall_mm,
