@@ -65,7 +65,7 @@ def concatenated(parts: Sequence[Any]) -> Any:
 
 
 def column_digests(array: Any) -> Iterator[bytes]:
-    """One for each column of numbers, whatever their type."""
+    """A hash of each column of numbers, which is the same in any container and precision."""
     if hasattr(array, "columns"):
         for name in dict.fromkeys(array.columns):
             column = array[name]
@@ -93,11 +93,12 @@ def digest(value: Any) -> str | None:
     try:
         _Contents(contents).dump(np.asarray(value).tolist() if is_array(value) else value)
     except (pickle.PicklingError, AttributeError, TypeError, ValueError):
-        return None
+        return None  # these are the ways in which pickle refuses an object
     return hashlib.sha256(contents.getbuffer()).hexdigest()
 
 
 def _numbers(value: Any) -> np.ndarray | None:
+    """The value as an array of doubles. None if it is sparse, or no array of numbers."""
     if isinstance(value, Tensor):
         if value.layout is not torch.strided:
             return None
@@ -105,12 +106,15 @@ def _numbers(value: Any) -> np.ndarray | None:
         return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().numpy()
     try:
         return np.asarray(value, float) if is_array(value) else None
-    except (RuntimeError, TypeError, ValueError):
+    except (RuntimeError, TypeError, ValueError):  # it holds text, objects or ragged lists
         return None
 
 
 class _Contents(pickle.Pickler):
-    """A plain pickle depends on where tensors lie in memory, and on which objects are shared."""
+    """Pickles only an object's contents.
+
+    A plain pickle also depends on where tensors lie in memory, and on which objects are shared.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)

@@ -1,4 +1,7 @@
-"""Brings what earlier releases stored up to today's format, one format at a time."""
+"""Brings what earlier releases stored up to today's format, one format at a time.
+
+A step such as ``_fit_2`` takes the state of a ``Fit`` in format 2, and returns it in format 3.
+"""
 
 import math
 import sys
@@ -24,6 +27,7 @@ def migrated(cls: type, state: State, number: int) -> State:
 
 
 def _loss_1(state: State) -> State:
+    """Caches are no longer stored, and the weights have become public."""
     del state["_plans"], state["_graphs"]
     renamed = {"_parts": "_summands", "_kl_weight": "kl_weight"}
     renamed["_variance_weight"] = "variance_weight"
@@ -40,20 +44,18 @@ def _pacm_3(state: State) -> State:
 
 
 def _evaluation_1(state: State) -> State:
+    """The sums lay in an object of their own, and the errors were not kept."""
     return {"sums": vars(state.pop("_calibration"))["_sums"], "errors": {}, **state}
 
 
 def _evaluation_4(state: State) -> State:
     """Nothing was stored of what the score is of."""
-    return state | {"subject": None, "parameter_digests": {}, "is_of_training_data": False}
-
-
-def _comparison_4(state: State) -> State:
-    """Comparisons without folds had no such attribute."""
-    return {"_fold_units": None} | state
+    unknown: State = {"subject": None, "parameter_digests": {}, "observed_elsewhere": ()}
+    return state | unknown | {"is_of_training_data": False}
 
 
 def _comparison_1(state: State) -> State:
+    """Runs were objects, and groups were the only units."""
     runs = {name: list(map(vars, own)) for name, own in state["_runs"].items()}
     groups = state.pop("_groups")
     units = None if groups is None else groups.loc[state["pointwise"].index].to_numpy()
@@ -62,11 +64,17 @@ def _comparison_1(state: State) -> State:
     return state | {"_runs": runs, "_units": units, "_unit": unit}
 
 
+def _comparison_4(state: State) -> State:
+    """Only a comparison with folds had their units."""
+    return {"_fold_units": None} | state
+
+
 def _fit_1(state: State) -> State:
     return state | {"_selection": tuple(state["_selection"]), "_details": {}}
 
 
 def _fit_2(state: State) -> State:
+    """Convergence, the origin and the parameters lay among loose details."""
     details = state.pop("_details")
     store = getattr(state["guide"], "own_store", None) or details.get("params")
     is_level = _had_settled(state["history"]) and not details.get("shortfall", 0.0) > 0.003

@@ -51,7 +51,11 @@ def by_public_name(item: object, *fields: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 class Stored:
-    """Pickles as its public name, the format's number, and attributes that are plain data."""
+    """A base class for what users store.
+
+    An instance pickles as its public name, the format's number, and attributes that are plain data.
+    A subclass whose attributes are not plain overrides ``_stored_state`` and ``_restore``.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = self._stored_state()
@@ -89,6 +93,8 @@ def _packed(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unpacked(state: dict[str, Any]) -> dict[str, Any]:
+    """The state before :func:`_packed`, with each tensor on its device if that exists."""
+
     def place(storage: Any, location: str) -> Any:
         try:
             return torch.serialization.default_restore_location(storage, location)

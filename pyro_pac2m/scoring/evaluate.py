@@ -54,6 +54,7 @@ class Evaluation(Stored):
     subject: Subject | None = None
     parameter_digests: dict[str, str | None] = field(default_factory=dict)
     is_of_training_data: bool = False
+    observed_elsewhere: tuple[str, ...] = ()
 
     @property
     def elpd(self) -> float:
@@ -222,6 +223,7 @@ def evaluate(
         result = scored(stream)
     result.parameter_digests = {name: digest(p) for name, p in stream.plan.parameters.items()}
     result.is_of_training_data = _is_of_training_data(stream)
+    result.observed_elsewhere = tuple(sorted(stream.plan.observed_elsewhere))
     if len(spikes := (result.pointwise == math.inf).nonzero()):
         warn(
             f"The score is +inf, since the model's density is infinite at point {int(spikes[0])} "

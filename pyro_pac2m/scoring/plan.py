@@ -97,6 +97,9 @@ class Plan:
     weighted: Names = frozenset()
     #: The data sites whose observed values are computed from latents or parameters.
     residuals: Names = frozenset()
+    #: The data sites whose observed values do not come from the arguments, as under
+    #: ``poutine.condition``. Constants, such as the zero of a soft constraint, do not count.
+    observed_elsewhere: Names = frozenset()
     #: The name under which each data site's errors are reported. A loop over rows gives one name.
     pooled: Mapping[str, str] = field(default_factory=dict)
     #: For a site under ``obs_mask``, the data site that Pyro makes of it.

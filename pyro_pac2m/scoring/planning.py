@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from pyro.distributions import ZeroInflatedDistribution
 from torch import Tensor
 
@@ -154,6 +155,7 @@ def _facts(seen: Recording, layout: Layout, request: Request) -> Plan:
         enumerated=frozenset(n for n in fns if recorder.statements[n].is_enumerated) - guided,
         weighted=frozenset(s.name for s in sites if s.name in data and _varies(s.scale)),
         residuals=frozenset(s.name for s in sites if s.name in data and _is_residual(s, seen)),
+        observed_elsewhere=frozenset() if request.predicts else _observed_elsewhere(data, seen),
         pooled=_pooled([site for site in sites if site.name in data], in_loops, seen),
         observed_parts=_observed_parts(sites),
         steps=_steps(data, seen) - guided,
@@ -177,6 +179,20 @@ def _is_residual(site: Site, seen: Recording) -> bool:
     if site.value is None:
         return False
     return site.value.requires_grad or bool(seen.recorder.latents_in(site.value))
+
+
+def _observed_elsewhere(data: Names, seen: Recording) -> Names:
+    """The data sites whose values come from no tensor or frame among the arguments."""
+    recorder, values = seen.recorder, {}
+    of_arguments = recorder.tags(seen.call.tensors())
+    for site in seen.modelled:
+        if site.name in data and site.value is not None and not _is_residual(site, seen):
+            tags = recorder.tags(site.value)
+            is_from_a_frame = any(isinstance(tag, bytes) for tag in tags)
+            if not (is_from_a_frame or tags & of_arguments):
+                values[site.name] = site.value.cpu().double().flatten()
+    is_constant = not values or len(torch.cat(list(values.values())).unique()) < 2
+    return frozenset() if is_constant else frozenset(values)
 
 
 def _measure(fn: Any) -> Measure:

@@ -18,7 +18,11 @@ from pyro_pac2m.scoring.request import Request
 
 
 def set_up(call: Call, request: Request) -> None:
-    """It would take the site that is to be predicted for a latent, and give it new parameters."""
+    """Call an autoguide that has never been called, so that it finds its parameters in the store.
+
+    Left to itself, it would take a site that is to be predicted for a latent and give it new
+    parameters. So such sites are hidden from it.
+    """
     guide = call.guide
     if not isinstance(guide, AutoGuide) or guide.prototype_trace is not None:
         return
@@ -32,13 +36,16 @@ def set_up(call: Call, request: Request) -> None:
                 f"'{names[0]}', which the store lacks or has in another shape. Call it once on the "
                 "training data, as in guide(*train), before you predict."
             )
+    # The recording that follows meets any error again, and reports it with its cause.
     with suppress(Exception), PrivateStream(), without_sites(guide, hidden):
-        guide(*call.args, **call.kwargs)  # the recording reports errors
+        guide(*call.args, **call.kwargs)
 
 
 def _untrained(call: Call, hidden: frozenset[str]) -> list[str]:
     """The parameters that the guide would not find, where the store has others of its own."""
     stored = {name: param.shape for name, param in pyro.get_param_store().named_parameters()}
+    # A guide that cannot be copied or run shows no missing parameter. The recording runs the real
+    # one, and reports its error.
     with suppress(Exception), PrivateStream(), pyro.get_param_store().scope():
         guide = copy_of_autoguide(call.guide)
         with without_sites(guide, hidden):
@@ -66,7 +73,7 @@ def _mixes_rows(module: nn.Module) -> bool:
 
 @contextmanager
 def in_eval_mode(modules: list[nn.Module], request: Request) -> Iterator[None]:
-    """Switches the batch norms among the ``modules``, or if the request asks for it, all."""
+    """Put the batch norms among ``modules`` in eval mode, or all of them if the request says so."""
     chosen = [m for m in modules if m.training and (request.eval_mode or _mixes_rows(m))]
     try:
         for module in chosen:

@@ -38,15 +38,23 @@ class Recording(NamedTuple):
     recorder: Recorder
     #: It holds the settings with which the model ran.
     program: Program
+    #: The plan that this run followed, which says only how to run.
     provisional: Plan
     num_rows: int
     #: The model's sites with more rows. None if it cannot take them, or its data did not grow.
     doubled: list[Site] | None = None
+    #: For each of those sites, the statement that made it.
     doubled_places: Mapping[str, Hashable] = {}
 
 
 def record(call: Call, request: Request, given: Given | None = None) -> Recording:
-    """Run the call as a score would, or raise why it cannot run so."""
+    """Run the call as a score would, or raise why it cannot run so.
+
+    Usually this makes one plain run, and one with every row twice. It makes more where a plate must
+    keep its ``subsample_size``, or where a latent cannot be enumerated.
+
+    :param given: Values that take the place of the guide's draws.
+    """
     plan = Plan(may_enumerate=not request.predicts)
     recorder = Recorder(call, follows_rows=request.locates)
     try:
@@ -58,6 +66,7 @@ def record(call: Call, request: Request, given: Given | None = None) -> Recordin
         try:
             seen = _record(call, request, replace(plan, whole_plates=frozenset()), given)
         except Exception as other:
+            # The first error is the model's own, unless this one says what does not fit.
             raise (other if isinstance(other, PlateDoesNotFit) else error) from error.__cause__
         if indexing := frozenset(seen.recorder.indexing_plates):
             seen = _record(call, request, replace(plan, whole_plates=indexing), given)
@@ -70,6 +79,7 @@ def record(call: Call, request: Request, given: Given | None = None) -> Recordin
 def _record(
     call: Call, request: Request, plan: Plan, given: Given | None, recorder: Recorder | None = None
 ) -> Recording:
+    """One plain run under the plan."""
     recorder = recorder or Recorder(call, follows_rows=request.locates)
     program = Program(Replay(plan, request, given, recorder), lists_operations=False)
     # With its plates widened, the model may pick rows that these data do not have.
@@ -77,7 +87,7 @@ def _record(
         try:
             with recorder.watching():
                 sites, program, _ = program.run_until_known(call)
-        finally:
+        finally:  # a plate that does not fit explains whatever error the run has raised
             for name, (size, length) in recorder.misfits.items():
                 raise PlateDoesNotFit.named(name, size, f"its indices pick from {length} rows")
         outcomes = _outcomes(sites, recorder) if request.predicts else frozenset()
@@ -107,10 +117,13 @@ def _num_rows(call: Call, sites: list[Site]) -> int:
 
 
 def _with_doubled_rows(call: Call, request: Request, seen: Recording) -> Recording:
+    """The recording with a run on every row twice, which shows what grows with the rows."""
     sources = seen.recorder.tape.sources
     latents = {s.name: sources.get(s.name) for s in seen.modelled if s.kind is Kind.LATENT}
     values = {name: value for name, value in latents.items() if value is not None}
     program = replace(seen.program, tracer=Replay(seen.provisional, request, lambda _: values))
+    # A model of a fixed size may fail on these rows in any way. It has run on its own, and the
+    # plan then does without this run.
     with suppress(Exception), sandbox(call), CheckedIndices(), Minibatch(), _Places() as places:
         more = Call(call.model, call.guide, *doubled(Batch(*call[2:]), seen.num_rows))
         with torch.set_grad_enabled(seen.recorder.calls_autograd):
@@ -121,6 +134,8 @@ def _with_doubled_rows(call: Call, request: Request, seen: Recording) -> Recordi
 
 
 class _Places(Messenger):
+    """Notes the statement that makes each site."""
+
     def __init__(self) -> None:
         super().__init__()
         self.of_site: dict[str, Hashable] = {}
@@ -135,4 +150,5 @@ def _has_data(sites: list[Site]) -> bool:
 
 
 def _size(sites: list[Site]) -> int:
+    """The number of elements in all the values and densities."""
     return sum(site.size + site.log_prob.numel() for site in sites if site.log_prob is not None)

@@ -26,7 +26,10 @@ OTHER_PAST = (
 
 
 def of_rows(names: Names, grown: Names, seen: Recording) -> Names:
-    """Those of these latents whose values in the guide belong to the training rows."""
+    """Those of the named latents whose values in the guide belong to the training rows.
+
+    :param grown: The sites of which more rows give more.
+    """
     tape, mixed = seen.recorder.tape, seen.description.mixed.keys()
     by_position = {name for name in names & tape.sources.keys() if not tape.picks_by_label(name)}
     if seen.doubled is None and seen.num_rows > 1 and seen.call.tensors():
@@ -111,14 +114,17 @@ def _patterns(names: Collection[str], seen: Recording) -> list[str]:
 
 
 def _dim_of_groups(site: Site, plates: Any) -> int:
-    """Counted from the right. Outside plates, the groups lie along the first dim."""
+    """The dim of the groups, from the right: that of the first plate, or else the first of all."""
     return plates[0].dim - site.event_dims if plates and plates[0].dim else -len(site.shape)
 
 
 def named_latents(
     patterns: tuple[str, ...], sites: list[Site], description: Description
 ) -> tuple[Names, Names]:
-    """The latents that ``from_prior`` names or whose priors read those, and its idle patterns."""
+    """The latents to draw from the prior, and the patterns that match no latent.
+
+    They are those that the patterns of ``from_prior`` name, and all whose priors read those.
+    """
     chosen, unknown = set[str](), set[str]()
     for pattern in patterns:
         named = [s for s in sites if s.name == pattern]
@@ -135,7 +141,10 @@ def named_latents(
 
 
 def new_groups(request: Request, seen: Recording) -> dict[str, NewGroups]:
-    """A name's positions hold for its parts too, and for what reads it in the same plate."""
+    """By latent, the groups that ``from_prior`` says are new.
+
+    A name's positions hold for its parts too, and for the latents that read it in the same plate.
+    """
     sites, description = seen.modelled, seen.description
     by_name, found = {site.name: site for site in sites}, dict[str, NewGroups]()
     whole = tuple(name for name in request.from_prior if name not in request.new_groups)
@@ -163,6 +172,7 @@ def new_groups(request: Request, seen: Recording) -> dict[str, NewGroups]:
 def _checked_groups(
     site: Site, plates: list[Any], positions: tuple[int, ...], seen: Recording
 ) -> NewGroups:
+    """The site's new groups, if the guide has values for all its others."""
     name, guided = site.name, {s.name: s.shape for s in seen.guided}
     shape, dim = site.shape, _dim_of_groups(site, plates)
     if not dim or name not in guided or len(guided[name]) < -dim:

@@ -66,6 +66,7 @@ class Splice(BeforeReparam):
             msg["value"] = self._continued(name, fn, msg["value"])
 
     def _continued(self, name: str, fn: Any, new: Tensor) -> Tensor:
+        """The latent's values for the past, followed by those of the ``new`` draw."""
         if name not in self._past or self._past[name]["value"] is new:
             return new
         past = self._past[name]["value"]
@@ -110,7 +111,7 @@ class StandIns(Messenger):
             is_stand_in = is_stand_in & ~_is_past(past, given, name)
         try:
             drawn = fresh_draw(fn, given)
-        except NotImplementedError:
+        except NotImplementedError:  # the site keeps its values, and the plan warns of that
             return
         msg.update(value=torch.where(is_stand_in, drawn.to(given), given), stand_ins=is_stand_in)
 
@@ -124,15 +125,18 @@ def cannot_forecast(name: str) -> str:
 
 
 def _is_joint_over_time(fn: Any, past: Tensor, new: Tensor) -> bool:
+    """Whether the values have grown along a dim in which the distribution does not factorise."""
     joint_dims = len(factorise(fn)[0].event_shape)
     return joint_dims > 0 and past.shape[-joint_dims:] != new.shape[-joint_dims:]
 
 
 def _is_past(past: Tensor, new: Tensor, name: str) -> Tensor:
+    """For each element of ``new``, whether ``past`` had it."""
     return padded(torch.ones(past.shape, dtype=torch.bool, device=new.device), new, name)
 
 
 def _with_known_groups(new: Tensor, guided: Any, groups: NewGroups) -> Tensor:
+    """The draw from the prior for the new groups, and the guide's values for the others."""
     known, size = guided["value"], new.shape[groups.dim]
     is_new = torch.zeros(size, dtype=torch.bool, device=new.device)
     is_new[list(groups.positions)] = True
@@ -173,7 +177,10 @@ def check_extends(site: Site, past: Site) -> None:
 
 
 def check_separable(layout: Layout) -> None:
-    """Masking the past would also take it out of the sum over an enumerated state."""
+    """Refuse a future that an enumerated latent joins to its past.
+
+    Masking the past would also take it out of the sum over that latent.
+    """
     data = {
         p.site.name: p.site for p in layout.placements if p.role is Role.DATA and p.site.enum_ids
     }
@@ -199,7 +206,11 @@ def _presence(site: Site) -> Tensor:
 
 
 def padded(past: Tensor, new: Tensor, name: str, rows: bool = False) -> Tensor:
-    """``past``, with zeros after it up to the shape of ``new``, but for the particles' ``rows``."""
+    """``past``, with zeros after it up to the shape of ``new``.
+
+    :param name: The site's, for the error if ``new`` is smaller.
+    :param rows: Whether both have the particles along their first dim, which is left as it is.
+    """
     if rows:
         past = past[(slice(None),) + (None,) * (new.dim() - past.dim())]
     sizes = list(zip(past.shape[rows:][::-1], new.shape[rows:][::-1], strict=False))

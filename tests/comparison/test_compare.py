@@ -280,7 +280,7 @@ def test_folds_split_every_site_that_counts_as_data():
         pyro.sample("extra", dist.Normal(0.0, 1.0).expand([2]).to_event(1), obs=extra)
 
     arguments = lambda: (model, location_guide), ({"y": data()}, data(2))
-    result = quick(*arguments, folds=2)
+    result = quick(*arguments, folds=2, losses={"PAC2Bayes": PAC2Bayes(2)})
     exact = dist.Normal(0.0, 1.0).log_prob(data(2))
     assert len(result.pointwise) == N + 2
     np.testing.assert_allclose(result.pointwise["PAC2Bayes"][N:], exact)

@@ -242,6 +242,13 @@ def test_test_data_that_bring_the_training_outcomes_again_are_refused(holder):
     assert len(compare(maker(model), (x,), folds=5, losses=ELBO, **QUICK).pointwise) == 8
 
 
+def test_evaluations_of_outcomes_that_were_not_passed_in_get_a_caveat():
+    x, y = rows(8)
+    model = poutine.condition(of_arguments, data={"y": y})
+    assert "'y' did not come from the data" in Comparison.of({"a": scored(model, (x,))}).verdict
+    assert "did not come" not in Comparison.of({"a": scored(of_arguments, (x, y))}).verdict
+
+
 def test_equal_labels_of_other_rows_and_other_cells_of_one_array_are_held_out():
     labels = torch.tensor([0.0, 0, 0, 1, 1, 1])
     result = compare(maker(of_arguments), (data(), labels), (-data(), labels), losses=ELBO, **QUICK)

@@ -128,7 +128,7 @@ def trained(model, route, container):
     train, loss = held(*model.rows(0), container), pac.PAC2Bayes(2, variance_weight=0)
     if route == "comparison":
         options = {"losses": {"only": loss}, "num_samples": 2}
-        result = pac.compare(model.make, train, train, **options, **STILL).fits["only"]
+        result = pac.compare(model.make, train, model.rows(1), **options, **STILL).fits["only"]
     else:
         result = pac.fit(*model.make(), train, loss=loss, **STILL)
     if route == "pickle":

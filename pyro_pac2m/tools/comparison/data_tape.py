@@ -52,7 +52,7 @@ class DataTape(Tape):
         return [
             other
             for other, candidate in self.sources.items()
-            if isinstance(other, int) and (other == key or _are_equal(array, candidate))
+            if isinstance(other, int) and (other == key or have_equal_values(array, candidate))
         ]
 
     def take_as_data(self) -> None:
@@ -93,10 +93,11 @@ def _view(tensor: Tensor) -> Hashable:
     return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def _are_equal(first: Tensor, second: Tensor) -> bool:
+def have_equal_values(first: Tensor, second: Tensor) -> bool:
+    """Whether two dense tensors have one shape and the same numbers, in single precision."""
     if first.shape != second.shape:
         return False
-    first, second = first.cpu().double(), second.cpu().double()
+    first, second = first.detach().cpu().float(), second.detach().cpu().float()
     return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
 
 

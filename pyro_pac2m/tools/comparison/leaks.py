@@ -106,9 +106,8 @@ class WatchedRun:
         """
         sites = [site for site in self.sites if site.log_prob is not None]
         for key, is_secret in self._held_out_elements(is_held).items():
-            if any(
-                cells.any() for cells in self._tape.reach(key, is_secret, self._tape.read_in_python)
-            ):
+            in_python = self._tape.reach(key, is_secret, self._tape.read_in_python)
+            if any(cells.any() for cells in in_python):
                 raise self._read_in_python()
             readers = [site for site in sites if self._may_read(site, key)]
             densities = self._tape.reach(key, is_secret, [_density(site) for site in readers])

@@ -11,6 +11,7 @@ from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring.cells import elements_by_cell, present_cells
 from pyro_pac2m.scoring.evaluate import Evaluation
 from pyro_pac2m.scoring.subject import Subject
+from pyro_pac2m.tools.comparison.data_tape import have_equal_values
 from pyro_pac2m.tools.comparison.survey import Survey
 
 # Two models may compute the same values in other ways, and so round them differently in single
@@ -53,21 +54,17 @@ def check_outcomes_are_new(train: Survey, test: Survey) -> None:
     the model does not take them from its arguments.
     """
     trained = {site.name: site for site in train.recording.modelled}
-    repeated = {}
     for site in test.recording.modelled:
-        if site.name in test.plan.data - test.plan.residuals and site.name in trained:
-            values = _values_of_both(site, trained[site.name])
-            if len(values) and not _reads_arguments(site, test):
-                repeated[site.name] = values
-    # A constant, such as the zero of a soft constraint, is no outcome.
-    if repeated and len(torch.cat(list(repeated.values())).unique()) > 1:
-        raise ValueError(
-            f"'{next(iter(repeated))}' observes the same values in test as in train, so its score "
-            "would not be held-out. The model takes them from elsewhere than its arguments, as "
-            "under poutine.condition. Give it all the data and pass folds=5 in place of test, or "
-            "let it take the values as an argument. If they are not meant to be scored, leave the "
-            "site out of data_sites=[...]."
-        )
+        if site.name not in trained or not _observe_the_same(site, trained[site.name]):
+            continue
+        if site.name in test.plan.observed_elsewhere:
+            raise ValueError(
+                f"'{site.name}' observes the same values in test as in train, so its score would "
+                "not be held-out. The model takes them from elsewhere than its arguments, as under "
+                "poutine.condition. Give it all the data and pass folds=5 in place of test, or let "
+                "it take the values as an argument. If they are not meant to be scored, leave the "
+                "site out of data_sites=[...]."
+            )
 
 
 def check_evaluations(evaluations: Mapping[Any, Evaluation]) -> None:
@@ -123,23 +120,14 @@ def _first_difference(first: Tensor, second: Tensor) -> int | None:
     return int(positions[0]) if len(positions) else None
 
 
-def _values_of_both(site: Site, trained: Site) -> Tensor:
-    """The values of the cells that count in both sites, if the two observe the same tensor."""
-    nothing = torch.zeros(0, device="cpu")
-    if site.value is None or trained.value is None or site.value.shape != trained.value.shape:
-        return nothing
-    ours, theirs = (elements_by_cell(s, s.value.detach()).double() for s in (site, trained))  # type: ignore[union-attr]
-    if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0, 0, equal_nan=True):
-        return nothing
-    return ours[present_cells(site) & present_cells(trained)].flatten()
-
-
-def _reads_arguments(site: Site, surveyed: Survey) -> bool:
-    """Whether the site's value is computed from the arguments, be they tensors or frames."""
-    recorder = surveyed.recording.recorder
-    tags = recorder.tags(site.value)
-    is_from_a_frame = any(isinstance(tag, bytes) for tag in tags)
-    return is_from_a_frame or bool(tags & recorder.tags(surveyed.recording.call.tensors()))
+def _observe_the_same(site: Site, other: Site) -> bool:
+    """Whether the two sites have equal values, and some cell that neither of them masks."""
+    if site.value is None or other.value is None or site.value.shape != other.value.shape:
+        return False
+    ours, theirs = elements_by_cell(site, site.value), elements_by_cell(other, other.value)
+    if not have_equal_values(ours, theirs):
+        return False
+    return bool((present_cells(site) & present_cells(other)).any())
 
 
 def _different_points(name: Any, other_name: Any, why: str) -> ValueError:

@@ -376,15 +376,28 @@ class Comparison(Stored):
         evaluations = {name: self._evaluations(name) for name in self._runs}
         if rough := [n for n, own in evaluations.items() if any(e.needs_more_samples for e in own)]:
             caveats.append(f"More draws would move the score of {listed(rough)}; raise num_samples")
-        old = [n for n, own in evaluations.items() if any(e.subject is None for e in own)]
-        if old and not self.fits:
+        if not self.fits:
+            caveats += self._caveats_on_evaluations()
+        notes = (coverage_note(self._sums(name)) for name in self._totals)
+        return caveats + list(filter(None, notes))[:1]
+
+    def _caveats_on_evaluations(self) -> list[str]:
+        """What :meth:`of` could not check of the evaluations that it was given."""
+        evaluations = {name: each for name in self._runs for each in self._evaluations(name)}
+        caveats = []
+        if old := [name for name, each in evaluations.items() if each.subject is None]:
             caveats.append(
                 f"An earlier release stored the evaluation of {listed(old)}, so it could not be "
                 "fully checked that all rows score the same values, and by densities or by "
                 "probabilities alike"
             )
-        notes = (coverage_note(self._sums(name)) for name in self._totals)
-        return caveats + list(filter(None, notes))[:1]
+        if sites := [site for each in evaluations.values() for site in each.observed_elsewhere]:
+            caveats.append(
+                f"The values of '{sites[0]}' did not come from the data that evaluate was given. "
+                "If the model holds its training outcomes, as under poutine.condition, then these "
+                "scores are not held-out, so let compare cross-validate it"
+            )
+        return caveats
 
     def _stored_state(self) -> dict[str, Any]:
         """An error's class may be a private one, so only its text is stored."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pyro_pac2m._runtime.containers import arrays_in
@@ -25,6 +26,7 @@ from pyro_pac2m.scoring.handlers import WholePlates
 from pyro_pac2m.scoring.preparing import in_eval_mode, in_training
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.separable import are_separable
+from pyro_pac2m.tools.comparison.data_tape import have_equal_values
 from pyro_pac2m.tools.comparison.folds import Fold, Places
 from pyro_pac2m.tools.comparison.likeness import check_alike
 from pyro_pac2m.tools.comparison.splitting import Split, Splitting
@@ -116,7 +118,9 @@ def _reads_outcomes_elsewhere(make: Make, train: Batches, whole: Survey, seed: i
 
     Masks then take over, whose check tells whether it reads the held-out ones.
     """
-    with CheckedIndices(), _Touches(_ids_of_outcomes(whole)) as watch, started(make, train, seed):
+    ids = _ids_of_outcomes(whole)
+    passed = [tensor for tensor in whole.recording.call.tensors() if id(tensor) in ids]
+    with CheckedIndices(), _Touches(ids, passed) as watch, started(make, train, seed):
         return watch.was_touched
 
 
@@ -135,18 +139,25 @@ def _ids_of_outcomes(whole: Survey) -> set[Any]:
 
 
 class _Touches(DispatchMode):
-    """Notes whether an operation takes one of the arrays that have these ids."""
+    """Notes whether an operation takes one of the arrays of outcomes.
 
-    def __init__(self, ids: set[Any]) -> None:
+    :param ids: Those of the arrays.
+    :param passed: Those among them that are arguments. The script may hold another conversion of
+        the same column, so they are also known by their values.
+    """
+
+    def __init__(self, ids: set[Any], passed: list[Tensor]) -> None:
         super().__init__()
-        self._ids, self.was_touched = ids, False
+        self._ids, self._passed, self.was_touched = ids, passed, False
 
     def perform(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.was_touched |= any(map(self._is_watched, tensors_in([args, kwargs])))
         return op(*args, **kwargs)
 
     def _is_watched(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._ids and tensor.numel() > 1
+        if tensor.layout is not torch.strided or tensor.numel() < 2:
+            return False
+        return id(tensor) in self._ids or any(have_equal_values(tensor, t) for t in self._passed)
 
 
 def _rows_of_points(surveyed: Survey, rows: np.ndarray) -> np.ndarray | None:
