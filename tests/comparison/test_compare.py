@@ -87,7 +87,7 @@ def test_a_right_model_shows_no_clear_difference():
 
 
 def test_a_short_run_is_called_unconverged():
-    result = quick(make, (data() + 9,), (data() + 9,), num_steps=30)
+    result = quick(make, (data() + 9,), (9 - data(),), num_steps=30)
     assert "had not converged" in result.verdict and set(result.table["status"]) == {
         "not converged"
     }
@@ -175,7 +175,7 @@ def test_the_users_store_and_random_state_are_left_alone(failure):
     want = draws()
     pyro.set_rng_seed(5)
     loader = DataLoader(TensorDataset(data()), 3, shuffle=True)
-    arguments = lambda: (location, location_guide), loader, loader
+    arguments = lambda: (location, location_guide), loader, DataLoader(TensorDataset(-data()), 3)
     if failure:
         with pytest.raises(failure):
             quick(*arguments, losses={"only": loss})
@@ -194,7 +194,7 @@ def test_a_loss_that_diverges_is_marked_and_the_rest_kept(position):
     losses = [("ELBO", Trace_ELBO()), ("PACm", PACmBayes())]
     losses.insert(position, ("bad", diverging))
     with pyro.validation_enabled(False):
-        result = quick(make, (data(),), (data(),), losses=dict(losses))
+        result = quick(make, (data(),), (-data(),), losses=dict(losses))
     assert result.reference == "ELBO" and result.table.index[-1] == "bad"
     assert result.table.loc["bad", "status"] == "diverged" and "bad diverged" in result.verdict
     assert set(result.fits) == set(result.pointwise) == {"ELBO", "PACm"}
@@ -230,7 +230,7 @@ def test_folds_score_each_row_once_and_keep_groups_together(grouped):
 
 def test_frames_go_in_and_predictions_come_out():
     x, y = pd.DataFrame(data(N, 2).numpy()), pd.Series(data().numpy())
-    result = quick(lambda: (regression, AutoNormal(regression)), (x, y), {"x": x, "y": y})
+    result = quick(lambda: (regression, AutoNormal(regression)), (x, y), {"x": x, "y": -y})
     assert result.fits["PAC2Bayes"].predict((x[:2],), num_samples=5)["y"].shape == (5, 2)
     assert set(result.history) == {"name", "seed", "fold", "step", "loss", "log_predictive"}
 
@@ -238,7 +238,7 @@ def test_frames_go_in_and_predictions_come_out():
 def test_shared_objects_are_refused():
     guide, network = AutoNormal(location), Network()
     with pytest.raises(ValueError, match="same parameter 'AutoNormal.locs.mu'"):
-        quick(lambda: (location, guide), (data(),), (data(),))
+        quick(lambda: (location, guide), (data(),), (-data(),))
     with pytest.raises(ValueError, match="same parameter"):
         quick(lambda: (network, AutoNormal(network)), (data(N, 2), data()), folds=2)
 
@@ -268,7 +268,7 @@ def test_bad_arguments_are_named(options, message):
 
 
 def test_plotting_without_matplotlib_says_what_to_install(monkeypatch):
-    result = quick(make, (data(),), (data(),))
+    result = quick(make, (data(),), (-data(),))
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         result.plot()
@@ -443,14 +443,14 @@ def test_models_are_crossed_with_losses():
 def test_models_that_score_different_points_are_refused(transform, why):
     other = partial(wide, transform=transform)
     with pytest.raises(ValueError, match=f"'a' and 'b' score different points.*{why}"):
-        quick({"a": make, "b": lambda: (other, AutoNormal(other))}, (data(),), (data(),))
+        quick({"a": make, "b": lambda: (other, AutoNormal(other))}, (data(),), (-data(),))
 
 
 def test_a_bug_is_not_called_divergence():
     def buggy(model, guide, y):
         return {}["key"]
 
-    result = quick(make, (data(),), (data(),), losses={"ELBO": Trace_ELBO(), "bad": buggy})
+    result = quick(make, (data(),), (-data(),), losses={"ELBO": Trace_ELBO(), "bad": buggy})
     assert result.table.loc["bad", "status"] == "failed"
     assert "KeyError" in result.verdict and "diverged" not in result.verdict
 
@@ -460,6 +460,6 @@ def test_after_ctrl_c_the_finished_runs_can_be_had():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt, match="comparison") as caught:
-        quick(make, (data(),), (data(),), losses=TWINS | {"c": interrupted})
-    finished = quick(make, (data(),), (data(),), losses=TWINS)
+        quick(make, (data(),), (-data(),), losses=TWINS | {"c": interrupted})
+    finished = quick(make, (data(),), (-data(),), losses=TWINS)
     pd.testing.assert_frame_equal(caught.value.comparison.pointwise, finished.pointwise)

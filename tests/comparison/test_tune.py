@@ -112,7 +112,7 @@ def test_the_last_fit_has_the_settings_of_the_folds():
     options |= {"losses": {"only": PACmBayes(4)}, "data_sites": ["y"], "num_samples": 9}
     with pytest.warns(PAC2Warning, match="num_particles sets the default losses only"):
         result = tune(lambda: (model, AutoNormal(model)), y, folds=2, num_particles=4, **options)
-    twin = compare(lambda: (model, AutoNormal(model)), y, y, **options).fits["only"]
+    twin = compare(lambda: (model, AutoNormal(model)), y, (-y[0],), **options).fits["only"]
     assert result.history.equals(twin.history)
     assert result.evaluate(y, seed=0).elpd == twin.evaluate(y, seed=0).elpd
 
