@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyro_pac2m.bounds import Blend, Bound, robust_factors
 from pyro_pac2m.engines.runner import Particles
+from pyro_pac2m.objective.invalid_cost import cost_of_invalid
 from pyro_pac2m.objective.kinds import kinds_of
 from pyro_pac2m.objective.mean_term import (
     ELBO_PER_MEAN_WEIGHT,
@@ -28,9 +29,6 @@ from pyro_pac2m.points.sites import FIXED_DENSITY, aligned
 
 # A log-probability of zero can come out a little above it.
 _LOG_MAX_SLACK = 1e-5
-#: What the guide pays, in nats per point, for each unit of its mass at which the model is invalid.
-#: Widening gains a few nats at most, so the mass that is left there is a small part of 1 / this.
-INVALID_COST = 100.0
 _PLAIN, _MOMENTS = Tracer(), MomentTracer()
 
 
@@ -134,9 +132,7 @@ class Objective:
         if surrogate is not None:
             loss = loss - _GradientOnly.apply(surrogate)
         if isinstance(particles.push, Tensor):
-            num_points = points.weight.detach().sum()
-            cost = INVALID_COST * num_points.where(num_points > 0, 1.0)
-            loss = loss + _GradientOnly.apply(cost * particles.push.to(loss))
+            loss = loss + _GradientOnly.apply(cost_of_invalid(points) * particles.push.to(loss))
         summands = [points.log_lik, points.weight, per_point, kl, outside_points]
         summands += [] if factors is None else [factors]
         is_too_likely = None

@@ -19,7 +19,9 @@ from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.compiling import kernel
 from pyro_pac2m.engines.runner import Runners
 from pyro_pac2m.engines.sifting import OnInvalid
-from pyro_pac2m.objective.step import INVALID_COST, Objective, Step
+from pyro_pac2m.objective import step as steps
+from pyro_pac2m.objective.invalid_cost import COST_PER_GAIN, LEAST_GAIN
+from pyro_pac2m.objective.step import Objective, Step
 from pyro_pac2m.points.program import Call
 
 K = 8
@@ -85,7 +87,13 @@ def by_hand(make, likelihood, drawn):
     valid = loc + scale * ((drawn[is_valid] - loc) / scale).detach()
     log_lik = likelihood(valid[:, None]).log_prob(Y)
     kl = q.log_prob(valid) - dist.Normal(1.0, 2.0).log_prob(valid)
-    push = INVALID_COST * len(Y) * q.log_prob(drawn[~is_valid]).sum() / len(drawn)
+    gained = (log_lik.exp().mean(0).log() - log_lik).sum(1).median().abs().detach()
+    push = (
+        COST_PER_GAIN
+        * (gained + LEAST_GAIN * len(Y))
+        * q.log_prob(drawn[~is_valid]).sum()
+        / len(drawn)
+    )
     return expected_loss(FORMULAS[make], log_lik, 1.0, kl) + (push - push.detach())
 
 
@@ -251,12 +259,13 @@ def test_an_invalid_member_of_an_ensemble_is_pulled_back_to_the_others():
     assert (guide.members.a > 0).all()
 
 
-def test_the_mean_push_is_the_gradient_of_the_invalid_mass():
+def test_the_mean_push_is_the_gradient_of_the_invalid_mass(monkeypatch):
+    monkeypatch.setattr(steps, "cost_of_invalid", lambda points: 1.0)
     flat = PointwiseLoss(64, bound=lambda log_lik: 0 * log_lik.mean(0), kl_weight=0)
     model = model_with(dist.Poisson)
     found = torch.stack([gradients(flat.differentiable_loss(model, guide)) for _ in range(30)])
     mass = dist.Normal(pyro.param("loc"), pyro.param("scale")).cdf(torch.zeros(()))
-    errors = found.mean(0) - INVALID_COST * len(Y) * gradients(mass)
+    errors = found.mean(0) - gradients(mass)
     assert (errors.abs() < 3 * found.std(0) / len(found) ** 0.5).all()
 
 
