@@ -347,7 +347,7 @@ def test_a_discrete_latent_of_the_guide_is_refused():
 
 
 def test_too_many_latents_are_refused():
-    with pytest.raises(ValueError, match="1,200 latent values.*1,000"):
+    with pytest.raises(ValueError, match="1,200 latent values.*1,000.*'weight' has 1,200"):
         untrained(regression, (torch.randn(5, 1200), torch.randn(5)))
 
 

@@ -1,7 +1,6 @@
 """The diagnosis of a trained guide."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,28 +12,35 @@ from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m._runtime.random_state import Seeded
-from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.points.labels import check_labelled_sites
+from pyro_pac2m.points.outcomes import is_discrete
 from pyro_pac2m.scoring.calibration import curve
 from pyro_pac2m.scoring.evaluate import scored
+from pyro_pac2m.scoring.plan import Plan
+from pyro_pac2m.scoring.preparing import in_eval_mode, in_training
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.stream import Function, Stream, planned
-from pyro_pac2m.scoring.values import Values
 from pyro_pac2m.tools.diagnosis import expansion
 from pyro_pac2m.tools.diagnosis.gains import gains
 from pyro_pac2m.tools.diagnosis.result import Diagnosis, Findings
-from pyro_pac2m.tools.diagnosis.surface import CannotApply, Surface, as_one_call, unconstrained
+from pyro_pac2m.tools.diagnosis.surface import CannotApply, Surface
+from pyro_pac2m.tools.joint.joining import in_few_calls, kept
 
 _COLUMNS = ["gain", "spread", "p_value"]
+#: The test's level, and the fewest points for which its p-values mean anything.
 _LEVEL, _LEAST_POINTS = 0.05, 20
-_WORST, _CENTRE_DRAWS = 10, 100
-# An outlier lies this many nats below the median point, and this many times as far as all but a
-# share of the points do.
+#: So many of the worst points are listed, or all the outliers if those are more.
+_WORST = 10
+#: An outlier lies this many nats below the median point, and this many times as far as all but a
+#: share of the points do.
 _OUTLIER_NATS, _OUTLIER_FACTOR, _OUTLIER_SHARE = 12.0, 4.0, 0.03
+#: Log-likelihoods that are multiples of this are rounded too coarsely for second differences.
+_COARSE_NATS = 1 / 16
 
 
 @exclusive
+@torch.inference_mode(False)
 def diagnose(
     model: Function,
     guide: Function,
@@ -76,9 +82,9 @@ def diagnose(
     The other arguments are those of :func:`log_likelihood`.
     """
     request = Request.of("prior", data_plates, data_sites, None, rows=Rows.TRAINING, locates=True)
-    batches = batches_for(guide, data, convert).fixed()
+    batches = kept(batches_for(guide, data, convert))
     with Restoring(), Seeded(seed):
-        whole = as_one_call(model, guide, batches)
+        whole = in_few_calls(model, guide, batches)
         stream = Stream(model, guide, whole, num_samples, request)
         check_labelled_sites(labels, stream.plan.supports)
         labels = batches.labels_in_order(labels)
@@ -90,9 +96,9 @@ def diagnose(
                 raise CannotApply(
                     f"the data form {len(scores)} points, and it needs {_LEAST_POINTS}"
                 )
-            draws = _guide_draws(stream, findings)
-            with sandbox([model, guide]), torch.enable_grad():
-                table, outliers = _test(Surface(stream, draws), findings, labels)
+            _note_model(stream.plan, findings)
+            with torch.enable_grad(), in_eval_mode(in_training(stream.pair), request):
+                table, outliers = _test(Surface(stream), findings, labels)
         except (CannotApply, NotImplementedError) as error:
             findings.obstacle = first_line(error)
             table, outliers = pd.DataFrame(columns=_COLUMNS, dtype=float), _outliers(scores)
@@ -104,21 +110,13 @@ def diagnose(
     return Diagnosis(table, findings.suspects, worst, text, curve(evaluation.sums))
 
 
-def _guide_draws(stream: Stream, findings: Findings) -> dict[str, Tensor]:
-    plan = stream.plan
+def _note_model(plan: Plan, findings: Findings) -> None:
+    """Note what the verdict says of the model, and stop if a latent is local already."""
     for name in sorted(plan.local):
-        if name in plan.guided or not getattr(plan.supports[name], "is_discrete", False):
+        if name in plan.guided or not is_discrete(plan.supports[name]):
             raise CannotApply(f"'{name}' already varies from point to point")
     findings.families = {plan.families[name] for name in plan.data}
     findings.weighted = min(plan.weighted, default=None)
-    first = stream.batches.like(stream.batches.first(0))
-    request = replace(stream.request, predicts=True, replicates=False, locates=False)
-    request = replace(request, keep=unconstrained)
-    centre = Stream(*stream.pair, first, _CENTRE_DRAWS, request)
-    centre.feed(
-        values := Values(centre, lambda s: {k: s.extras[k] for k in {"free"} & {*s.extras}})
-    )
-    return {name: value for (name, _), value in values.result().items() if name in plan.guided}
 
 
 def _test(
@@ -132,13 +130,13 @@ def _test(
             f"the scale of '{findings.weighted}' does not count {_LEAST_POINTS} or more whole rows "
             "(without poutine.scale, each point counts once)"
         )
-    twins = [part[2] for part in surface.parts(surface.centre.expand(2, -1), 2)]
+    twins = [part.log_lik for part in surface.parts(surface.centre.expand(2, -1), 2)]
     if not all(torch.allclose(first, second, equal_nan=True) for first, second in twins):
         raise CannotApply("the likelihood is random even for fixed latents, as under dropout")
     candidates, directions = expansion.candidates_of(surface, labels)
     start = expansion.first_expansion(surface, directions)
     # A difference of two large numbers is a multiple of their last digit.
-    if ((16 * start.log_lik).frac().eq(0) & start.log_lik.ne(0)).double().mean() > 0.5:
+    if ((start.log_lik / _COARSE_NATS).frac().eq(0) & start.log_lik.ne(0)).double().mean() > 0.5:
         raise CannotApply(
             "the log-likelihoods are rounded too coarsely, as with huge counts (use float64)"
         )
@@ -186,12 +184,14 @@ def _p_values(
 
 
 def _outliers(scores: Tensor) -> Tensor:
+    """For each point, whether it lies far below all but a few of the others."""
     depth = scores.median() - scores
     usual = np.quantile(depth.nan_to_num().numpy(), max(0, 1 - max(_OUTLIER_SHARE, 2 / len(depth))))
     return scores.isinf() | (depth > max(_OUTLIER_NATS, _OUTLIER_FACTOR * usual))
 
 
 def _worst_points(stream: Stream, scores: Tensor, outliers: Tensor) -> pd.DataFrame:
+    """The table of the worst points, by their rows if each has one, and else by their positions."""
     rows, offset, unit = [], 0, "row"
     for number, call in enumerate(stream.calls()):
         plan = planned(call, stream.request)[0] if number else stream.plan

@@ -13,17 +13,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Transform
 
+from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m.points.labels import element_labels
 from pyro_pac2m.tools.diagnosis.surface import CannotApply, Surface
 
 #: A site with more elements is tested as a whole, and so are the largest while the rest have more
 #: than the second number together.
 MAX_SITE, MAX_ELEMENTS = 32, 64
-_DIRECTIONS, _MAX_NEWTON_STEPS = 8, 50
-# A difference quotient's step changes a typical point's log-likelihood by this much.
+#: A site that is tested as a whole gets so many random directions.
+_DIRECTIONS = 8
+#: Newton's method ends when a step promises less than half of the second number in nats, or when
+#: its reach has shrunk to the third.
+_MAX_NEWTON_STEPS, _LEAST_DECREMENT, _LEAST_REACH = 50, 0.02, 1e-3
+#: A difference quotient's step changes a typical point's log-likelihood by this much.
 _STEP = 0.25
+#: No point's log-likelihood counts as changing by more, so that its exponential stays finite.
+_MOST_NATS = 50.0
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ def candidates_of(
             own = slice(count, len(directions))
             candidates.append(Candidate(latent.name, latent.name, latent.span, own, is_large=True))
             continue
-        is_elementwise = _is_elementwise(latent.transform)
+        is_elementwise = latent.is_elementwise
         names = element_labels(latent.name, latent.shape, labels if is_elementwise else None)
         for offset, label in enumerate(names):
             if not is_elementwise:
@@ -88,10 +94,6 @@ def candidates_of(
             directions.append(torch.zeros_like(surface.centre))
             directions[-1][span] = 1
     return candidates, torch.stack(directions)
-
-
-def _is_elementwise(transform: Transform) -> bool:
-    return getattr(transform, "base_transform", transform).codomain.event_dim == 0
 
 
 def group_effects(candidates: list[Candidate], expansion: Expansion) -> list[Candidate]:
@@ -120,29 +122,35 @@ def expand(
 ) -> Expansion:
     """From the particles ``centre ± steps · directions``. ``counts`` weighs the points."""
     counts = surface.weights if counts is None else counts
-    moves = steps[:, None].to(centre) * directions
-    table = torch.cat([centre[None], centre + moves, centre - moves]).requires_grad_()
-    totals, gradients = torch.zeros(len(table), device="cpu").double(), torch.zeros_like(table)
+    moves = steps[:, None] * directions
+    table = torch.cat([centre[None], centre + moves, centre - moves])
+    totals, gradients = table.new_zeros(len(table)), torch.zeros_like(table)
     blocks: dict[int, list[Tensor]] = {}
-    for rows, points, log_lik, log_prior in surface.parts(table):
+    for piece, points, log_lik, log_prior in surface.parts(table):
         own = counts[points].to(log_lik)
         total = log_prior + (log_lik.where(own > 0, 0.0) * own).sum(1)
-        gradients += torch.autograd.grad(total.sum(), table)[0]
-        totals[rows] += total.detach().cpu()
-        blocks.setdefault(points.start, []).append(log_lik.detach().cpu())
+        gradients[piece.draws] += piece.gradient(total)
+        totals[piece.draws] += total.detach()
+        blocks.setdefault(piece.batch, []).append(log_lik.detach())
     log_lik = torch.cat([torch.cat(parts) for parts in blocks.values()], 1)
     if not log_lik[0].isfinite().all():
         raise CannotApply("some points are impossible at the guide's centre")
     # As quotients of likelihoods, both have mean zero under a right model, whatever the step.
-    up, down = (log_lik[1:] - log_lik[0]).double().clamp(max=50).expm1().chunk(2)
-    along, step = (gradients @ directions.T).cpu().double(), steps[:, None]
+    up, down = (log_lik[1:] - log_lik[0]).double().clamp(max=_MOST_NATS).expm1().chunk(2)
+    along, step = gradients @ directions.T, steps[:, None]
     hessian = torch.sub(*along[1:].chunk(2)) / (2 * step)
-    change = torch.sub(*log_lik[1:].double().chunk(2)).nan_to_num(0.0, 50.0, -50.0) / (2 * step)
+    change = torch.sub(*log_lik[1:].double().chunk(2))
+    change = change.nan_to_num(0.0, _MOST_NATS, -_MOST_NATS) / (2 * step)
     readers, squares = (change != 0).double() @ surface.weights, change.square() @ surface.weights
     return Expansion(
-        *(centre, log_lik[0].double(), float(totals[0])),
-        *((up - down) / (2 * step), (up + down) / step.square()),
-        *(along[0], (hessian + hessian.T) / 2, (readers / squares).sqrt()),
+        centre=centre,
+        log_lik=log_lik[0].double(),
+        value=float(totals[0]),
+        slopes=(up - down) / (2 * step),
+        seconds=(up + down) / step.square(),
+        gradient=along[0],
+        hessian=(hessian + hessian.T) / 2,
+        units=(readers / squares).sqrt(),
     )
 
 
@@ -158,18 +166,21 @@ def refitted(
     for _ in range(_MAX_NEWTON_STEPS):
         white = whitening(best, is_free)
         move = white @ (white.T @ best.gradient)
-        if move @ best.gradient < 0.02:
+        if move @ best.gradient < _LEAST_DECREMENT:
             break
         length = float((move / best.units).nan_to_num().abs().max())
         move *= min(1.0, reach / length)
-        centre = best.centre + move.to(directions) @ directions
+        centre = best.centre + move @ directions
         try:
             tried = expand(surface, directions, centre, steps_of(best), counts)
-        except (CannotApply, ValueError):  # the step has left the region where the model is valid
+        except (CannotApply, ArithmeticError, RuntimeError, ValueError) as error:
+            # The step has left the region where the model is valid, so a shorter one follows.
+            if not (isinstance(error, CannotApply) or is_invalid_here(error)):
+                raise
             tried = best
         is_better = tried.value > best.value
         best, reach = (tried, 4 * reach) if is_better else (best, min(reach, length) / 4)
-        if reach < 1e-3:
+        if reach < _LEAST_REACH:
             break
     return best
 
@@ -178,7 +189,7 @@ def first_expansion(surface: Surface, directions: Tensor) -> Expansion:
     """At the guide's centre, with steps that are only a first guess."""
     spread = (directions * surface.spread).norm(dim=1) / directions.norm(dim=1).square()
     size = (directions * surface.centre).abs().amax(1).clamp(min=0.1)
-    steps = spread.maximum(1e-3 * size / directions.norm(dim=1)).cpu().double()
+    steps = spread.maximum(1e-3 * size / directions.norm(dim=1))
     return expand(surface, directions, surface.centre, steps)
 
 

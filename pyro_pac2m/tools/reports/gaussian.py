@@ -14,15 +14,33 @@ from torch import Tensor
 #: From ``[draws, latents]`` to the draws' mean negative log density, and the gradient at each.
 Energy = Callable[[Tensor], tuple[float, Tensor]]
 
+#: L-BFGS's steps, each with the change that it made in the gradient.
+Memory = list[tuple[Tensor, Tensor]]
+
+NOT_FINITE = (
+    "The model's density is not finite near the guide. Check that these are the data that "
+    "trained the guide, and that its fit has finished."
+)
+#: A search takes about ten evaluations from a trained guide, and a hundred from a poor start.
 _MAX_EVALUATIONS, _MEMORY = 300, 20
-# A step believes no curvature below a floor, which falls while steps gain and rises when one fails.
+#: A step believes no curvature below a floor, which falls as steps gain and rises as they fail.
 _FIRST_FLOOR, _LOWEST_FLOOR, _HIGHEST_FLOOR = 0.05, 1e-4, 0.4
-# The linear response is measured in the few directions whose variance it raises by a tenth or more.
+#: Within this distance of the optimum, rounding spoils the value sooner than the gradient. So a
+#: step that comes closer is taken even if the value rises by up to so many nats.
+_NEAR, _ROUNDED_NATS = 0.3, 0.5
+#: L-BFGS remembers steps only while the logarithm of each curvature is smaller than this. Further
+#: out, the coordinates change too much from one step to the next.
+_STEADY_LOG_CURVATURE = 1.5
+#: The linear response is measured in the few directions whose variance it raises by a tenth or
+#: more. Each takes a search, under a tilt that moves the centre by a tenth of a deviation.
 _BENT, _MAX_BENT, _TILT = 0.1, 6, 0.1
 
 
 class Gaussian(NamedTuple):
-    """``centre + scale @ noise``. In the coordinates of the noise, its curvature is one."""
+    """The distribution of ``centre + scale @ noise``, for standard normal noise.
+
+    Once it is fitted, the density's curvature is one in the coordinates of the noise.
+    """
 
     centre: Tensor
     scale: Tensor
@@ -72,26 +90,25 @@ class Search(NamedTuple):
 
 
 def optimum(energy: Energy, start: Gaussian, noise: Tensor, tolerance: float = 0.01) -> Search:
-    """Goes on until a step is shorter than ``tolerance``, in deviations, or none gains."""
-    starts = (Gaussian(start.centre, start.scale / 10**power) for power in range(5))
-    if (here := next(filter(None, (_measured(energy, s, noise) for s in starts)), None)) is None:
-        raise FloatingPointError(
-            "The model's density is not finite near the guide. Check that these are the data that "
-            "trained the guide, and that its fit has finished."
-        )
-    floor, radius, memory = _FIRST_FLOOR, math.inf, list[tuple[Tensor, Tensor]]()
+    """Search until a step is shorter than ``tolerance`` deviations, or none gains."""
+    here = _first_measured(energy, start, noise)
+    memory: Memory = []
+    floor, radius = _FIRST_FLOOR, math.inf
     for _ in range(_MAX_EVALUATIONS):
         plain = here.step(floor)
-        step, distance = _corrected(plain, memory), float(plain.norm())
+        step, distance = corrected(plain, memory), float(plain.norm())
         if max(float(step.norm()), distance) < tolerance or radius < tolerance / 10:
             break
         step = step * min(1.0, radius / float(step.norm()))
         there, length = _measured(energy, here.gaussian.moved(step), noise), float(step.norm())
-        # Near the optimum, rounding spoils the value sooner than the gradient.
-        if there and there.value < here.value + 0.5 * float(there.step().norm() < distance < 0.3):
-            change, is_near = plain - there.step(floor), here.curvatures.log().abs().max() < 1.5
-            memory = [*memory[-_MEMORY:], (step, change)] if is_near and step @ change > 0 else []
+        is_closer = there is not None and there.step().norm() < distance < _NEAR
+        if there and there.value < here.value + _ROUNDED_NATS * is_closer:
+            change = plain - there.step(floor)
+            is_steady = here.curvatures.log().abs().max() < _STEADY_LOG_CURVATURE
+            is_kept = is_steady and step @ change > 0
+            memory = [*memory[-_MEMORY:], (step, change)] if is_kept else []
             here, floor, radius = there, max(floor / 3, _LOWEST_FLOOR), max(radius, 2 * length)
+        # The step has failed. Blame a flat direction first, then the memory, and then its length.
         elif here.curvatures[0] < _HIGHEST_FLOOR > floor and not memory:
             floor = min(_HIGHEST_FLOOR, 8 * max(floor, float(here.curvatures[0])))
         elif memory and length < distance:
@@ -125,20 +142,34 @@ def linear_response(energy: Energy, found: Search, noise: Tensor) -> Tensor:
     return torch.diag(torch.ones_like(sizes)) + excess @ inverse @ excess.T  # Nyström's extension
 
 
+def corrected(
+    vector: Tensor, memory: Memory, solve: Callable[[Tensor], Tensor] = torch.clone
+) -> Tensor:
+    """The inverse curvature times the vector, by the recursion of L-BFGS.
+
+    :param solve: The guess at that product, which the memory corrects.
+    """
+    if not memory:
+        return solve(vector)
+    move, change = memory[-1]
+    share = move @ vector / (move @ change)
+    result = corrected(vector - share * change, memory[:-1], solve)
+    return result + move * (share - change @ result / (move @ change))
+
+
+def _first_measured(energy: Energy, start: Gaussian, noise: Tensor) -> Search:
+    """At the start, with its scale shrunk until the model is valid at all the draws."""
+    for power in range(5):
+        if here := _measured(energy, Gaussian(start.centre, start.scale / 10**power), noise):
+            return here
+    raise FloatingPointError(NOT_FINITE)
+
+
 def _measured(energy: Energy, gaussian: Gaussian, noise: Tensor) -> Search | None:
+    """None if the density is not finite at some draw."""
     value, gradients = energy(gaussian.at(noise))
     value, gradients = value - float(gaussian.scale.slogdet()[1]), gradients @ gaussian.scale
     if not (math.isfinite(value) and gradients.isfinite().all()):
         return None
     curvature = noise.T @ gradients / len(noise)
     return Search(gaussian, value, gradients, *torch.linalg.eigh((curvature + curvature.T) / 2))
-
-
-def _corrected(step: Tensor, memory: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """L-BFGS's recursion, which learns how the centre and the scale move together."""
-    if not memory:
-        return step
-    move, change = memory[-1]
-    share = move @ step / (move @ change)
-    step = _corrected(step - share * change, memory[:-1])
-    return step + move * (share - change @ step / (move @ change))

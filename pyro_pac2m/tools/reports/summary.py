@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -22,18 +23,21 @@ from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Rows
 from pyro_pac2m.scoring.stream import Function, planned
-from pyro_pac2m.tools.reports.density import Density, kept
-from pyro_pac2m.tools.reports.sandwich import (
-    Clusterings,
-    Sandwich,
-    clusterings_of,
-    sandwich,
-    t_quantile,
-)
+from pyro_pac2m.tools.joint.joining import kept
+from pyro_pac2m.tools.reports.clusters import ways_of
+from pyro_pac2m.tools.reports.density import Density
+from pyro_pac2m.tools.reports.estimates import LatentErrors, estimates
+from pyro_pac2m.tools.reports.method import fitted_normal, structure_for
+from pyro_pac2m.tools.reports.multilevel.draws import error_draws
+from pyro_pac2m.tools.reports.multilevel.errors import Multilevel
+from pyro_pac2m.tools.reports.sandwich import Sandwich, t_quantile
 
-_MAX_ROWS, _BLOCK = 10_000, 500
-# Of the differences that give a site's slopes, in the latents' deviations.
-_STEP = 0.1
+#: The table may have so many rows, or so many for each latent if that is more. The slopes of every
+#: row in every direction must fit in memory.
+_MOST_ROWS, _ROWS_PER_LATENT = 10_000, 3
+#: In a multilevel model, the errors of all that reads the groups come from so many draws, which
+#: leave them 4% of noise. A site with more elements takes its intervals' ends from the draws too.
+_ERROR_DRAWS = 256
 
 
 @exclusive
@@ -81,7 +85,7 @@ def summary(
     :param prob: The probability of the intervals.
     :param sites: By default every latent that the points share, and every deterministic site
         that does not follow the rows, such as a contrast or an average effect. With ``at``, those
-        that do follow them.
+        that do follow them. A ``pyro.param`` of the model can be named too.
     :param at: The model's arguments for the rows at which to take deterministic sites. One site
         with one value for each row gets the rows' index.
     :param labels: By site, names for its elements, such as ``{"weight": frame.columns}``.
@@ -89,84 +93,142 @@ def summary(
     ``data_plates`` and ``data_sites`` serve Pyro's losses, since ours have their own.
     """
     tail, wanted = tail_of(prob), checked_names("sites", sites)
-    frames = Table(batches := batches_for(guide, data, convert))
+    frames = Table(batches := batches_for(guide, data, convert), [groups])
     with Restoring():
-        density = Density(model, guide, kept(batches), loss, Selection.of(data_plates, data_sites))
-        call, plan, rows = _place(density, guide, at, convert)
-        shared, of_rows = _reportable(density, plan)
-        names = list(dict.fromkeys(wanted or (shared if at is None else of_rows or shared)))
-        offered = shared if at is None else shared + of_rows
-        if not (names and set(offered).issuperset(names)):
-            with_rows = f", and with at=rows also {of_rows[:30]}" if of_rows else ""
-            raise ValueError(
-                f"sites is {wanted}, but summary reports shared latents and deterministic sites. "
-                f"Here those are {shared[:30]}{with_rows}."
-            )
+        density = Density(model, guide, batches, loss, Selection.of(data_plates, data_sites))
+        structure = structure_for(density)
+        place = _place(density, guide, at, convert)
+        names, offered = _chosen_sites(density, place, wanted)
         check_labelled_sites(labels, offered)
-        labels, only = batches.labels_in_order(labels), None if at is None else shared
-        first = density.values(density.start.centre[None], names, call, only)
-        _check_values(density, first, others=[] if at is not None else list(density.calls())[1:])
-        index = _index(first, labels, plan, rows)
+        examples = place.values_by_site(density.guide_draws[:1], names)
+        _check_values(density, place, examples)
+        index = _index(examples, batches.labels_in_order(labels), place.plan, place.rows)
+        ways = _ways_of_points(density, frames, groups)
 
-        def values(table: Tensor) -> Tensor:
-            found = density.values(table, names, call, only)
-            return torch.cat([found[n].reshape(len(table), -1).cpu().double() for n in names], 1)
-
-        columns = _estimates(values, sandwich(density, _clusterings(density, frames, groups)), tail)
-        columns["spread"] = values(density.guide_draws).std(0, correction=0)
+        fitted = fitted_normal(density, structure, ways)
+        if isinstance(fitted, Multilevel):
+            columns = _multilevel_estimates(fitted, ways, place, examples, tail)
+        else:
+            columns = _estimates(fitted, place, names, tail)
+        columns["spread"] = place.values(density.guide_draws, names).std(0, correction=0)
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()}, index)
 
 
-def _estimates(values: Any, fitted: Sandwich, tail: float) -> dict[str, Tensor]:
-    """The delta method. An interval's ends are the values at latents that lie on either side of
-    the centre, in the direction that moves that value most, so they are within its support.
-    """
-    gaussian, covariance = fitted.gaussian, fitted.covariance()
-    steps = torch.diag(torch.full_like(gaussian.centre, _STEP))
-    near = values(gaussian.at(torch.cat([0 * steps[:1], steps, -steps])))
-    estimate, (above, below) = near[0], near[1:].chunk(2)
-    slopes = (above - below).T / (2 * _STEP)
-    error = (slopes @ covariance * slopes).sum(1).sqrt()
-    moves = slopes @ covariance * t_quantile(tail, fitted.degrees_of_freedom) / error[:, None]
-    ends = estimate.repeat(3, 1)
-    for start in range(0, len(moves), _BLOCK):
-        own = slice(start, start + _BLOCK)
-        found = values(gaussian.at(torch.cat([moves[own], -moves[own]]).nan_to_num(0.0)))
-        ends[:2, own] = torch.stack([side[:, own].diagonal() for side in found.chunk(2)])
-    # A step function, such as `a > 0`, is flat on one side at least.
-    is_flat = ((above == estimate) | (below == estimate)).all(0)
-    columns = {"se": error, "lower": ends.amin(0), "upper": ends.amax(0)}
-    is_step = is_flat & (values(gaussian.at(torch.cat([steps, -steps]) * 40)) != estimate).any(0)
-    return {"estimate": estimate} | {
-        k: v.masked_fill(is_step, math.nan) for k, v in columns.items()
-    }
+@dataclass(frozen=True)
+class _Place:
+    """The call in which the sites are read: that of ``at``, or else the first training batch."""
+
+    density: Density
+    call: Call
+    plan: Plan
+    #: The index of the rows of ``at``, and the latents that keep their values there. Without
+    #: ``at``, both are None.
+    rows: pd.Index | None = None
+    known: list[str] | None = None
+
+    def values_by_site(self, table: Tensor, names: list[str]) -> dict[str, Tensor]:
+        """The sites' values at each row of the table."""
+        found = self.density.joint.values(table, names, self.call, self.known)
+        return {name: found[name] for name in names}
+
+    def values(self, table: Tensor, names: list[str]) -> Tensor:
+        """The same side by side, as ``[rows of the table, elements]``."""
+        found = self.values_by_site(table, names).values()
+        return torch.cat([value.reshape(len(table), -1).cpu().double() for value in found], 1)
 
 
-def _place(density: Density, guide: Function, at: Any, convert: bool) -> tuple[Call, Plan, Any]:
-    """The call in which to read the sites, its plan, and the index of the rows of ``at``."""
+def _place(density: Density, guide: Function, at: Any, convert: bool) -> _Place:
+    joint = density.joint
     if at is None:
-        return next(density.calls()), density.plan, None
-    index = Table(batches := batches_for(guide, at, convert, "at"))
-    if (whole := kept(batches).single or joined(kept(batches), math.inf)) is None:
+        return _Place(density, next(joint.calls()), density.plan)
+    frames = Table(batches := batches_for(guide, at, convert, "at"))
+    fixed = kept(batches)
+    if (whole := fixed.single or joined(fixed, math.inf)) is None:
         raise TypeError("The batches of at differ in more than their rows. Pass one tuple.")
-    call = density.call(whole)
+    call = joint.call(whole)
     with advising(call.model, batches):
         plan, _ = planned(call, replace(density.request, rows=Rows.NEW))
-    density.chunk = min(density.chunk, plan.largest_chunk)
-    return call, plan, index.index(plan.num_rows)
+    joint.chunk = min(joint.chunk, plan.largest_chunk)
+    return _Place(density, call, plan, frames.index(plan.num_rows), _of_no_point(density))
 
 
-def _reportable(density: Density, plan: Plan) -> tuple[list[str], list[str]]:
-    """The shared latents and what the model derives from them; and what it derives for each row."""
-    shared = density.asked.like.keys() - density.plan.local
-    known = shared if plan is not density.plan else density.asked.like.keys()
+def _of_no_point(density: Density) -> list[str]:
+    """The latents that do not belong to a single data point."""
+    return [name for name in density.columns.latents if name not in density.plan.local]
+
+
+def _chosen_sites(
+    density: Density, place: _Place, wanted: tuple[str, ...] | None
+) -> tuple[list[str], list[str]]:
+    """The sites to report, and all those that could be."""
+    plan, known = place.plan, set(density.columns.latents if place.known is None else place.known)
     derived = [n for n, family in plan.families.items() if family == "Delta" and n not in plan.data]
     derived = [name for name in derived if plan.reads[name] <= known]
     of_rows = [name for name in derived if (name, "value") in plan.row_dims]
-    return [n for n in plan.families if n in shared or n in {*derived} - {*of_rows}], of_rows
+    reportable = {*_of_no_point(density), *derived} - {*of_rows}
+    shared, parameters = (
+        [name for name in plan.families if name in reportable],
+        [*density.parameters],
+    )
+    at_rows = [] if place.rows is None else of_rows
+    names = list(dict.fromkeys(wanted or at_rows or shared or parameters))
+    offered = shared + parameters + at_rows
+    if not (names and set(offered).issuperset(names)):
+        with_rows = f", and with at=rows also {of_rows[:30]}" if of_rows else ""
+        raise ValueError(
+            f"sites is {wanted}, but summary reports shared latents, parameters and deterministic "
+            f"sites. Here those are {(shared + parameters)[:30]}{with_rows}."
+        )
+    return names, offered
+
+
+def _estimates(fitted: Sandwich, place: _Place, names: list[str], tail: float) -> dict[str, Tensor]:
+    """For sites that move only along the sandwich's noise."""
+    errors = LatentErrors(fitted.gaussian.centre, fitted.gaussian.scale.T, fitted.covariance())
+    quantile = t_quantile(tail, fitted.degrees_of_freedom)
+    return estimates(partial(place.values, names=names), errors, quantile)
+
+
+def _multilevel_estimates(
+    fitted: Multilevel, ways: list[Tensor], place: _Place, examples: dict[str, Tensor], tail: float
+) -> dict[str, Tensor]:
+    """Sites that read only shared latents have exact errors, and the others get draws."""
+    shared = set(fitted.structure.shared_keys)
+    # The plan knows which latents a site reads, but not which parameters.
+    are_parameters_shared = shared.issuperset(fitted.density.parameters.values())
+
+    def is_shared(name: str) -> bool:
+        if name in fitted.density.parameters:
+            return fitted.density.parameters[name] in shared
+        if name in fitted.density.columns.examples:
+            return name in shared
+        return are_parameters_shared and place.plan.reads[name] <= shared
+
+    small = [name for name, value in examples.items() if value.numel() <= _ERROR_DRAWS]
+    exact = [name for name in examples if is_shared(name) and examples[name].numel() <= _MOST_ROWS]
+    parts = [(exact, _estimates(fitted.sandwich, place, exact, tail))] if exact else []
+    if others := [name for name in examples if name not in exact]:
+        draws = error_draws(fitted, ways, _ERROR_DRAWS)
+        covariance = draws.new_ones(len(draws)).diag() / len(draws)
+        errors = LatentErrors(fitted.position.centre, draws, covariance)
+        quantile = t_quantile(tail, fitted.sandwich.degrees_of_freedom)
+        for is_small in (True, False):
+            if names := [name for name in others if (name in small) == is_small]:
+                values = partial(place.values, names=names)
+                parts.append((names, estimates(values, errors, quantile, has_own_ends=is_small)))
+
+    columns = {}
+    for column in parts[0][1]:
+        by_site: dict[str, Tensor] = {}
+        for names, found in parts:
+            sizes = [examples[name].numel() for name in names]
+            by_site |= zip(names, found[column].split(sizes), strict=True)
+        columns[column] = torch.cat([by_site[name] for name in examples])
+    return columns
 
 
 def _index(values: dict[str, Tensor], labels: Any, plan: Plan, rows: Any) -> Any:
+    """The table's index: a label for each element, or the rows' own index for one value of each."""
     index = []
     for name, value in values.items():
         shape, dim = value.shape[1:], plan.row_dims.get((name, "value"))
@@ -179,28 +241,31 @@ def _index(values: dict[str, Tensor], labels: Any, plan: Plan, rows: Any) -> Any
     return index
 
 
-def _clusterings(density: Density, frames: Table, groups: Any) -> Clusterings:
-    """For the points."""
-    if groups is not None:
-        first, last, count = density.locate()
-    if groups is None or (last < 0).any():  # the model keeps its data to itself
-        return clusterings_of(groups, frames, len(density.weights))
-    found = clusterings_of(groups, frames, count)
-    if any((codes[first] != codes[last]).any() for _, codes in found):
+def _ways_of_points(density: Density, frames: Table, groups: Any) -> list[Tensor]:
+    """For each column of ``groups``, a code for each point."""
+    if groups is None:
+        return []
+    first, last, count = density.locate()
+    if (last < 0).any():  # the model keeps its data to itself, so the labels are the points' own
+        return ways_of(groups, frames, len(last))
+    ways = ways_of(groups, frames, count)
+    if any((codes[first] != codes[last]).any() for codes in ways):
         raise ValueError("groups must give all the rows of one data point the same label.")
-    return [(sign, codes[last]) for sign, codes in found]
+    return [codes[last] for codes in ways]
 
 
-def _check_values(density: Density, values: dict[str, Tensor], others: list[Call]) -> None:
-    sizes = {name: value.numel() for name, value in values.items()}
-    if sum(sizes.values()) > _MAX_ROWS:
+def _check_values(density: Density, place: _Place, examples: dict[str, Tensor]) -> None:
+    """Refuse a table that is too long, and sites that depend on the batch that is read."""
+    sizes = {name: value.numel() for name, value in examples.items()}
+    most = max(_MOST_ROWS, _ROWS_PER_LATENT * density.columns.size)
+    if sum(sizes.values()) > most:
         raise ValueError(
-            f"The table would have more than {_MAX_ROWS:,} rows, most of them for "
+            f"The table would have more than {most:,} rows, most of them for "
             f"'{max(sizes, key=sizes.__getitem__)}'. Name fewer sites, or pass fewer rows as at."
         )
-    for call in others:
-        other = density.values(density.start.centre[None], values, call)
-        for name in (name for name in values if not torch.equal(values[name], other[name])):
+    for call in list(density.joint.calls())[1:] if place.rows is None else ():
+        other = density.joint.values(density.guide_draws[:1], examples, call)
+        for name in (name for name in examples if not torch.equal(examples[name], other[name])):
             raise ValueError(
                 f"Site '{name}' differs from batch to batch. Pass all the rows at once, as a "
                 "tuple, or leave it out of sites."

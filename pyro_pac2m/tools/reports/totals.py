@@ -1,5 +1,6 @@
 """The table of totals."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,16 +18,14 @@ from pyro_pac2m.data.table import Table
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function
+from pyro_pac2m.tools.joint.joining import kept
+from pyro_pac2m.tools.reports.clusters import clusterings_of, summed, ways_of
 from pyro_pac2m.tools.reports.correction import Correction, correction_from, limits
-from pyro_pac2m.tools.reports.density import Density, kept
-from pyro_pac2m.tools.reports.gaussian import frozen_noise, matrix_function
-from pyro_pac2m.tools.reports.sandwich import (
-    Sandwich,
-    clusterings_of,
-    sandwich,
-    summed,
-    t_quantile,
-)
+from pyro_pac2m.tools.reports.density import Density
+from pyro_pac2m.tools.reports.mean_errors import FullMeanErrors, MeanErrors, MultilevelMeanErrors
+from pyro_pac2m.tools.reports.method import fitted_normal, structure_for
+from pyro_pac2m.tools.reports.multilevel.errors import Multilevel
+from pyro_pac2m.tools.reports.sandwich import t_quantile
 from pyro_pac2m.tools.reports.simulation import Simulation
 
 
@@ -74,7 +73,7 @@ def predict_totals(
     ['predicted', 'lower', 'upper']
 
     :param train: All the data that trained the guide. ``loss`` is as for :func:`summary`.
-    :param by: A label for each row of ``data``, or a frame of several.
+    :param by: A label for each row of ``data``, the name of a column, or a frame of several.
     :param weights: A number for each row of ``data``, by which its outcome is multiplied. It is
         needed if the model masks some of them.
     :param groups: A label for each row of ``train``, as for :func:`summary`. The new rows are taken
@@ -85,99 +84,123 @@ def predict_totals(
 
     The other arguments are those of :func:`predict_rows`.
     """
-    tail, pairs = tail_of(prob), -(-checked_count("num_samples", num_samples) // 2)
+    tail, pairs = tail_of(prob), math.ceil(checked_count("num_samples", num_samples) / 2)
     new, old = batches_for(guide, data, convert), batches_for(guide, train, convert, "train")
-    new_index, old_index = Table(new), Table(old)
+    new_table, old_table = Table(new, [by, weights]), Table(old, [groups])
     with Restoring(), Seeded(seed):
-        density = Density(model, guide, kept(old), loss, Selection.of(data_plates, data_sites))
-        plain = Request(selection=density.request.selection, predicts=True)
-        request = Request.of("prior", *plain.selection, from_prior, predicts=True)
+        density = Density(model, guide, old, loss, Selection.of(data_plates, data_sites))
+        structure, selection = structure_for(density), density.request.selection
+        request = Request.of("prior", *selection, from_prior, predicts=True)
         request = request.with_past(past, guide, convert)
         future = Simulation(model, guide, density, kept(new), request, site)
-        count = len(future.is_future)
-        whole = torch.zeros(count, dtype=torch.long, device="cpu"), pd.Index(["total"])
-        codes, labels = whole if by is None else new_index.coded("by", by, count)
-        factors = _checked_weights(weights, new_index, future) * future.is_future
+        segments = _Segments(by, weights, new_table, future)
 
-        first, rows, num_old = density.locate()
-        has_rows = bool((rows >= 0).all())
-        clusterings = clusterings_of(groups, old_index, num_old if has_rows else len(rows))
-        fitted = sandwich(density, [(s, c[rows] if has_rows else c) for s, c in clusterings])
-        noise = frozen_noise(max(pairs, 2 * len(fitted.response)), len(fitted.response))
-        correction = Correction(fitted.covariance(0 * density.weights))
-        are_single = has_rows and torch.equal(first, rows)
-        is_tied = not are_single or future.is_serial or density.plan.dependence is not None
-        if not is_tied:
-            training = Simulation(model, guide, density, density.batches, plain, site)
-            seen = training.rows(fitted.gaussian, noise)
-            found = correction_from(training, seen, fitted, rows, density.weights)
-            correction = found or correction
-
-        totals = _Totals(factors, codes, len(labels), future)
-        if is_tied or request.from_prior:
-            columns = totals.by_draws(fitted, correction, noise, tail, is_tied)
+        first_row, last_row, num_rows = density.locate()
+        has_rows = bool((last_row >= 0).all())
+        ways = ways_of(groups, old_table, num_rows if has_rows else len(last_row))
+        ways = [codes[last_row] for codes in ways] if has_rows else ways
+        fitted = fitted_normal(density, structure, ways)
+        errors: MeanErrors
+        if isinstance(fitted, Multilevel):
+            future.join_batches()
+            errors = MultilevelMeanErrors(fitted, ways, pairs)
         else:
-            columns = totals.by_formula(fitted, correction, noise, tail)
-    low, high = totals.bounds()
+            errors = FullMeanErrors(fitted, pairs)
+
+        # Residuals can correct only rows that are independent given the latents.
+        are_rows_points = has_rows and torch.equal(first_row, last_row)
+        is_tied = not are_rows_points or future.is_serial or density.plan.dependence is not None
+        correction = Correction(torch.zeros_like(density.weights))
+        if not is_tied:
+            plain = Request(selection=selection, predicts=True)
+            training = Simulation(model, guide, density, density.joint.batches, plain, site)
+            rows, clusterings = errors.rows(training), clusterings_of(ways, len(last_row))
+            if found := correction_from(training, rows, clusterings, last_row, density.weights):
+                correction = found
+                errors.correct_level(training, rows, correction)
+
+        if is_tied or request.from_prior:
+            columns = _by_draws(segments, future, errors, correction, tail, is_tied)
+        else:
+            columns = _by_formula(segments, future, errors, correction, tail)
+    low, high = segments.bounds()
     columns = {name: column.clamp(low, high) for name, column in columns.items()}
     if future.observed is not None:
-        columns["observed"] = totals.of(future.observed)
-    return pd.DataFrame({name: column.numpy() for name, column in columns.items()}, labels)
+        columns["observed"] = segments.sums(future.observed)
+    return pd.DataFrame({name: column.numpy() for name, column in columns.items()}, segments.labels)
 
 
-class _Totals:
-    """The weighted sums of the new rows, by segment."""
+class _Segments:
+    """Takes weighted sums of the new rows, for each label of ``by``."""
 
-    def __init__(self, factors: Tensor, codes: Tensor, count: int, future: Simulation) -> None:
-        self._factors, self._codes, self._count, self._future = factors, codes, count, future
+    def __init__(self, by: Any, weights: Any, table: Table, future: Simulation) -> None:
+        count = len(future.is_future)
+        self._codes = torch.zeros(count, dtype=torch.long, device="cpu")
+        self.labels: pd.Index = pd.Index(["total"])
+        if by is not None:
+            self._codes, self.labels = table.coded("by", by, count)
+        self._factors = _checked_weights(weights, table, future) * future.is_future
+        self._future = future
 
-    def of(self, values: Tensor, power: int = 1, rows: slice = slice(None)) -> Tensor:
-        """Of values that have the rows first. A variance takes the weights to the power of two."""
+    def sums(self, values: Tensor, rows: slice = slice(None), power: int = 1) -> Tensor:
+        """Those of values that have the rows first.
+
+        :param rows: Which rows they are, if not all.
+        :param power: That of the weights, which for a variance is two.
+        """
         factors = (self._factors[rows] ** power).reshape(-1, *[1] * (values.dim() - 1))
-        return summed((factors * values).where(factors != 0, 0.0), self._codes[rows], self._count)
+        weighted = (factors * values).masked_fill_(factors == 0, 0.0)  # such a row may be NaN
+        return summed(weighted, self._codes[rows], len(self.labels))
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """The least and the most that the outcome's support allows."""
         low, high = self._future.bounds
         is_positive = self._factors > 0
-        return self.of(low.where(is_positive, high)), self.of(high.where(is_positive, low))
+        return self.sums(low.where(is_positive, high)), self.sums(high.where(is_positive, low))
 
-    def by_formula(
-        self, fitted: Sandwich, correction: Correction, noise: Tensor, tail: float
-    ) -> dict[str, Tensor]:
-        """The delta method for the means, plus the variances of rows that are independent."""
-        rows = self._future.rows(fitted.gaussian, noise)
-        shift = self.of(correction.base(rows.mean)) * correction.shift
-        predicted = self.of(rows.mean) + shift
-        _check_finite(predicted, self._future)
-        share = self.of(correction.base(rows.mean)) * correction.share
-        slopes = torch.cat([self.of(rows.slopes), share[:, None]], 1)
-        of_means = (slopes @ correction.covariance * slopes).sum(1)
-        error = (of_means + self.of(correction.variances(rows), 2)).sqrt()
-        _check_finite(error, self._future)
-        reach = t_quantile(tail, fitted.degrees_of_freedom) * error
-        return {"predicted": predicted, **limits(predicted, reach, self.bounds()[0] >= 0)}
 
-    def by_draws(
-        self, fitted: Sandwich, correction: Correction, noise: Tensor, tail: float, is_tied: bool
-    ) -> dict[str, Tensor]:
-        """The latents vary as the sandwich says, and the model does the rest."""
-        widening = t_quantile(tail, fitted.degrees_of_freedom) / t_quantile(tail, 1e9)
-        root = widening * matrix_function(lambda v: v.relu().sqrt(), correction.covariance)
-        moves = torch.cat([noise, torch.randn_like(noise[:, :1])], 1) @ root
-        means, variances, bases = noise.new_zeros(3, self._count, len(noise))
+def _by_formula(
+    segments: _Segments, future: Simulation, errors: MeanErrors, correction: Correction, tail: float
+) -> dict[str, Tensor]:
+    """The variance of the predicted means, plus that of rows which are independent."""
+    rows = errors.rows(future)
+    bases = segments.sums(correction.base(rows.mean))
+    predicted = segments.sums(rows.mean) + bases * correction.shift
+    _check_finite(predicted, future)
+    of_means = errors.variances(future, rows, segments.sums, bases * correction.share)
+    error = (of_means + segments.sums(correction.variances(rows), power=2)).sqrt()
+    _check_finite(error, future)
+    reach = t_quantile(tail, errors.degrees_of_freedom) * error
+    return {"predicted": predicted, **limits(predicted, reach, segments.bounds()[0] >= 0)}
 
-        def add(draws: slice, rows: slice, mean: Tensor, variance: Tensor) -> None:
-            means[:, draws] += self.of(mean.T, 1, rows)
-            bases[:, draws] += self.of(correction.base(mean.T), 1, rows)
-            variances[:, draws] += self.of(variance.T, 2, rows)
 
-        self._future.run(fitted.gaussian.at(moves[:, :-1]), add, is_tied)
-        means += bases * (correction.shift + correction.share * moves[:, -1])
-        draws = means + (correction.dispersion * variances).sqrt() * torch.randn_like(means)
-        _check_finite(draws, self._future)
-        lower, upper = torch.from_numpy(np.quantile(draws.numpy(), [tail, 1 - tail], axis=1))
-        return {"predicted": means.mean(1), "lower": lower, "upper": upper}
+def _by_draws(
+    segments: _Segments,
+    future: Simulation,
+    errors: MeanErrors,
+    correction: Correction,
+    tail: float,
+    is_tied: bool,
+) -> dict[str, Tensor]:
+    """The latents vary by their errors, and the model does the rest.
+
+    :param is_tied: Whether the rows depend on each other, so that their outcomes must be drawn too.
+    """
+    widening = t_quantile(tail, errors.degrees_of_freedom) / t_quantile(tail, math.inf)
+    table, levels = errors.draws(widening)
+    means, variances, bases = table.new_zeros(3, len(segments.labels), len(table))
+
+    def add(draws: slice, rows: slice, mean: Tensor, variance: Tensor) -> None:
+        means[:, draws] += segments.sums(mean.T, rows)
+        bases[:, draws] += segments.sums(correction.base(mean.T), rows)
+        variances[:, draws] += segments.sums(variance.T, rows, power=2)
+
+    future.run(table, add, is_tied)
+    means += bases * (correction.shift + correction.share * levels)
+    draws = means + (correction.dispersion * variances).sqrt() * torch.randn_like(means)
+    _check_finite(draws, future)
+    lower, upper = torch.from_numpy(np.quantile(draws.numpy(), [tail, 1 - tail], axis=1))
+    return {"predicted": means.mean(1), "lower": lower, "upper": upper}
 
 
 def _check_finite(values: Tensor, future: Simulation) -> None:
@@ -188,7 +211,7 @@ def _check_finite(values: Tensor, future: Simulation) -> None:
         )
 
 
-def _checked_weights(weights: Any, index: Table, future: Simulation) -> Tensor:
+def _checked_weights(weights: Any, table: Table, future: Simulation) -> Tensor:
     if weights is None and (future.is_masked & future.is_future).any():
         raise ValueError(
             f"The model masks some rows of '{future.name}', so pass weights to say whether they "
@@ -196,8 +219,14 @@ def _checked_weights(weights: Any, index: Table, future: Simulation) -> Tensor:
         )
     if weights is None:
         return future.is_future.double()
-    frame = index.column("weights", weights, len(future.is_future))
-    numbers = pd.to_numeric(frame.iloc[:, 0], errors="coerce").to_numpy(float)
+    frame = table.column("weights", weights, len(future.is_future))
+    column = frame.iloc[:, 0].infer_objects()
+    if np.asarray(column).dtype.kind in "mM" or isinstance(column.dtype, pd.DatetimeTZDtype):
+        raise ValueError(
+            "weights holds durations or dates, which have no unit as numbers. Divide durations by "
+            "the unit that the model's outcome is per, as in weights / pandas.Timedelta(days=1)."
+        )
+    numbers = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
     if frame.shape[1] > 1 or not np.isfinite(numbers).all():
         raise ValueError("weights must hold one finite number for each row.")
     return torch.tensor(numbers, device="cpu")
