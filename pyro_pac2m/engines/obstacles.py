@@ -10,14 +10,28 @@ from torch.distributions import Distribution
 from pyro_pac2m._runtime.messages import first_line, is_library
 from pyro_pac2m.engines.writes import OLDER_TENSOR, STALE_VIEW
 
+#: No spelling lets vmap run a solver, so every cause that a solver can have ends with this.
+_FOR_A_SOLVER = (
+    "Code outside torch, such as a SciPy solver, takes one particle at a time. Either keep the "
+    "loop for it, with vectorize_particles=False on the loss, or put it in an autograd.Function "
+    "with a setup_context method and a vmap method that calls it for each particle"
+)
+_WITHOUT_RULE = (
+    "calls an autograd.Function that has no rule for vmap. If it is written in torch, give it a "
+    f"setup_context method and generate_vmap_rule = True. {_FOR_A_SOLVER}"
+)
+#: The line to quote is the user's call of these, and none of their own.
+_NUMERICAL_LIBRARIES = ("numpy", "scipy")
 #: Torch raises a plain RuntimeError for all of these, so only its words tell them apart.
 _CAUSES = {
     "data-dependent control flow": "branches on a random value. Use torch.where for the branch",
     ".item()": (
         "reads a random value with .item() or the like. Keep it a tensor: index with it, or use "
-        "torch.stack or torch.where"
+        f"torch.stack or torch.where. {_FOR_A_SOLVER}"
     ),
-    "doesn't have storage": "takes a random value out of torch. Use torch's functions on it",
+    "doesn't have storage": (
+        f"takes a random value out of torch. Use torch's functions on it. {_FOR_A_SOLVER}"
+    ),
     "dynamic shape": (
         "makes a tensor whose size depends on a random value. Keep the size fixed, and select with "
         "torch.where or poutine.mask"
@@ -31,10 +45,8 @@ _CAUSES = {
         "draws random numbers in a way that is not covered. Draw them with torch.rand, torch.randn "
         "or pyro.sample"
     ),
-    "autograd.Function": (
-        "calls an autograd.Function that has no rule for vmap. Give it a setup_context method and "
-        "generate_vmap_rule = True"
-    ),
+    "autograd.Function": _WITHOUT_RULE,
+    "does not have vmap support": _WITHOUT_RULE,
     "require grad": "takes a derivative. Write the derivative out as a formula",
     "requires_grad": "takes a derivative. Write the derivative out as a formula",
 }
@@ -44,7 +56,7 @@ _OTHER_CAUSE = "uses an operation that cannot run for all particles at once. Try
 def obstacle(error: BaseException, under_plate: bool = False) -> str:
     """The place and the cause of an error that the plain model does not raise."""
     frames = list(traceback.walk_tb(error.__traceback__))
-    own = [number for number, (frame, _) in enumerate(frames) if not is_library(frame)]
+    own = [number for number, (frame, _) in enumerate(frames) if _is_users(frame)]
     line = _quoted(*frames[own[-1]]) if own else None
     inner = (frame.f_locals.get("self") for frame, _ in frames[own[-1] + 1 if own else 0 :])
     names = [type(fn).__name__ for fn in inner if isinstance(fn, Distribution)]
@@ -59,6 +71,11 @@ def obstacle(error: BaseException, under_plate: bool = False) -> str:
         return first_line(error)
     cause = next((cause for words, cause in _CAUSES.items() if words in str(error)), _OTHER_CAUSE)
     return f"{line} {cause}"
+
+
+def _is_users(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return not (is_library(frame) or package in _NUMERICAL_LIBRARIES)
 
 
 def _quoted(frame: FrameType, line: int) -> str:
