@@ -51,6 +51,9 @@ class PointwiseLoss(Stored, ELBO):
     >>> loss.bound(torch.tensor([[-1.0], [-3.0]]))
     tensor([-2.])
 
+    A particle at which the model is invalid is left out, so the bound may get fewer than
+    ``num_particles`` rows, and the guide is pushed away from it.
+
     Every keyword argument is also an attribute, which can be changed between steps. The positional
     arguments that are not listed here are those of :class:`pyro.infer.ELBO`.
 
@@ -323,13 +326,15 @@ class PACmBayes(PointwiseLoss):
     .. math::
 
         \text{loss} = -\sum_i w_i \left[(1 - a) \log \operatorname{mean}_k e^{l_{ki}}
-        - a \frac{(y_i - \bar\mu_i)^2}{2 \bar v_i}\right] + \mathrm{KL}(q \,\|\, p)
+        - a \frac{(y_i - \bar\mu_i)^2}{2 \bar v_i \sqrt\varphi}\right] + \mathrm{KL}(q \,\|\, p)
 
     With :math:`a = 0` this is the loss of Morningstar, Alemi and Dillon (2020), arXiv:2010.09629,
     and for local latents the importance-weighted bound. That asks only that some particle fits
     each point, which can ruin the predictive mean. The second term asks that their average fits:
     :math:`\bar\mu` and :math:`\bar v` are the likelihood's mean and variance, averaged over the
-    particles, and :math:`\bar v` carries no gradient. With it the loss is no PAC-Bayes bound.
+    particles. The dispersion :math:`\varphi \ge 1` is the batch's mean squared standard residual,
+    and neither it nor :math:`\bar v` carries a gradient. With that term the particles are
+    stratified, and the loss is no PAC-Bayes bound.
 
     >>> import pyro, torch
     >>> from pyro.distributions import Normal

@@ -2,19 +2,20 @@
 
 The tempered ELBO's kl_weight is chosen on a third of the training rows. The repaired model, for
 Poisson regressions, is a negative binomial under the ELBO. For normal ones it is a Student t.
+The parts behind the README's table also fit the sets that played no part in tuning.
 """
 
 import argparse
 import warnings
 
 import pyro
-import pyro.distributions as dist
 import torch
 from pyro.infer import SVI
 from pyro.infer.autoguide import AutoNormal
 from pyro.optim import ClippedAdam
 
-from benchmarks.common.panel_data import SETS, load, maker
+import pyro_pac2m
+from benchmarks.common.panel_data import REGRESSIONS, SETS, UNTUNED_SETS, load, model_of
 from benchmarks.common.records import resume, summarise
 from pyro_pac2m import (
     AutoMixture,
@@ -38,19 +39,28 @@ def elbo(kl_weight=1.0):
 
 def total(name, split, rows):
     """The mean prediction of the training rows, in the outcome's own units."""
-    mean = rows["prob[1]" if SETS[name][0] == "Bernoulli" else "mean"].mean()
+    family = REGRESSIONS[name][0]
+    mean = rows["prob[1]" if family == "Bernoulli" else "mean"].mean()
     raw = load(name, split, standardise=False)[0][1]
-    return float(mean * raw.std(correction=0) + raw.mean()) if SETS[name][0] == "normal" else mean
+    return float(mean * raw.std(correction=0) + raw.mean()) if family == "normal" else mean
+
+
+def maker(name, family=None, guide=AutoNormal):
+    """Makes the set's model, under another likelihood if one is given, and a new guide for it."""
+    model = model_of(name, family)
+    return lambda: (model, guide(model))
 
 
 def contest(name, split, losses, make=None, **options):
+    """A row for each loss, from one comparison."""
     train, test = load(name, split)
-    make, options = make or maker(SETS[name][0]), {"seeds": [split], "progress": False} | options
-    found = compare(make, train, test, losses=losses, **options)
-    return [
-        row | {"total": total(name, split, found.fits[row["loss"]].predict_rows(train))}
-        for row in summarise(found)
-    ]
+    options = {"seeds": [split], "progress": False} | options
+    found, rows = compare(make or maker(name), train, test, losses=losses, **options), []
+    for row in summarise(found):
+        predicted = total(name, split, found.fits[row["loss"]].predict_rows(train))
+        coverage = found.table.loc[row["loss"]].get("coverage_90")
+        rows.append(row | {"coverage": coverage, "total": predicted})
+    return rows
 
 
 def run_losses(name, split):
@@ -63,18 +73,24 @@ def run_unkept(name, split):
 
 
 def run_loop(name, split):
-    """The swap alone, in a user's own loop."""
+    """The swap alone, in a user's own loop, and then the same guide after ``keep_means``."""
     (train, test), rows = load(name, split), []
+
+    def scored(label, pair):
+        scores = evaluate(*pair, test, seed=split)
+        found = {"mlpd": scores.mlpd, "rmse": scores.rmse, "coverage": scores.coverage_90}
+        return {"loss": label, **found, "total": total(name, split, predict_rows(*pair, train))}
+
     for label, loss in OURS.items():
         pyro.clear_param_store()
         pyro.set_rng_seed(split)
-        pair, decay = maker(SETS[name][0])(), (LAST_RATE / FIRST_RATE) ** (1 / STEPS)
+        pair, decay = maker(name)(), (LAST_RATE / FIRST_RATE) ** (1 / STEPS)
         svi = SVI(*pair, ClippedAdam({"lr": FIRST_RATE, "lrd": decay, "clip_norm": 1e9}), loss())
         for _ in range(STEPS):
             svi.step(*train)
-        scores = evaluate(*pair, test, seed=split)
-        row = {"loss": f"{label}, own loop", "mlpd": scores.mlpd, "rmse": scores.rmse}
-        rows.append(row | {"total": total(name, split, predict_rows(*pair, train))})
+        rows.append(scored(f"{label}, own loop", pair))
+        pyro_pac2m.keep_means(*pair, train, loss(), progress=False)
+        rows.append(scored(f"{label}, own loop and keep_means", pair))
     return rows
 
 
@@ -83,33 +99,25 @@ def run_others(name, split):
     train, _ = load(name, split)
     third, tempered = len(train[0]) // 3, {weight: elbo(weight) for weight in KL_WEIGHTS}
     inner = (tuple(column[part] for column in train) for part in (slice(third, None), slice(third)))
-    found = compare(maker(SETS[name][0]), *inner, losses=tempered, seeds=[split], progress=False)
+    found = compare(maker(name), *inner, losses=tempered, seeds=[split], progress=False)
     losses = {"Trace_ELBO": elbo(), "tempered ELBO": elbo(found.table.index[0])}
     rows = contest(name, split, losses | {"no mean term": PACmBayes(mean_weight=0)})
     return [row for row in rows if row["loss"] != "Trace_ELBO"]
 
 
-def student(x, y, trials):
-    weight = pyro.sample("weight", dist.Normal(0.0, 3.0).expand([x.shape[1]]).to_event(1))
-    spread = pyro.sample("spread", dist.LogNormal(0.0, 1.0))
-    with pyro.plate("rows", len(x)):
-        pyro.sample("y", dist.StudentT(4.0, x @ weight, spread), obs=y)
-
-
 def run_repaired(name, split):
-    if SETS[name][0] == "Poisson":
-        return contest(name, split, {"repaired": elbo()}, maker("negative binomial"))
-    return contest(name, split, {"Student t": elbo()}, lambda: (student, AutoNormal(student)))
+    if REGRESSIONS[name][0] == "Poisson":
+        return contest(name, split, {"repaired": elbo()}, maker(name, "negative binomial"))
+    return contest(name, split, {"Student t": elbo()}, maker(name, "Student t"))
 
 
 def run_mixture(name, split):
-    model = maker(SETS[name][0])()[0]
-    return contest(name, split, {"mixture": PACmBayes()}, lambda: (model, AutoMixture(model)))
+    return contest(name, split, {"mixture": PACmBayes()}, maker(name, guide=AutoMixture))
 
 
 def run_tune(name, split):
     train, test = load(name, split)
-    result = tune(maker(SETS[name][0]), train, seeds=[split], progress=False)
+    result = tune(maker(name), train, seeds=[split], progress=False)
     scores = result.evaluate(test, seed=split)
     return [{"choice": result.choice, "mlpd": scores.mlpd, "rmse": scores.rmse}]
 
@@ -117,27 +125,30 @@ def run_tune(name, split):
 def run_diagnose(name, split):
     train, _ = load(name, split)
     with pyro.get_param_store().scope():
-        found = fit(*maker(SETS[name][0])(), train, loss=elbo(), seed=split, progress=False)
+        found = fit(*maker(name)(), train, loss=elbo(), seed=split, progress=False)
         found = found.diagnose(train)
     foretold = found.table["gain"].max() / len(train[0])
     return [{"flagged": bool(found.suspects), "foretold": foretold}]
 
 
-def jobs_for(splits, families=None, extras=False):
-    names = [name for name in SETS if families is None or SETS[name][0] in families]
-    names = [name for name in names if extras or SETS[name][2]]
+def jobs_for(splits, names, families=None):
+    names = [name for name in names if families is None or REGRESSIONS[name][0] in families]
     return [{"name": name, "split": split} for split in range(splits) for name in names]
 
 
+TUNED = [name for name, (_, _, is_in_panel) in SETS.items() if is_in_panel]
 PARTS = {
-    "losses": (run_losses, jobs_for(3, extras=True)),
-    "unkept": (run_unkept, jobs_for(3)),
-    "loop": (run_loop, jobs_for(3)),
-    "repaired": (run_repaired, jobs_for(3, ["normal", "Poisson"])),
-    "others": (run_others, jobs_for(3)),
-    "mixture": (run_mixture, jobs_for(3, ["normal", "Poisson"])),
-    "tune": (run_tune, jobs_for(1)),
-    "diagnose": (run_diagnose, jobs_for(1, extras=True)),
+    "losses": (run_losses, jobs_for(3, [*SETS, *UNTUNED_SETS])),
+    "loop": (run_loop, jobs_for(3, [*TUNED, *UNTUNED_SETS])),
+    "repaired": (
+        run_repaired,
+        jobs_for(3, TUNED, ["normal", "Poisson"]) + jobs_for(3, UNTUNED_SETS, ["Poisson"]),
+    ),
+    "unkept": (run_unkept, jobs_for(3, TUNED)),
+    "others": (run_others, jobs_for(3, TUNED)),
+    "mixture": (run_mixture, jobs_for(3, TUNED, ["normal", "Poisson"])),
+    "tune": (run_tune, jobs_for(1, TUNED)),
+    "diagnose": (run_diagnose, jobs_for(1, SETS)),
 }
 
 

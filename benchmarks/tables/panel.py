@@ -3,7 +3,7 @@
 import matplotlib.pyplot as plt
 import pandas as pd
 
-from benchmarks.common.panel_data import SETS
+from benchmarks.common.panel_data import LARGE_COUNTS, SETS
 from benchmarks.common.records import read
 
 ELBO = "Trace_ELBO"
@@ -38,6 +38,10 @@ def times(ratio):
     )
 
 
+def median_and_least(coverage):
+    return coverage.median().map("{:.2f}, ".format) + coverage.min().map("{:.2f}".format)
+
+
 def count(is_true):
     return f"{is_true.sum()} of {len(is_true)}"
 
@@ -45,6 +49,7 @@ def count(is_true):
 GAP = "Median share of the gap to the repaired model closed"
 GAIN, HARM = "Mean gain over the ELBO", "Fits whose RMSE is above 1.1× the ELBO's"
 TOTAL = "Training total against the ELBO's, median and worst"
+COVERAGE = "Coverage of 90% intervals, median and least"
 OF_COUNTS = "The same on counts alone"
 
 
@@ -205,6 +210,32 @@ def panel_diagnose():
     return pd.DataFrame(rows).rename_axis("").reset_index()
 
 
+def large_counts():
+    fits = read("counts").set_index(["name", "split", "loss"]).unstack()
+    is_real, rows = fits.index.isin(LARGE_COUNTS, level="name"), {}
+    for kind, part in {"Real": fits[is_real], "Simulated": fits[~is_real]}.items():
+        beyond = part["mlpd"].sub(part["mlpd"]["repaired"], axis=0).mean()
+        rmse = part["rmse"].div(part["rmse"][ELBO], axis=0).max()
+        rows[f"{kind}: mean score less the repaired model's"] = beyond.map("{:+.3f}".format)
+        rows[f"{kind}: {COVERAGE.lower()}"] = median_and_least(part["coverage"])
+        rows[f"{kind}: largest RMSE against the ELBO's"] = rmse.map(times)
+    return pd.DataFrame(rows).T[[ELBO, *OURS, "repaired"]].rename_axis("").reset_index()
+
+
+def outside_the_domain():
+    """Each cell has the mean score, and below it the largest invalid share, or the failures."""
+
+    def cell(seeds):
+        if failures := seeds["mlpd"].isna().sum():
+            return f"fails on {failures} of {len(seeds)}"
+        return f"{seeds['mlpd'].mean():.2f}<br>{seeds['invalid'].max():.2%}"
+
+    groups = read("domain").groupby(["case", "way", "loss"], sort=False)
+    cells = pd.Series({key: cell(seeds) for key, seeds in groups})
+    table = cells.unstack().loc[cells.index.droplevel(2).unique(), [ELBO, *OURS]]
+    return table.rename_axis(["Model", "Trained by"]).reset_index()
+
+
 def draw(path):
     """Each fit's gain against the harm to its mean."""
     rmse = ratios("rmse")
@@ -226,4 +257,4 @@ def draw(path):
 
 
 TABLES = (panel, headline, panel_sets, harm, panel_tune, panel_diagnose)
-TABLES += (kept_means, guides, bias, multilevel, seeds, modes)
+TABLES += (kept_means, guides, bias, multilevel, seeds, modes, large_counts, outside_the_domain)

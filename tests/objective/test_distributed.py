@@ -31,7 +31,8 @@ class Regression(PyroModule):
 
 def gradients(rows, wrap):
     results = []
-    for loss in (PAC2Bayes(), PACmBayes(), PAC2Bayes(particle_chunk=4)):
+    # The mean term is left out, since each process measures the dispersion on its own rows.
+    for loss in (PAC2Bayes(), PACmBayes(mean_weight=0), PAC2Bayes(particle_chunk=4)):
         pyro.clear_param_store()
         pyro.set_rng_seed(0)
         x, y, model = torch.randn(ROWS, 2)[rows], torch.randn(ROWS)[rows], Regression()
