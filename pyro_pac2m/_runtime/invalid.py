@@ -9,7 +9,7 @@ import torch
 from pyro_pac2m._runtime.messages import calling_module
 
 #: Torch has no class of its own for a failed validation, so only the first words tell.
-_FAILED_VALIDATION = ("Expected parameter", "Expected value argument")
+_FAILED_VALIDATION = ("Expected parameter", "Expected value argument", "Uniform is not defined")
 #: With validation off, a sampler is the first to see an invalid parameter, and says so itself.
 _FAILED_SAMPLER = (
     "invalid Poisson rate",
@@ -21,7 +21,8 @@ _FAILED_SAMPLER = (
 )
 #: The modules of torch that validate with a plain ``if not valid.all()``, at least in torch 2.6.
 _VALIDATORS = {
-    f"torch.distributions.{name}" for name in ("distribution", "constraints", "geometric")
+    f"torch.distributions.{name}"
+    for name in ("distribution", "constraints", "geometric", "uniform")
 }
 #: The settings that ``pyro.enable_validation`` changes.
 _VALIDATION_SETTINGS = (

@@ -96,7 +96,7 @@ class Runner:
 
         ``Settings.on_invalid`` says what becomes of those at which the model is invalid.
 
-        :param known_invalid: Particles to count as invalid though they raise no error.
+        :param known_invalid: Particles that raise no error, but whose log-densities are not finite.
         """
         on_invalid = self._settings.on_invalid
         try:
@@ -149,7 +149,8 @@ class Runner:
         is_ensemble, tried = bool(self._program.ensemble_size), self._count
         while found.count < (1 if is_ensemble else min(2, self._count)):
             if is_ensemble or tried >= ENOUGH_DRAWS:
-                raise found.error or FloatingPointError("the loss is not finite at most particles")
+                assert found.error is not None
+                raise found.error
             again, tried = self._sifted(call, particles, ()), tried + self._count
             found = replace(
                 again,

@@ -55,7 +55,7 @@ class _Origin(NamedTuple):
 class Sifter:
     """Runs particles on one engine, finds the invalid ones, and can repeat any of them alone.
 
-    :param known_invalid: Particles to leave out though they raise no error.
+    :param known_invalid: Particles to leave out because their log-densities are not finite.
     """
 
     def __init__(
@@ -131,6 +131,7 @@ class Sifter:
             else:
                 if not (invalid := set(draws.particles).intersection(self._known_invalid)):
                     return draws, run
+                self.error = self.error or FloatingPointError("a log-density is not finite")
             self.invalid |= invalid
             if self._on_invalid is OnInvalid.RAISE or self.invalid.issuperset(wanted):
                 return None

@@ -263,16 +263,24 @@ class Stream:
                 raise particles.error
             yield Chunk(plan, draws, particles.sites, points, replaced)
 
-    def _chunk_from(self, start: int, call: Call, plan: Plan, number: int) -> tuple[Particles, Any]:
+    def _chunk_from(
+        self, start: int, call: Call, plan: Plan, number: int, known_invalid: Sequence[int] = ()
+    ) -> tuple[Particles, Any]:
         """A chunk's worth of draws from ``start`` on, and for a score their points."""
         (runner, draws), size, request = self._runners[plan], self._size, self.request
         with self._running(call, self._seed + start):
             draws.begin(self._seed + start, number)
-            particles = self._run(runner, call, range(start, start + size))
+            particles = self._run(runner, call, range(start, start + size), known_invalid)
             if request.predicts or not particles.count:
                 return particles, None
             layout = scored_layout(particles.sites, size, plan.description, request.selection)
-            return particles, assemble(layout, size)
+            points = assemble(layout, size)
+        # Nothing raises for an invalid draw where validation is off, or in a factor.
+        is_nan = points.log_lik.detach().sum(1).isnan()
+        if known_invalid or not is_nan.any() or is_nan.all():
+            return particles, points
+        known_invalid = [particles.kept[row] for row in is_nan.nonzero().flatten().tolist()]
+        return self._chunk_from(start, call, plan, number, known_invalid)
 
     @contextmanager
     def _running(self, call: Call, seed: int) -> Iterator[None]:
@@ -311,10 +319,12 @@ class Stream:
             return Runner(program, replace(settings, allows_plate=True)), draws
         return Runner(program, settings, None if choice is UNDECIDED else choice), draws
 
-    def _run(self, runner: Runner, call: Call, particles: range) -> Particles:
+    def _run(
+        self, runner: Runner, call: Call, particles: range, known_invalid: Sequence[int]
+    ) -> Particles:
         """A plan from an earlier call is trusted while its runs give the same sites as they did."""
         try:
-            result = runner.run(call, particles)
+            result = runner.run(call, particles, known_invalid)
         except Exception as error:
             if self._is_from_earlier:
                 raise StalePlan from error

@@ -56,6 +56,27 @@ def test_a_score_is_that_of_the_valid_draws_and_one_warning_counts_the_others(fu
     assert int(str(warning.message).split()[5]) / count == pytest.approx(0.1587, abs=0.02)
 
 
+def test_without_validation_the_draws_that_score_nan_are_left_out():
+    with pytest.warns(PAC2Warning, match=INVALID):
+        want = log_likelihood(model, guide_at(LOC), (X, Y), seed=0)
+    with pyro.validation_enabled(False), pytest.warns(PAC2Warning, match="is not finite"):
+        got = log_likelihood(model, guide_at(LOC), (X, Y), seed=0)
+    torch.testing.assert_close(got, want)
+
+
+def test_a_dependent_support_is_no_error(float32):
+    class Custom(dist.Normal):
+        support = dist.constraints.dependent
+
+    def custom(x, y=None):
+        a = pyro.sample("a", dist.Normal(0.0, 5.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", Custom(a + x, 1.0, validate_args=False), obs=y)
+
+    rows = predict_rows(custom, guide_at(LOC), (X.float(), Y.float()))
+    assert rows["mean"].tolist() == pytest.approx((LOC + X).tolist(), abs=0.01)
+
+
 def test_a_table_has_the_moments_of_the_valid_draws():
     with pytest.warns(PAC2Warning, match=INVALID):
         rows = predict_rows(model, guide_at(LOC), (X,), num_samples=4000)
