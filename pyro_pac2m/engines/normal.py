@@ -39,6 +39,8 @@ def draw_from(message: Any, standard: Tensor) -> bool:
 
 def log_prob(message: Any, fn: Any, in_guide: bool) -> Tensor | None:
     """The site's log-prob, or None if no shortcut applies."""
+    if type(fn) is dist.MultivariateNormal:
+        return _multivariate_log_prob(message, fn)
     normal, value = _normal(fn), message["value"]
     if normal is None or not isinstance(value, Tensor) or value.shape != normal.loc.shape:
         return None
@@ -54,6 +56,22 @@ def log_prob(message: Any, fn: Any, in_guide: bool) -> Tensor | None:
     if validates(normal) and message["is_observed"] and plain[0].isnan().any():
         return None  # Pyro has the message for it
     return vmap.batch(vmap.outside(_LogProb.apply, *plain, event_dims))
+
+
+def _multivariate_log_prob(message: Any, fn: dist.MultivariateNormal) -> Tensor | None:
+    """One solve for all the particles that share a covariance. vmap would copy it for each."""
+    factor, value = fn.scale_tril, message["value"]
+    if vmap.is_batched(factor) or factor.dim() != 2 or value.shape[-1:] != fn.event_shape:
+        return None
+    residual = value - fn.loc
+    if not vmap.is_batched(residual) or residual.dtype != factor.dtype:
+        return None
+    residual = vmap.unbatch(residual)
+    if validates(fn) and residual.isnan().any():
+        return None  # Pyro has the message for it
+    rows = residual.reshape(-1, len(factor))
+    standard = torch.linalg.solve_triangular(factor.mT, rows, upper=True, left=False)
+    return vmap.batch(_density(standard.reshape(residual.shape), factor.diagonal(), 1))
 
 
 def _plain(tensor: Tensor) -> Tensor:
