@@ -21,6 +21,7 @@ from pyro_pac2m.tools.diagnosis.diagnose import diagnose
 from pyro_pac2m.tools.diagnosis.result import Diagnosis
 from pyro_pac2m.tools.fit import fit
 from pyro_pac2m.tools.fitted import Fit
+from pyro_pac2m.tools.keep_means import keep_means
 from pyro_pac2m.tools.reports.summary import summary
 from pyro_pac2m.tools.reports.totals import predict_totals
 
@@ -45,6 +46,7 @@ __all__ = [
     "diagnose",
     "evaluate",
     "fit",
+    "keep_means",
     "log_likelihood",
     "predict",
     "predict_rows",

@@ -6,6 +6,9 @@ import pyro
 import pytest
 import torch
 
+import zoo
+from pyro_pac2m.data.origin import remember
+
 torch.set_num_threads(1)
 
 
@@ -40,6 +43,7 @@ def fresh_start():
     """Most tests compare to eight digits, so float64 is the default."""
     torch.set_default_dtype(torch.float64)
     pyro.clear_param_store()
+    remember(zoo.location_guide, {})  # many tests fit this one function
     pyro.enable_validation(True)
     pyro.set_rng_seed(0)
     yield

@@ -27,7 +27,7 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
 def test_the_public_names():
     """A name that has been released stays."""
     losses = {"PAC2Bayes", "PACmBayes", "PointwiseLoss", "PAC2Warning", "AutoEnsemble"}
-    functions = {"fit", "log_likelihood", "evaluate", "compare"}
+    functions = {"fit", "keep_means", "log_likelihood", "evaluate", "compare"}
     functions |= {"predict", "to_arviz", "tune", "diagnose", "to_torch"}
     functions |= {"summary", "predict_rows", "predict_totals", "to_bayesian", "AutoMixture"}
     results = {"Fit", "Evaluation", "Comparison", "Diagnosis", "Explanation", "Terms"}

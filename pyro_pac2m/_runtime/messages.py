@@ -30,6 +30,10 @@ class NotConverged(PAC2Warning):
     """A fit has stopped short."""
 
 
+class MeansNotKept(PAC2Warning):
+    """A fit could not move its means back to the ELBO's."""
+
+
 class NotCompilable(Exception):
     """Why a step must run eagerly."""
 

@@ -31,6 +31,10 @@ class TorchState:
             else:
                 self._stream.generator(device).set_state(state)
 
+    def has_moved(self) -> bool:
+        """Whether anything has drawn from them since."""
+        return not all(self._get(device).equal(state) for device, state in self.states.items())
+
     def _get(self, device: torch.device) -> Tensor:
         return self._stream.generator(device).get_state() if self._stream else _get_global(device)
 

@@ -11,7 +11,7 @@ from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 
 #: Plain data: ``convert``, the frames' ``columns``, and if known the ``hashes`` and ``shapes``,
-#: and the ``chance`` that a row keeps a shared draw.
+#: the ``chance`` that a row keeps a shared draw, and the parameters that this ``chance_is_for``.
 Origin = dict[str, Any]
 
 

@@ -1,16 +1,17 @@
 """Finds from the training rows how much of the guide's spread is the fit's own error."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_pac2m._runtime.containers import digest
 from pyro_pac2m._runtime.interrupts import Restoring
-from pyro_pac2m._runtime.messages import first_line
+from pyro_pac2m._runtime.messages import first_line, is_out_of_memory
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m._runtime.sandbox import Quiet
 from pyro_pac2m.data.batches import Batches
@@ -25,39 +26,66 @@ from pyro_pac2m.scoring.values import Values
 
 # So many draws are enough, of a sample of the batches and of each site's elements.
 _DRAWS, _MOST_BATCHES, _MOST_ELEMENTS = 128, 16, 10_000
+# The main directions hold this share of the variance of the draws' means.
 _MAIN_VARIANCE = 0.9
 
 
+class Chance(NamedTuple):
+    """How often a row must keep the shared draw, for sums of draws to count the fit's error."""
+
+    value: float
+    #: The digests of the parameters for which that holds, by name.
+    parameters: dict[str, str | None]
+
+
 def for_joint_draws(
-    model: Function, guide: Function, train: Batches, selection: Selection, num_steps: int
+    model: Function, guide: Function, sample: Batches, fraction: float, selection: Selection
 ) -> Origin:
-    """What a fit keeps with its guide. A model that cannot be predicted must not lose its fit."""
+    """What a trained guide is to remember of its joint draws.
+
+    :param sample: Some of the training rows, and ``fraction`` their share of all.
+    """
     try:
-        return {"chance": chance_to_share(model, guide, train, selection, False, num_steps or 1)}
+        chance = _chance(model, guide, sample, fraction, selection, eval_mode=False)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        # The model has just been trained on these rows, so it fails only at being predicted. That
+        # must not cost the user the fit, and a later prediction gives this reason.
         return {"why_no_chance": first_line(error)}
+    return {"chance": chance.value, "chance_is_for": chance.parameters}
 
 
 def chance_to_share(
+    model: Function, guide: Function, train: Batches, selection: Selection, eval_mode: bool = False
+) -> float:
+    """The value of :class:`Chance`, from all the training data."""
+    with Seeded(0, only_torch=True):
+        sample, fraction = _sample_of(train)
+    return _chance(model, guide, sample, fraction, selection, eval_mode).value
+
+
+def digests_of(parameters: Mapping[str, Tensor]) -> dict[str, str | None]:
+    """For each parameter, a digest of its values, which is the same in either precision."""
+    return {name: digest(p if p.is_complex() else p.float()) for name, p in parameters.items()}
+
+
+def _chance(
     model: Function,
     guide: Function,
-    train: Batches,
+    sample: Batches,
+    fraction: float,
     selection: Selection,
-    eval_mode: bool = False,
-    most_batches: int | None = None,
-) -> float:
-    """How often a row must keep the shared draw, for sums of draws to count the fit's error.
-
-    :param most_batches: How many may be read from a source of unknown length.
-    """
+    eval_mode: bool,
+) -> Chance:
     keep = _Observed()
     request = Request("prior", selection, rows=Rows.TRAINING, replicates=False, predicts=True)
     request = replace(request, keep=keep, eval_mode=eval_mode)
     with Restoring(), Seeded(0, only_torch=True), Quiet():
-        sample, fraction = _sample_of(train, most_batches)
         stream = Stream(model, guide, sample, _DRAWS, request)
+        digests = digests_of(stream.plan.parameters)
         if stream.plan.of_rows:  # the rows are not independent
-            return 1.0
+            return Chance(1.0, digests)
         if stream.plan.local & stream.plan.guided:  # whose values have seen the outcomes
             stream = Stream(model, guide, sample, _DRAWS, replace(request, rows=Rows.NEW))
         keep.is_on = True
@@ -70,7 +98,7 @@ def chance_to_share(
         if key[1] == "moments" and key in other
     ]
     joined = [torch.cat(part, -1) for part in zip(*parts, strict=True)]
-    return least_chance(*joined) if parts else 1.0
+    return Chance(least_chance(*joined) if parts else 1.0, digests)
 
 
 def least_chance(means: Tensor, again: Tensor, residuals: Tensor) -> float:
@@ -104,12 +132,12 @@ def _standardised(first: Tensor, second: Tensor, weight: float) -> tuple[Tensor,
     return (means * scale)[:, is_usable], (again * scale)[:, is_usable], residuals[is_usable]
 
 
-def _sample_of(train: Batches, most_batches: int | None) -> tuple[Batches, float]:
+def _sample_of(train: Batches) -> tuple[Batches, float]:
     """Some evenly spaced batches, and their share of all."""
     if train.single is not None:
         return train, 1.0
     sample, step, count = [], 1, 0
-    for batch in islice(train.in_order(), most_batches if train.num_batches is None else None):
+    for batch in train.in_order():
         sample += [batch] * (count % step == 0)
         count += 1
         if len(sample) > _MOST_BATCHES:

@@ -5,6 +5,7 @@ rows differ. Each row therefore keeps a shared draw only with some chance, and o
 of the other draws. No row's own distribution changes.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -18,7 +19,7 @@ from pyro_pac2m.data.origin import batches_for, recall
 from pyro_pac2m.points.description import Names
 from pyro_pac2m.points.outcomes import moments
 from pyro_pac2m.points.sites import Kind, Lift, Site
-from pyro_pac2m.scoring.chance import chance_to_share
+from pyro_pac2m.scoring.chance import chance_to_share, digests_of
 from pyro_pac2m.scoring.replay import rows_of
 from pyro_pac2m.scoring.stream import Stream
 from pyro_pac2m.scoring.values import Found, Pick, Values
@@ -27,6 +28,8 @@ from pyro_pac2m.scoring.values import Found, Pick, Values
 _BLOCK = 1_000_000
 # Swaps within a band of so many deviations lose about 2% of the variance that rows share.
 _BAND = 0.35
+# More than the normal scores of any number of draws can fill.
+_MOST_BANDS = 64
 
 
 class Sharing(NamedTuple):
@@ -46,15 +49,31 @@ class Sharing(NamedTuple):
             return cls(0.0 if per_row else None, bool(per_row))
         (model, guide), request = stream.pair, stream.request
         if train is None:
-            if why := recall(guide).get("why_no_chance"):
-                warn(
-                    "All rows share each draw, so sums over them are too wide. The fit could not "
-                    f"predict its own rows ({why}). Pass rows that it can as train=..., or "
-                    "per_row=False."
-                )
-            return cls(recall(guide).get("chance"))
+            return cls(_remembered_chance(stream))
         batches = batches_for(guide, train, stream.batches.convert, "train")
         return cls(chance_to_share(model, guide, batches, request.selection, request.eval_mode))
+
+
+def _remembered_chance(stream: Stream) -> float | None:
+    """The chance that the guide's last fit found, unless its parameters have changed since."""
+    origin = recall(stream.pair[1])
+    if why := origin.get("why_no_chance"):
+        warn(
+            "All rows share each draw, so sums over them are too wide. The fit could not predict "
+            f"its own rows ({why}). Pass rows that it can as train=..., or per_row=False."
+        )
+    found_for = origin.get("chance_is_for", {})
+    if found_for and not origin.get("is_certain"):  # a Fit keeps the values that it ended with
+        now = digests_of(stream.plan.parameters)
+        if any(now[name] != found_for[name] for name in now.keys() & found_for.keys()):
+            warn(
+                "The guide has been trained further or anew since its fit, so all rows share each "
+                "draw again. That is right under the ELBO. Under this package's losses, pass "
+                "train=... or call keep_means, or sums of draws will be too wide. per_row=False "
+                "silences this."
+            )
+            return None
+    return origin.get("chance")
 
 
 def drawn(stream: Stream, pick: Pick, sharing: Sharing) -> Values:
@@ -119,24 +138,24 @@ def _mix_rows(stream: Stream, values: Values, found: Found, chance: float) -> st
     shapes = {tensor.shape[:2] for tensor in of_data or rows.values()}
     if len(shapes) != 1:
         return "no one dim of its sites follows the rows"
-    shape, ranking = shapes.pop(), None
+    shape, rankings = shapes.pop(), list[Tensor]()
     if ties := _from_prior(stream, values) - with_rows:
-        ranking = _means_at_centre(stream)
-        if ranking is None or ranking.shape != shape or _steps_ahead(stream, values):
+        rankings = _means_at_centre(stream)
+        fits = rankings and all(ranking.shape == shape for ranking in rankings)
+        if not fits or _steps_ahead(stream, values):
             return _tied_by(ties)
-    _reorder(
-        [tensor for tensor in rows.values() if tensor.shape[:2] == shape], shape, chance, ranking
-    )
+    tensors = [tensor for tensor in rows.values() if tensor.shape[:2] == shape]
+    _reorder(tensors, shape, chance, rankings)
     return None
 
 
 def _reorder(
-    tensors: list[Tensor], shape: tuple[int, ...], chance: float, ranking: Tensor | None = None
+    tensors: list[Tensor], shape: tuple[int, ...], chance: float, rankings: Sequence[Tensor] = ()
 ) -> None:
     """In place, each row's draws that do not stay change places at random.
 
     :param shape: The draws and the rows, with which each of the tensors begins.
-    :param ranking: Of that shape. Only draws that are neighbours in it change places.
+    :param rankings: Of that shape. Only draws that are neighbours in all of them change places.
     """
     count, size = shape[0], max(1, _BLOCK // shape[0])
     positions = torch.arange(count, device="cpu") / count
@@ -144,7 +163,9 @@ def _reorder(
         part = slice(start, start + size)
         lots = torch.rand(min(size, shape[1] - start), count, dtype=torch.float32, device="cpu")
         stays = lots < chance
-        groups = stays.short() if ranking is None else stays + 2 * _neighbours(ranking[:, part].T)
+        groups = stays.short()
+        for ranking in rankings:
+            groups = _numbered(groups.long() * _MOST_BANDS + _neighbours(ranking[:, part].T))
         # NumPy sorts several times as fast.
         target = groups.numpy().argsort(kind="stable")
         source = (groups + positions.where(stays, lots) / 2).numpy().argsort()
@@ -164,31 +185,40 @@ def _neighbours(ranking: Tensor) -> Tensor:
     return (bands * (ranking.amax(1, True) > ranking.amin(1, True))).short()
 
 
-def _means_at_centre(stream: Stream) -> Tensor | None:
-    """``[draws, rows]``: the outcome's mean, as only the draws from the priors move it.
+def _numbered(labels: Tensor) -> Tensor:
+    """Each row's labels as numbers below its length, in double precision to take a fraction."""
+    labels = labels.contiguous()
+    return torch.searchsorted(labels.sort(1).values, labels).double()
 
-    Draws that are neighbours in it agree in what the row has from the priors, such as a new group's
-    effect. So that stays shared when they change places.
+
+def _means_at_centre(stream: Stream) -> list[Tensor]:
+    """For each outcome, ``[draws, rows]``: its mean, as only the draws from the priors move it.
+
+    Draws that are neighbours in these agree in what the row has from the priors, such as a new
+    group's effect. So that stays shared when they change places. Empty if some mean is unknown.
     """
-    name, *others = sorted(stream.plan.data) or [""]
-    if others or (dim := stream.plan.row_dims.get((name, "value"))) is None:
-        return None
-    centred = stream.at_centre(_MeanOf(name))
+    dims = {name: stream.plan.row_dims.get((name, "value")) for name in sorted(stream.plan.data)}
+    known = {(name, "mean"): dim for name, dim in dims.items() if dim is not None}
+    if len(known) < len(dims):
+        return []
+    centred = stream.at_centre(_MeansOf(frozenset(dims)))
     values = Values(centred, lambda site: {k: t for k, t in site.extras.items() if k == "mean"})
-    values.row_dims[name, "mean"] = dim
+    values.row_dims |= known
     centred.feed(values)
-    means = values.result().get((name, "mean"))
-    if means is None or means.isnan().any():
-        return None
-    return means.movedim(dim, 1).flatten(1).cpu()
+    means = values.result()
+    if any(key not in means or means[key].isnan().any() for key in known):
+        return []
+    return [means[key].movedim(dim, 1).flatten(1).cpu() for key, dim in known.items()]
 
 
 @dataclass
-class _MeanOf:
-    name: str
+class _MeansOf:
+    """The ``keep`` that takes the mean of each of these sites."""
+
+    names: Names
 
     def __call__(self, message: Any, site: Site, lift: Lift) -> dict[str, Tensor]:
-        known = moments(message["fn"]) if site.name == self.name else None
+        known = moments(message["fn"]) if site.name in self.names else None
         if known is None:
             return {}
         return {"mean": lift(torch.broadcast_tensors(known[0], message["value"])[0], 0)}

@@ -15,6 +15,7 @@ from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.messages import is_out_of_memory
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.engines.precision import is_coarse
+from pyro_pac2m.points.enumeration import sum_out
 from pyro_pac2m.points.program import Call
 from pyro_pac2m.points.sites import Kind
 from pyro_pac2m.scoring.trial import Trial
@@ -99,7 +100,7 @@ def _agree(trial: Trial, whole: Call, parts: Sequence[Call]) -> bool:
 def _likelihood(trial: Trial, call: Call) -> _Likelihood:
     """Raises FloatingPointError if it is not finite."""
     found = _Likelihood({}, {})
-    for site in trial.run(call):
+    for site in sum_out(trial.run(call), 1):
         if site.log_prob is not None and site.kind in (Kind.OBSERVED, Kind.FACTOR):
             if not site.log_prob.isfinite().all():
                 raise FloatingPointError(f"the likelihood of '{site.name}' is not finite")

@@ -3,8 +3,8 @@
 Two such runs differ only by their arguments, so they show exactly how the model reads its rows.
 """
 
+import math
 from collections.abc import Collection, Hashable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,6 @@ from pyro_pac2m._runtime.indices import CheckedIndices
 from pyro_pac2m._runtime.random_state import PrivateStream
 from pyro_pac2m.engines.draws import Sampler
 from pyro_pac2m.engines.noise import Noise
-from pyro_pac2m.points.enumeration import sum_out
 from pyro_pac2m.points.outcomes import support_of
 from pyro_pac2m.points.program import Call, Context, Program, Tracer, traced, unconstrained_of
 from pyro_pac2m.points.sites import Site
@@ -39,21 +38,26 @@ class Trial(Messenger):
         value then does not depend on its position.
     """
 
-    def __init__(self, seed: int, spread: float | None, of_rows: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        seed: int,
+        spread: float | None,
+        of_rows: Collection[str] = (),
+        max_plate_nesting: float = math.inf,
+    ) -> None:
         super().__init__()
         self._seed, self._spread, self._of_rows = seed, spread, of_rows
         self._draws: dict[Hashable, Tensor] = {}
         self._params: dict[Tensor, None] = {}
-        self._program = Program(_WithoutGuide(validates=False), lists_operations=False)
+        self._program = Program(
+            _WithoutGuide(validates=False), max_plate_nesting, lists_operations=False
+        )
 
-    def run(self, call: Call, checks_indices: bool = True) -> list[Site]:
-        """The model's sites, with its enumerated latents summed out.
-
-        :param checks_indices: False saves time where the arguments are the user's own.
-        """
-        with CheckedIndices() if checks_indices else nullcontext(), _ConstantNoise(), self:
+    def run(self, call: Call) -> list[Site]:
+        """The model's sites. An index out of bounds raises before any kernel has seen it."""
+        with CheckedIndices(), _ConstantNoise(), self:
             sites, self._program, _ = self._program.run_until_known(call)
-        return sum_out(sites, 1)
+        return sites
 
     @property
     def inputs(self) -> list[Tensor]:

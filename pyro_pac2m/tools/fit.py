@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -12,20 +13,18 @@ from tqdm.auto import tqdm
 from pyro_pac2m._runtime.arguments import checked_count
 from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.lock import exclusive
-from pyro_pac2m._runtime.messages import NotConverged, warn
+from pyro_pac2m._runtime.messages import MeansNotKept, NotConverged, warn
 from pyro_pac2m._runtime.random_state import Seeded
-from pyro_pac2m.bounds import Bound
-from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.origin import origin_of, remember
 from pyro_pac2m.losses import PAC2Bayes, PointwiseLoss
 from pyro_pac2m.points.roles import Selection
-from pyro_pac2m.scoring.chance import for_joint_draws
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.tools.fitted import Fit
-from pyro_pac2m.training.loop import Training
-from pyro_pac2m.training.stores import Parameters, opened
+from pyro_pac2m.training.pipeline import Job, train
+from pyro_pac2m.training.stages import CHECK, MEANS, Stages
+from pyro_pac2m.training.stores import opened
 from pyro_pac2m.training.updates import schedule
 from pyro_pac2m.training.validation import Validation
 
@@ -53,7 +52,8 @@ def fit(
 ) -> Fit:
     """Train ``guide`` in the current parameter store, as a loop over ``SVI.step`` would.
 
-    A fit that has not converged warns, and says why.
+    ``Fit.stages`` says what was done. A fit that has not converged, or could not be checked, or
+    could not keep its means, warns and says why.
 
     >>> import pyro, torch
     >>> from pyro.distributions import Normal
@@ -70,7 +70,8 @@ def fit(
         DataLoader.
     :param loss: Any Pyro loss. By default ``PAC2Bayes()``.
     :param num_steps: A number, or ``"auto"``, which finds its own start and learning rates in any
-        units of the data, and stops when the fit has settled, or after 20,000 steps. By default
+        units of the data, and stops when the fit has settled, or after 20,000 steps or 100
+        epochs, whichever is more. By default
         ``"auto"``, but 2,000 if ``optim``, ``lr`` or ``final_lr`` is given.
     :param optim: A ``pyro.optim`` optimiser or scheduler, or a function from a list of parameters
         to a torch one. By default a fused Adam. A scheduler advances once per step, but
@@ -89,16 +90,14 @@ def fit(
     :param convert: Whether NumPy arrays and pandas objects in the data become tensors.
     :param eval_mode: Score ``validation`` without dropout. Batch norm uses its running statistics
         there in any case.
-    :param keep_means: Under ``"auto"``, end by moving the guide's locations until each row's mean
-        is the one that the ELBO gives it. ``Fit.kept_means`` says whether that was done.
+    :param keep_means: Under ``"auto"``, end as :func:`keep_means` does, so that the predictions
+        have the ELBO's means. ``Fit.kept_means`` says whether that was done.
     :raises FloatingPointError: If the loss is NaN or a gradient is not finite. Under ``"auto"``
         the parameters are then as they were before the call, and otherwise as before that step.
     """
     steps = schedule(num_steps, optim, lr, final_lr)
     loss = checked_loss(PAC2Bayes() if loss is None else loss, compile)
-    selection = selection_of(loss)
     batches = data if isinstance(data, Batches) else Batches(data, "data", convert)
-    validator = None
     if guide is None and isinstance(loss, ELBO):
         raise TypeError("guide is None. For an empty guide, pass lambda *args, **kwargs: None.")
     if patience is not None and validation is None:
@@ -107,39 +106,48 @@ def fit(
         raise ValueError("eval_mode is for the validation score, so it needs validation data.")
     if not (callback is None or callable(callback)):
         raise TypeError(f"callback must be a function of the step and its loss, not {callback!r}.")
+    job = Job(model, guide, batches, loss, steps, seed, keep_means, callback=callback)
     if validation is not None:
-        validator = Validation(
+        job.validation = Validation(
             validation,
             batches,
-            Request("either", selection, replicates=False, eval_mode=eval_mode),
+            Request("either", selection_of(loss), replicates=False, eval_mode=eval_mode),
             None if patience is None else checked_count("patience", patience),
             keeps_best=steps is None,
         )
-    with Restoring(), opened(model, guide) as pair, Seeded(seed), _compiled(loss, compile):
-        with progress_bar(steps[0] if steps else None, progress) as bar:
-            training = Training(
-                *pair, batches, loss, steps, bar, keep_means, validator, callback, seed
+    return run_job(job, progress, compile)
+
+
+def run_job(job: Job, progress: bool, compile: bool) -> Fit:
+    """:func:`fit`, once its arguments have been checked."""
+    loss, selection = job.loss, selection_of(job.loss)
+    with Restoring(), opened(job.model, job.guide) as (model, guide), Seeded(job.seed):
+        total = job.schedule[0] if job.schedule else None
+        with progress_bar(total, progress) as bar, _compiled(loss, compile):
+            stages = Stages(bar)
+            history, verdict, parameters, sharing = train(
+                replace(job, model=model, guide=guide), stages
             )
-            with closing(batches.forever(seed)) as stream, advising(pair[0], batches):
-                trained = training.run(stream)
-        remember(guide, origin := origin_of(batches))
-        parameters = Parameters.of(trained.call, trained.params)
-        if isinstance(loss, PointwiseLoss) and type(loss.stepper.objective.bound) is not Bound:
-            origin |= for_joint_draws(*pair, batches, selection, len(trained.history))
-    if trained.shortcoming:
-        warn(f"The fit has not converged: {trained.shortcoming}", NotConverged)
+        remember(job.guide, origin := origin_of(job.data) | sharing)
+    if verdict.has_converged is None:
+        warn(f"The fit has not been shown to have converged, since {verdict.reason}", NotConverged)
+    elif not verdict.has_converged:
+        warn(f"The fit has not converged: {verdict.reason}", NotConverged)
+    if stages[MEANS].status == "failed":
+        warn(f"The fit has not kept the ELBO's means. {stages[MEANS].note}", MeansNotKept)
     return Fit(
-        model,
-        guide,
+        job.model,
+        job.guide,
         copy.copy(loss),
-        trained.history,
-        trained.seconds,
-        converged=trained.shortcoming is None,
-        kept_means=trained.kept_means,
+        history,
+        seconds=stages.seconds_without(CHECK),
+        converged=verdict.has_converged,
+        kept_means=stages[MEANS].status == "done",
         _selection=tuple(selection),
         _origin=origin,
         _parameters=parameters,
         _dtype=torch.get_default_dtype(),
+        _stages=stages.as_tuples(),
     )
 
 

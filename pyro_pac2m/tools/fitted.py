@@ -23,6 +23,7 @@ from pyro_pac2m.tools.diagnosis.diagnose import diagnose
 from pyro_pac2m.tools.diagnosis.result import Diagnosis
 from pyro_pac2m.tools.reports.summary import summary
 from pyro_pac2m.tools.reports.totals import predict_totals
+from pyro_pac2m.training.stages import table_of
 from pyro_pac2m.training.stores import Parameters, carrying, unwrapped
 
 
@@ -43,13 +44,14 @@ class Fit(Stored):
     #: A copy of the loss, with the settings that it had when the fit ended.
     loss: Any
     #: Indexed by step: ``loss``, and at checkpoints ``log_predictive``, the training data's log
-    #: predictive density per point. Unlike the loss, that can be compared between losses. With
+    #: predictive density per point. Unlike the loss, that can be compared between losses. Where it
+    #: comes from a sample of the batches, ``log_predictive_se`` is its standard error. With
     #: validation data, ``validation`` is their score per point.
     history: pd.DataFrame
-    #: The time spent in training steps.
+    #: The time of all the stages but the check.
     seconds: float
-    #: False if there was a sign that more training would still gain. ``fit`` then says which.
-    converged: bool
+    #: False if more training would still gain, and None if that could not be checked.
+    converged: bool | None
     _selection: tuple[Any, ...]
     _origin: Origin
     #: None where format 1 did not store them. The methods then use the current store.
@@ -59,9 +61,18 @@ class Fit(Stored):
     #: From :func:`tune`: the cross-validation, and the name of its row that was chosen.
     comparison: Any = None
     choice: Any = None
-    #: Whether ``fit`` ended by giving each row the ELBO's mean. Under the ELBO there is no need.
+    #: Whether ``fit`` ended by giving the predictions the ELBO's means.
     kept_means: bool = False
     _stages: tuple[tuple[Any, ...], ...] = ()
+
+    @property
+    def stages(self) -> pd.DataFrame:
+        """One row for each stage of the fit. A fit that an earlier release stored has none.
+
+        ``status`` is "done", "skipped" or "failed", and ``note`` says how or why. ``steps`` counts
+        the runs of the model's particles, and ``seconds`` is the time.
+        """
+        return table_of(self._stages)
 
     @property
     def convert(self) -> bool:
@@ -99,6 +110,8 @@ class Fit(Stored):
     @contextmanager
     def in_use(self) -> Iterator[tuple[Function, Function]]:
         """The model and guide, as they were when the fit ended. For the package's own use."""
+        if self._parameters and self._parameters.lost:  # its modules may have been made since
+            self._place_parameters(self._parameters.as_opened)
         model, guide = unwrapped(self.model), unwrapped(self.guide)
         parameters = self._parameters.in_use() if self._parameters else nullcontext()
         with default_dtype(self._dtype), lent(guide, self._origin), parameters:
@@ -108,7 +121,7 @@ class Fit(Stored):
         return replace(self)
 
     def __repr__(self) -> str:
-        state = "converged" if self.converged else "not converged"
+        state = {True: "converged", False: "not converged", None: "not checked"}[self.converged]
         text = f"Fit({type(self.loss).__name__}, {len(self.history)} steps, {state})"
         if self.comparison is None:
             return text
@@ -143,11 +156,16 @@ class Fit(Stored):
     def _restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if state["_parameters"]:
-            roots = [unwrapped(self.model), unwrapped(self.guide)]
-            self._parameters, outside = Parameters.restored(state["_parameters"], roots)
-            store = self._parameters.store
-            modules = [part for part in (self.model, self.guide) if isinstance(part, nn.Module)]
-            held = {param for module in modules for param in module.parameters()}
-            if outside or not held.issuperset(store["params"].values()):  # they would start afresh
-                self.model, self.guide = carrying(roots, store.copy(), outside)
+            self._place_parameters(state["_parameters"])
         remember(self.guide, self._origin)
+
+    def _place_parameters(self, stored: dict[str, Any]) -> None:
+        """Find the stored parameters' modules in this process."""
+        roots = [unwrapped(self.model), unwrapped(self.guide)]
+        self._parameters, outside = Parameters.restored(stored, roots)
+        store = self._parameters.store
+        modules = [part for part in roots if isinstance(part, nn.Module)]
+        held = {param for module in modules for param in module.parameters()}
+        if outside or not held.issuperset(store["params"].values()):  # they would start afresh
+            self.model, self.guide = carrying(roots, store.copy(), outside)
+            remember(self.guide, self._origin)

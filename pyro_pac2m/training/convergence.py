@@ -7,62 +7,155 @@ gradients are used, since the value of PAC2Bayes is not what its gradient descen
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import cycle
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_pac2m._runtime.autograd import quiet_gradients
+from pyro_pac2m._runtime.autograd import quiet_gradients, without_hooks
+from pyro_pac2m._runtime.invalid import is_invalid_here
+from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m._runtime.random_state import Seeded
-from pyro_pac2m.objective.step import Step
 from pyro_pac2m.points.program import Call
-from pyro_pac2m.training.coordinates import Coordinates, exploring
-from pyro_pac2m.training.elbo import INVALID
+from pyro_pac2m.training.batching.parts import Sample
+from pyro_pac2m.training.coordinates import Coordinates
+from pyro_pac2m.training.gradients import loss_and_grads
+from pyro_pac2m.training.problem import Problem
+from pyro_pac2m.training.snapshot import exploring
 
 #: A fit whose loss could still fall by more than this, in nats per point, has not converged.
 MAX_SHORTFALL = 0.003
-#: The number of sets of draws, each with a batch, on which a gradient is measured.
-REPLICATES = 8
+#: A slope is measured on at least so many sets of draws, and on at least two for each part.
+_LEAST_GRADIENTS = 4
+#: The draws that find a direction and those that judge it have seeds this far apart.
+_SEEDS_APART = 2**24
+#: A curve is judged on its last checkpoints, in blocks of this many.
+_BLOCK = 5
+#: A curve that moves less than this from block to block, in nats per point, is level.
+_LEVEL = 0.01
 
 
-def could_gain(
-    step: Step, calls: Sequence[Call], space: Coordinates, point: Tensor, directions: list[Tensor]
-) -> bool:
-    """Whether the loss surely falls by ``MAX_SHORTFALL`` along a direction, or down its slope."""
-    weights: list[float] = []
+class Verdict(NamedTuple):
+    """The result of the check."""
 
-    def gradients(at: Tensor, first_seed: int) -> Tensor:
-        space.write(at)
-        found = []
-        for seed, call in zip(range(first_seed, first_seed + REPLICATES), cycle(calls)):
-            with Seeded(seed, only_torch=True):
-                estimate = step(call)
-            weights.append(float(estimate.summands.weight.sum()))
-            found.append(space.gradient(quiet_gradients(estimate.loss, space.params)))
-        return torch.stack(found)
+    #: None if the check could not be made.
+    has_converged: bool | None
+    #: Why it has not, or why that is not known.
+    reason: str = ""
 
-    def falls_far(direction: Tensor, here: Tensor) -> bool:
-        if not _is_negative(slopes := here @ direction):
-            return False
-        # A parabola that is still falling there has more than that to gain.
-        distance = 2 * MAX_SHORTFALL * max(1.0, *weights) / -float(slopes.mean())
-        return _is_negative(gradients(point + distance * direction, REPLICATES) @ direction)
 
-    with exploring(calls[0], space.params):
+def check_slopes(
+    problem: Problem, sample: Sample, space: Coordinates, point: Tensor, directions: list[Tensor]
+) -> Verdict:
+    """Whether the loss surely falls by ``MAX_SHORTFALL`` along a direction, or down its slope.
+
+    The parameters end as they were.
+    """
+    if not space.size:
+        return Verdict(True)
+    with exploring(problem.state):
+        # The way down a sample's own slope would seem to gain, so other parts must judge it.
+        first, rest = (sample, sample) if sample.is_whole else sample.halves()
+        slopes = _Slopes(problem, rest, space, first_seed=_SEEDS_APART)
         try:
-            here = gradients(point, 0)
-            some, rest = here.chunk(2)
-            downhill = (-some.mean(0) / some.square().mean(0)).nan_to_num(0.0, 0.0, 0.0)
-            return any(falls_far(way, here) for way in directions) or falls_far(downhill, rest)
-        except INVALID:
+            directions = [*directions, _Slopes(problem, first, space, 0).downhill(point)]
+            here = slopes.along(directions, point)
+        except Exception as error:
+            if not is_invalid_here(error):
+                raise
+            return Verdict(None, f"its gradient could not be measured ({first_line(error)}).")
+        shortfall = MAX_SHORTFALL * problem.size.num_points * problem.size.loss_per_nat
+        for direction, slope in zip(directions, here, strict=True):
+            # A parabola that is still falling at this distance has more than that to gain.
+            if slope.is_negative and slopes.fall(direction, point, 2 * shortfall / -slope.mean):
+                return Verdict(False, "it could still gain")
+    return Verdict(True)
+
+
+class _Slope(NamedTuple):
+    mean: float
+    error: float
+
+    @property
+    def is_negative(self) -> bool:
+        """By two standard errors."""
+        return self.mean + 2 * self.error < 0
+
+
+class _Slopes:
+    """Measures the loss's slopes on the parts of a sample, each time on new draws."""
+
+    def __init__(
+        self, problem: Problem, sample: Sample, space: Coordinates, first_seed: int
+    ) -> None:
+        self._problem, self._sample, self._space = problem, sample, space
+        self._num_passes = max(2, math.ceil(_LEAST_GRADIENTS / len(sample.parts)))
+        self._seeds = count(first_seed)
+
+    def downhill(self, point: Tensor) -> Tensor:
+        """The way down, with each coordinate in the units that its gradients suggest."""
+        self._space.write(point)
+        mean, square = torch.zeros_like(point), torch.zeros_like(point)
+        for _ in range(self._num_passes):
+            for part in self._sample.parts:
+                with part.running() as call:
+                    gradient = self._gradient(call)
+                mean += part.share * gradient
+                square += part.share * gradient.square()
+        return (-mean / square).nan_to_num(0.0, 0.0, 0.0)
+
+    def along(self, directions: Sequence[Tensor], point: Tensor) -> list[_Slope]:
+        """The slope along each of the directions."""
+        self._space.write(point)
+        parts, matrix = self._sample.parts, torch.stack(list(directions))
+        found = np.zeros((len(directions), len(parts), self._num_passes))
+        for number in range(self._num_passes):
+            for position, part in enumerate(parts):
+                with part.running() as call:
+                    slopes = matrix @ self._gradient(call)
+                found[:, position, number] = part.share * slopes.cpu().numpy()
+        if self._sample.is_whole or len(parts) == 1:  # only the draws add noise
+            variances = found.var(2, ddof=1).sum(1) / self._num_passes
+        else:
+            variances = found.mean(2).var(1, ddof=1) * len(parts)
+        return list(map(_Slope, found.mean(2).sum(1).tolist(), np.sqrt(variances).tolist()))
+
+    def fall(self, direction: Tensor, point: Tensor, distance: float) -> bool:
+        """Whether the loss still falls along the direction, that far from the point."""
+        try:
+            return self.along([direction], point + distance * direction)[0].is_negative
+        except Exception as error:
+            if not is_invalid_here(error):
+                raise
             return False  # the step has left the region where the model is valid
 
+    def _gradient(self, call: Call) -> Tensor:
+        problem, params = self._problem, self._space.params
+        problem.tick()
+        with Seeded(next(self._seeds), only_torch=True):
+            if problem.objective is not None and problem.why_no_elbo is None:
+                estimate = problem.step_for(call)(call)
+                if estimate.particles.error is not None and not estimate.particles.count:
+                    raise estimate.particles.error
+                by_param: Iterable[Tensor] = quiet_gradients(estimate.loss, params)
+            else:
+                by_param = self._through_the_loss(call)
+        gradient = self._space.gradient(by_param)
+        if not gradient.isfinite().all():
+            raise FloatingPointError("it is not finite")
+        return gradient
 
-def _is_negative(replicates: Tensor) -> bool:
-    """By two standard errors."""
-    return bool(replicates.mean() + 2 * replicates.std() / math.sqrt(len(replicates)) < 0)
+    def _through_the_loss(self, call: Call) -> list[Tensor]:
+        params = self._space.params
+        try:
+            with without_hooks(params):
+                loss_and_grads(self._problem.loss, call)
+            return [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
+        finally:
+            for param in self._problem.named_params.values():
+                param.grad = None
 
 
 class Drift:
@@ -73,8 +166,10 @@ class Drift:
 
     def note(self, progress: float, params: Iterable[Tensor]) -> None:
         """Take in a checkpoint that lies this share of the way through the training."""
-        sums = self._sums[progress > 0.65]
-        for param in params if progress > 0.3 else ():
+        if progress <= 1 / 3:
+            return
+        sums = self._sums[progress > 2 / 3]
+        for param in params:
             total, count = sums.get(param, (0.0, 0))
             sums[param] = total + param.detach(), count + 1
 
@@ -93,23 +188,17 @@ class Drift:
         return points
 
 
-def has_settled(log_predictive: pd.Series) -> bool:
-    """False if the curve still moved to new ground, beyond its noise, at the end."""
-    curve = log_predictive.dropna().to_numpy()
-    if len(curve) < 10:
+def has_settled(scores: Sequence[float]) -> bool:
+    """False if the curve of the checkpoints still moved to new ground at the end."""
+    curve = np.array([score for score in scores if not math.isnan(score)])
+    if len(curve) < 2 * _BLOCK:
         return not len(curve)  # too short to have settled, unless it could not be measured
-    before, after = curve[-10:-5], curve[-5:]
+    before, after = curve[-2 * _BLOCK : -_BLOCK], curve[-_BLOCK:]
     # At a constant learning rate, a settled fit wanders smoothly within its earlier range.
-    if curve[-20:-5].min() <= after.mean() <= curve[-20:-5].max():
+    earlier = curve[-4 * _BLOCK : -_BLOCK]
+    if earlier.min() <= after.mean() <= earlier.max():
         return True
-    noise = float(np.std(np.diff(curve[-10:], n=2))) / math.sqrt(6)
-    return bool(abs(after.mean() - before.mean()) <= max(0.01, 3 * noise * math.sqrt(2 / 5)))
-
-
-def is_divergence(error: BaseException) -> bool:
-    """Whether numbers went wrong, rather than code."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    # torch has no class of its own for a distribution's invalid parameter.
-    is_invalid = isinstance(error, ValueError) and str(error).startswith("Expected parameter")
-    return is_invalid or isinstance(error, FloatingPointError | torch.linalg.LinAlgError)
+    # Second differences are free of a trend, and have six times the variance of the noise.
+    noise = float(np.std(np.diff(curve[-2 * _BLOCK :], n=2))) / math.sqrt(6)
+    error = noise * math.sqrt(2 / _BLOCK)
+    return bool(abs(after.mean() - before.mean()) <= max(_LEVEL, 3 * error))

@@ -10,6 +10,7 @@ from pyro import poutine
 from pyro.params.param_store import ParamStoreDict, StateDict, user_param_name
 from torch import Tensor, nn
 
+from pyro_pac2m._runtime.messages import is_out_of_memory
 from pyro_pac2m._runtime.reachable import Reachable
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m._runtime.stored import Stored
@@ -19,12 +20,19 @@ from pyro_pac2m.points.program import Call, Program
 Pairs = list[tuple[Tensor, Tensor]]
 #: What holds a module, the module's class, and a tensor's name within it.
 Address = tuple[str, str, str]
+#: A module, and the name and the tensor of one of its buffers.
+Place = tuple[nn.Module, str, Tensor]
 
 
 def buffers_of(call: Call) -> list[Tensor]:
     """The running statistics, and other buffers, of the modules that a model and guide reach."""
-    modules = (item for item in Reachable(call[:2]).objects if isinstance(item, nn.Module))
-    return list(dict.fromkeys(buffer for module in modules for buffer in module.buffers()))
+    return list(dict.fromkeys(buffer for _, _, buffer in _buffer_places(call[:2])))
+
+
+def _buffer_places(roots: Any) -> list[Place]:
+    found = (item for item in Reachable(roots).objects if isinstance(item, nn.Module))
+    modules = dict.fromkeys(part for module in found for part in module.modules())
+    return [(m, name, buffer) for m in modules for name, buffer in m.named_buffers(recurse=False)]
 
 
 def picklable(state: StateDict) -> StateDict:
@@ -37,12 +45,18 @@ def picklable(state: StateDict) -> StateDict:
 class Parameters:
     """The tensors that a fit trained, and a copy of the values that they had at its end."""
 
-    def __init__(self, store: StateDict, others: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self, store: StateDict, others: Iterable[Tensor] = (), buffers: Iterable[Place] = ()
+    ) -> None:
         self.store = store
-        #: After a pickle: the parameters whose modules this process lacks.
+        #: A buffer may be assigned anew, so its module and its name are kept with it.
+        self._buffers = list(buffers)
+        tensors = [*store["params"].values(), *others, *(t for _, _, t in self._buffers)]
+        self.values = {tensor: tensor.detach().clone() for tensor in dict.fromkeys(tensors)}
+        #: After a pickle: the parameters whose modules this process lacks, and if there are any,
+        #: what the pickle held, to try again with.
         self.lost: list[str] = []
-        tensors = dict.fromkeys([*store["params"].values(), *others])
-        self.values = {tensor: tensor.detach().clone() for tensor in tensors}
+        self.as_opened: dict[str, Any] = {}
 
     @classmethod
     def of(cls, call: Call, trained: dict[str, Tensor]) -> "Parameters":
@@ -55,9 +69,11 @@ class Parameters:
                     with sandbox(call), poutine.block():
                         Program().run_until_known(call)
                 names |= read["params"].keys()
-            except Exception:
+            except Exception as error:  # a model that only its own loss can run may read any
+                if is_out_of_memory(error):
+                    raise
                 names |= state["params"].keys()
-        return cls(_part(state, names), [*trained.values(), *buffers_of(call)])
+        return cls(_part(state, names), trained.values(), _buffer_places(call[:2]))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -65,13 +81,14 @@ class Parameters:
         if self.lost:
             raise ValueError(
                 f"The fit has trained '{self.lost[0]}', but the module that held it is not found "
-                "here. Define the module as it was in training, and open the fit again."
+                "here. Define the module as it was in training, and call to_bayesian on it if you "
+                "did then."
             )
         later = [(tensor, tensor.data) for tensor, _ in self._changed()]
         try:
             for tensor, _ in later:
                 tensor.data = self.values[tensor].to(tensor, copy=True)
-            with pyro.get_param_store().scope(self.store.copy()):
+            with pyro.get_param_store().scope(self.store.copy()), self._with_own_buffers():
                 yield
         finally:
             for tensor, data in later:
@@ -79,7 +96,10 @@ class Parameters:
 
     def stored(self, roots: Any) -> dict[str, Any]:
         """As plain data. A function is pickled by name, without the modules that it uses."""
-        found = sorted(_addresses(roots).items(), key=lambda item: len(item[0][2]))
+        if self.lost:
+            return self.as_opened | {"store": picklable(self.as_opened["store"])}
+        with self._with_own_buffers():
+            found = sorted(_addresses(roots).items(), key=lambda item: len(item[0][2]))
         homes = {tensors[0]: address for address, tensors in found if len(tensors) == 1}
         return {
             "store": picklable(self.store),
@@ -98,7 +118,24 @@ class Parameters:
             own.values[twin] = own.values.pop(tensor)
         params = {name: outside.get(p, p) for name, p in own.store["params"].items()}
         own.store = {"params": params, "constraints": own.store["constraints"]}
+        own.note_buffers(roots)
+        own.as_opened = stored if own.lost else {}
         return own, [(twin, tensor.detach()) for tensor, twin in outside.items()]
+
+    def note_buffers(self, roots: Any) -> None:
+        """Find where the modules within reach hold these tensors as buffers."""
+        self._buffers = [place for place in _buffer_places(roots) if place[2] in self.values]
+
+    @contextmanager
+    def _with_own_buffers(self) -> Iterator[None]:
+        later = [(module, name, getattr(module, name, None)) for module, name, _ in self._buffers]
+        try:
+            for module, name, buffer in self._buffers:
+                setattr(module, name, buffer)
+            yield
+        finally:
+            for module, name, value in later:
+                setattr(module, name, value)
 
     def _changed(self) -> Pairs:
         pairs = self.values.items()

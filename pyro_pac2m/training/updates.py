@@ -14,16 +14,26 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from pyro_pac2m._runtime.adam import fused_adam
 from pyro_pac2m._runtime.arguments import checked_count, checked_number
 
+#: Without ``"auto"``, the number of steps and the learning rate unless they are given.
+_DEFAULT_STEPS, _DEFAULT_RATE = 2000, 0.01
+
 
 class Update:
     """Moves parameters along their gradients."""
 
-    def __call__(self, params: list[Tensor]) -> None:
-        used = [param for param in params if param.grad is not None]
-        self.apply(used, [param.grad.to_dense() for param in used])  # type: ignore[union-attr]
+    #: Whether it has :meth:`apply`, which spares a compiled step the way through ``.grad``.
+    takes_gradients = True
 
-    def apply(self, params: list[Tensor], gradients: list[Tensor]) -> None:
-        """One update, from gradients that need not be in ``.grad``. Only our own have this."""
+    def __call__(self, params: list[Tensor], weight: float) -> None:
+        """One update from the parameters' ``.grad``.
+
+        :param weight: What this batch counts for. It is one, but for a short batch under "auto".
+        """
+        used = [param for param in params if param.grad is not None]
+        self.apply(used, [p.grad.to_dense() for p in used], weight)  # type: ignore[union-attr]
+
+    def apply(self, params: list[Tensor], gradients: list[Tensor], weight: float = 1.0) -> None:
+        """One update from these gradients."""
         raise NotImplementedError
 
     def watch(self, score: float) -> None:
@@ -40,7 +50,7 @@ class Adam(Update):
         self._states: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
         self._select([])
 
-    def apply(self, params: list[Tensor], gradients: list[Tensor]) -> None:
+    def apply(self, params: list[Tensor], gradients: list[Tensor], weight: float = 1.0) -> None:
         if len(params) != len(self._params) or not all(map(is_, params, self._params)):
             self._select(params)
         means, squares, steps = self._selected
@@ -72,12 +82,14 @@ class Adam(Update):
 class TorchUpdate(Update):
     """Builds a torch optimiser or scheduler once the parameters exist, and adds later ones."""
 
+    takes_gradients = False
+
     def __init__(self, build: Callable[[list[Tensor]], Any]) -> None:
         self._build, self._known = build, set[Tensor]()
         self._optimiser: Any = None
         self._scheduler: Any = None
 
-    def __call__(self, params: list[Tensor]) -> None:
+    def __call__(self, params: list[Tensor], weight: float) -> None:
         if new := [param for param in params if param not in self._known]:
             self._add(new)
         if self._optimiser is not None:
@@ -108,10 +120,12 @@ class TorchUpdate(Update):
 class PyroUpdate(Update):
     """An optimiser or scheduler from ``pyro.optim``."""
 
+    takes_gradients = False
+
     def __init__(self, optim: PyroOptim) -> None:
         self._optim = optim
 
-    def __call__(self, params: list[Tensor]) -> None:
+    def __call__(self, params: list[Tensor], weight: float) -> None:
         optim = self._optim
         optim(params)
         if isinstance(optim, PyroLRScheduler) and not any(
@@ -134,7 +148,7 @@ def schedule(num_steps: Any, optim: Any, lr: Any, final_lr: Any) -> tuple[int, U
     options = {"optim": optim, "lr": lr, "final_lr": final_lr}
     given = [name for name, value in options.items() if value is not None]
     if num_steps is None:
-        num_steps = 2000 if given else "auto"
+        num_steps = _DEFAULT_STEPS if given else "auto"
     if isinstance(num_steps, str):
         if num_steps != "auto":
             raise ValueError(f'num_steps must be an integer or "auto", not {num_steps!r}.')
@@ -146,7 +160,7 @@ def schedule(num_steps: Any, optim: Any, lr: Any, final_lr: Any) -> tuple[int, U
         return None
     num_steps = checked_count("num_steps", num_steps)
     if optim is None:
-        lr = checked_number("lr", 0.01 if lr is None else lr)
+        lr = checked_number("lr", _DEFAULT_RATE if lr is None else lr)
         last = lr if final_lr is None else checked_number("final_lr", final_lr)
         if min(lr, last) <= 0:
             raise ValueError(f"lr and final_lr must be above zero, not {lr} and {final_lr}.")

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, PACmBayes, compare, evaluate
 from pyro_pac2m.engines.compiling import kernel
+from pyro_pac2m.training.batching import reading
 from zoo import N, Network, data, location, location_guide, regression, standard
 
 
@@ -95,19 +96,19 @@ def test_a_short_run_is_called_unconverged():
 
 @pytest.mark.parametrize("loader", [False, True])
 def test_all_losses_get_the_same_start_and_batches(loader):
-    seen = []
+    seen, drawn = [], []
 
     def model(y):
         mu = standard("mu")
         with pyro.plate("data", len(y), subsample_size=3) as rows:
-            model.rows = y[rows].tolist()
+            drawn.append(y[rows].tolist())
             pyro.sample("y", dist.Normal(mu, 1.0), obs=y[rows])
 
     def spying(loss):
         def spy(model, guide, y):
             start = guide.locs.mu.item()
             value = loss.differentiable_loss(model, guide, y)
-            seen.append((start, model.rows))
+            seen.append((start, drawn[-1]))
             return value
 
         return spy
@@ -304,7 +305,8 @@ TWINS = {"a": PAC2Bayes(4), "b": PAC2Bayes(4)}
 
 
 @pytest.mark.parametrize("source", ["own sampler", "endless", "reused tensor"])
-def test_twins_tie_whatever_the_source_of_batches(source):
+def test_twins_tie_whatever_the_source_of_batches(source, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_BATCHES_READ_AHEAD", 300)
     rows, rng, buffer = TensorDataset(data(40)), np.random.default_rng(0), torch.zeros(5)
     train = {
         "own sampler": DataLoader(
@@ -313,7 +315,13 @@ def test_twins_tie_whatever_the_source_of_batches(source):
         "endless": ((rng.normal(size=5),) for _ in itertools.count()),
         "reused tensor": ((buffer.normal_(),) for _ in itertools.count()),
     }[source]
-    result = quick(make, train, (data(),), losses=TWINS)
+
+    def model(y):
+        mu = standard("mu")
+        with pyro.plate("data", 40, subsample_size=len(y)):  # a stream has no size of its own
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+    result = quick(lambda: (model, AutoNormal(model)), train, (data(40),), losses=TWINS)
     assert result.pointwise["a"].equals(result.pointwise["b"])
 
 

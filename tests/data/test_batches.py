@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from pyro_pac2m import PAC2Warning, compare, evaluate, fit
 from pyro_pac2m._runtime.reachable import Reachable
-from pyro_pac2m.data import batches, spool
+from pyro_pac2m.data import batches
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.table import Table
 from zoo import data, location, location_guide, regression, standard
@@ -44,7 +44,7 @@ def test_columns_in_another_order_are_matched():
     assert trained.evaluate((swapped, y), seed=0).elpd == want
     assert trained.evaluate({"x": swapped, "y": y}, seed=0).elpd == want
     assert evaluate(trained.model, trained.guide, (swapped, y), seed=0).elpd == want
-    first, second = (compare(make, (x, y), (t, y), num_samples=9, **QUICK) for t in (x, swapped))
+    first, second = (compare(make, (x, y), (t, -y), num_samples=9, **QUICK) for t in (x, swapped))
     pd.testing.assert_frame_equal(first.pointwise, second.pointwise)
     torch.testing.assert_close(*(batch.args for batch in Batches([(x, y), (swapped, y)])))
 
@@ -146,22 +146,21 @@ def test_a_bug_in_the_model_stays_the_models():
         fit(lambda x, y: x.nonsense, lambda x, y: None, frames(), **QUICK)
 
 
-def test_a_generator_is_kept_on_disk_and_an_endless_one_not_at_all(monkeypatch):
-    monkeypatch.setattr(spool, "_MEMORY_BYTES", 10_000)
-    monkeypatch.setattr(batches, "_MAX_KEPT_BYTES", 100_000)
+def test_a_generator_is_kept_and_an_endless_one_is_not(monkeypatch):
+    monkeypatch.setattr(batches, "MOST_KEPT_BYTES", 100_000)
 
     def numbers(count):
         return Batches((torch.full((3,), i),) for i in itertools.islice(itertools.count(), count))
 
-    assert [int(b.args[0][0]) for b in itertools.islice(numbers(9).forever(0), 18)] == [
+    assert [int(b.args[0][0]) for b in itertools.islice(numbers(9).epochs(0), 18)] == [
         *range(9)
     ] * 2
-    stream = numbers(None).forever(None)
+    stream = numbers(None).epochs(None)
     seen = [weakref.ref(batch.args[0]) for batch in itertools.islice(stream, 100)]
     gc.collect()
     assert sum(ref() is not None for ref in seen) <= 2
     with pytest.raises(ValueError, match="too large to keep for another pass"):
-        list(itertools.islice(numbers(50).forever(0), 51))
+        list(itertools.islice(numbers(50).epochs(0), 51))
 
 
 def test_converted_data_go_to_the_default_device():
@@ -263,7 +262,7 @@ def test_values_that_float32_would_merge_are_named_and_both_cures_work(float32):
 def test_a_distributed_sampler_gets_its_epoch():
     rows = TensorDataset(torch.arange(20))
     sampler = DistributedSampler(rows, num_replicas=2, rank=0)
-    stream = Batches(DataLoader(rows, 10, sampler=sampler)).forever(0)
+    stream = Batches(DataLoader(rows, 10, sampler=sampler)).epochs(0)
     seen = [next(stream).args[0].tolist() for _ in range(3)]
     stream.close()
     assert sampler.epoch == 0

@@ -112,10 +112,10 @@ def test_a_fit_keeps_the_chance_on_every_route_unless_it_is_the_elbos():
 
 
 def test_a_fit_that_cannot_find_the_chance_ends_well_and_its_predictions_say_so(monkeypatch):
-    def too_large(*args):
-        raise MemoryError("no room")
+    def failing(*args):
+        raise ValueError("no room")
 
-    monkeypatch.setattr(chance, "least_chance", too_large)
+    monkeypatch.setattr(chance, "least_chance", failing)
     result = fit(level, AutoNormal(level), training(10), num_steps=1)
     with pytest.warns(PAC2Warning, match="too wide.*no room.*per_row=False"):
         result.predict((torch.ones(2),), num_samples=2)

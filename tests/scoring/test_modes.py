@@ -48,7 +48,9 @@ def test_eval_mode_gives_the_score_of_eval_on_every_route_and_leaves_the_modes(l
         pac.log_likelihood(*pair(net), DATA, **options).mean().item(),
         pac.to_arviz(*pair(net), DATA, **options)["log_likelihood"]["y"].mean().item(),
         fit(*pair(net), DATA, validation=DATA, **training).history["validation"].iloc[-1],
-        compare(lambda: pair(net), DATA, DATA, losses=losses, **training).table["mlpd"].item(),
+        compare(lambda: pair(net), (X, DATA[1] + 1), DATA, losses=losses, **training)
+        .table["mlpd"]
+        .item(),
     ]
     assert scores == pytest.approx([SCORE] * 5)
     means = pac.predict_rows(*pair(net), DATA, **options)["mean"]

@@ -141,6 +141,7 @@ def test_the_members_of_an_ensemble_come_apart():
 
 def test_at_its_limit_it_says_so(monkeypatch):
     monkeypatch.setattr(loop, "MAX_STEPS", 5)
+    monkeypatch.setattr(loop, "_MAX_EPOCHS", 1)
     with pytest.warns(PAC2Warning, match="could still gain after 5 steps"):
         assert not auto(line, AutoNormal(line), raw_line()).converged
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 from pyro.infer.autoguide import AutoNormal
 
-from pyro_pac2m import Fit, PAC2Bayes, compare, fit, predict
+from pyro_pac2m import Fit, PAC2Bayes, compare, fit, predict, to_bayesian
 from zoo import data, location, location_guide, standard
 
 pytestmark = pytest.mark.filterwarnings("ignore:More draws")
@@ -109,7 +109,9 @@ def test_a_fit_keeps_a_parameter_that_was_hidden_from_training():
 def test_training_goes_on_from_any_fit(source):
     train = (data() + 3,)
     if source == "compare":
-        found = compare(lambda: (location, location_guide), train, train, num_samples=9, **QUICK)
+        found = compare(
+            lambda: (location, location_guide), train, (data(),), num_samples=9, **QUICK
+        )
         first = found.fits["PAC2Bayes"]
     else:
         stored = pickle.dumps(fit(with_networks, AutoNormal(with_networks), train, **QUICK))
@@ -159,7 +161,7 @@ def test_an_autoguide_goes_on_from_its_own_fit_once_the_store_is_cleared():
 def from_compare(train):
     losses = {"only": PAC2Bayes()}
     make = lambda: (location, AutoNormal(location))  # noqa: E731
-    return compare(make, train, train, losses=losses, num_samples=9, **QUICK).fits["only"]
+    return compare(make, train, (-train[0],), losses=losses, num_samples=9, **QUICK).fits["only"]
 
 
 SOURCES = {
@@ -220,3 +222,43 @@ def test_threads_get_the_answers_of_their_own_fits():
     fits = [from_compare((data() + shift,)) for shift in (3, -3)]
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(score, fits * 3)) == list(map(score, fits)) * 3
+
+
+class Centred(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, y):
+        location(y - self.centre)
+
+
+@pytest.mark.parametrize("route", [lambda f: f, lambda f: pickle.loads(pickle.dumps(f))])
+def test_a_fit_keeps_a_buffer_that_is_assigned_anew(route):
+    model = Centred()
+    result = fit(model, location_guide, (data() + 3,), **QUICK)
+    want = score(result)
+    model.centre = torch.tensor(5.0)
+    assert score(route(result)) == want and model.centre == 5
+
+
+LAYER = None
+
+
+def with_layer(y):
+    mean = standard("mu") + LAYER(torch.ones(len(y), 1))[:, 0]
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+
+def test_a_fit_opens_before_its_network_is_converted(monkeypatch):
+    monkeypatch.setitem(globals(), "LAYER", to_bayesian(torch.nn.Linear(1, 1)))
+    result = fit(with_layer, location_guide, (data() + 3,), **QUICK)
+    want, stored = score(result), pickle.dumps(result)
+    pyro.clear_param_store()
+    monkeypatch.setitem(globals(), "LAYER", torch.nn.Linear(1, 1))
+    opened = pickle.loads(pickle.dumps(pickle.loads(stored)))
+    with pytest.raises(ValueError, match="call to_bayesian"):
+        score(opened)
+    to_bayesian(LAYER)
+    assert score(opened) == want

@@ -1,5 +1,6 @@
 """Trains models under several losses, on equal terms."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import islice, product
 from typing import Any, Literal
@@ -16,9 +17,10 @@ from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.tools.comparison.folds import Places
 from pyro_pac2m.tools.comparison.preflight import folds_of_models
 from pyro_pac2m.tools.comparison.result import Comparison
-from pyro_pac2m.tools.comparison.runs import Row, Run, trained_and_scored
+from pyro_pac2m.tools.comparison.runs import Row, Run, Training, trained_and_scored
 from pyro_pac2m.tools.comparison.starting import Make
 from pyro_pac2m.tools.fit import checked_loss, progress_bar
+from pyro_pac2m.training.pipeline import KnownStarts
 from pyro_pac2m.training.updates import schedule
 
 #: The particles of each default loss, as of the losses themselves.
@@ -91,15 +93,7 @@ def compare(
     The other arguments are those of :func:`fit` and :func:`evaluate`.
     """
     schedule(num_steps, optim, lr, final_lr)  # refuses bad settings before any work
-    options: dict[str, Any] = {
-        "num_steps": num_steps,
-        "optim": optim,
-        "lr": lr,
-        "final_lr": final_lr,
-        "compile": compile,
-        "keep_means": keep_means,
-        "progress": False,
-    }
+    training = Training(num_steps, optim, lr, final_lr, compile, keep_means)
     num_samples = checked_count("num_samples", num_samples)
     request = Request.of(local, data_plates, data_sites, from_prior, eval_mode=eval_mode)
     check_particles_are_used(num_particles, losses)
@@ -114,13 +108,16 @@ def compare(
     places = [fold.places for fold in next(iter(folds_of.values()))]
     jobs = list(product(range(len(places)), seed_list, rows))
     runs: list[Run] = []
+    # The ELBO's optimum is the same for all losses on one model, fold and seed.
+    starts: defaultdict[Any, KnownStarts] = defaultdict(dict)
     try:
         with progress_bar(len(jobs), progress, "fit") as bar:
             for number, seed, name in jobs:
                 bar.set_description(str(name))
                 run, row = Run(name, seed, number), rows[name]
                 fold = folds_of[row.model_name][number]
-                runs.append(trained_and_scored(run, row, fold, num_samples, **options))
+                known = starts[row.model_name, number, seed]
+                runs.append(trained_and_scored(run, row, fold, training, num_samples, known))
                 bar.update()
     except KeyboardInterrupt as interrupt:
         _attach_finished(interrupt, runs, places, list(rows), len(seed_list), reference)

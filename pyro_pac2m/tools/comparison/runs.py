@@ -16,9 +16,11 @@ from pyro_pac2m.scoring.evaluate import Evaluation, score
 from pyro_pac2m.tools.comparison.folds import Fold
 from pyro_pac2m.tools.comparison.masks import NO_MASKS, Masks
 from pyro_pac2m.tools.comparison.starting import Make, started
-from pyro_pac2m.tools.fit import fit, selection_of
+from pyro_pac2m.tools.fit import run_job, selection_of
 from pyro_pac2m.tools.fitted import Fit
+from pyro_pac2m.training.pipeline import Job, KnownStarts
 from pyro_pac2m.training.stores import carrying
+from pyro_pac2m.training.updates import schedule
 
 
 class Row(NamedTuple):
@@ -28,6 +30,18 @@ class Row(NamedTuple):
     model_name: Any
     make: Make
     loss: Any
+
+
+class Training(NamedTuple):
+    """The arguments of :func:`fit` that all rows share."""
+
+    num_steps: Any = None
+    optim: Any = None
+    lr: float | None = None
+    final_lr: float | None = None
+    compile: bool = False
+    keep_means: bool = True
+    progress: bool = False
 
 
 @dataclass
@@ -51,21 +65,25 @@ def fresh_fit(
     train: Batches,
     seed: int,
     selection: Selection,
+    training: Training,
     masks: Masks = NO_MASKS,
-    **options: Any,
+    known_starts: KnownStarts | None = None,
 ) -> Fit:
     """:func:`fit`, from the start that the seed gives to every row, in a store of its own.
 
     :param selection: What the fit's methods count as the points, unless it is empty.
     :param masks: They hold only in training. The result has the user's own model and guide.
-    :param options: More arguments of :func:`fit`.
+    :param known_starts: What other rows have found for the same model, data and seed.
     """
+    steps = schedule(training.num_steps, training.optim, training.lr, training.final_lr)
     with started(row.make, train, seed) as (model, guide, _):
         masked_model, masked_guide = masks.on_model(model), masks.on_guide(guide)
         # A guide that is a plain function is shared by all runs, and keeps no trace of this one.
         with lent(masked_guide, {}):
             loss = copy.deepcopy(row.loss)
-            result = fit(masked_model, masked_guide, train, loss=loss, seed=seed, **options)
+            job = Job(masked_model, masked_guide, train, loss, steps, seed, training.keep_means)
+            job.known_starts = {} if known_starts is None else known_starts
+            result = run_job(job, training.progress, training.compile)
             origin = recall(masked_guide)
         store = pyro.get_param_store().get_state()
     model, guide = carrying((model, guide), store)
@@ -74,17 +92,19 @@ def fresh_fit(
     return replace(result, model=model, guide=guide, _selection=tuple(counted))
 
 
-def trained_and_scored(run: Run, row: Row, fold: Fold, num_samples: int, **options: Any) -> Run:
+def trained_and_scored(
+    run: Run, row: Row, fold: Fold, training: Training, num_samples: int, known_starts: KnownStarts
+) -> Run:
     """A copy of the run with its fit and score, or with its error.
 
-    :param options: More arguments of :func:`fit`.
+    :param known_starts: What other rows have found for the same model, fold and seed.
     """
     request, seed = fold.request, run.seed
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", NotConverged)  # the verdict names such fits
             result = fresh_fit(
-                row, fold.train, seed, request.selection, fold.train_masks, **options
+                row, fold.train, seed, request.selection, training, fold.train_masks, known_starts
             )
         with result.in_use() as (model, guide):
             masked_model = fold.test_masks.on_model(model)

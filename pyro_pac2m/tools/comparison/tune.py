@@ -18,9 +18,8 @@ from pyro_pac2m.tools.comparison.compare import (
     crossed,
 )
 from pyro_pac2m.tools.comparison.result import Comparison
-from pyro_pac2m.tools.comparison.runs import Row, fresh_fit
+from pyro_pac2m.tools.comparison.runs import Row, Training, fresh_fit
 from pyro_pac2m.tools.comparison.starting import Make
-from pyro_pac2m.tools.fit import fit
 from pyro_pac2m.tools.fitted import Fit
 
 # The share of points, at each end, that is set aside when a robust loss is judged. The outliers
@@ -86,9 +85,9 @@ def tune(
     rows = crossed(make, losses, options.get("compile", False))
     choice = _choose(evidence, rows)
     train = Batches(data, "data", options.get("convert", True))
-    of_fit = {name: options[name] for name in options.keys() & inspect.signature(fit).parameters}
+    training = Training(**{name: options[name] for name in options.keys() & Training._fields})
     try:
-        result = fresh_fit(rows[choice], train, seeds[0], Selection.of(*shared.values()), **of_fit)
+        result = fresh_fit(rows[choice], train, seeds[0], Selection.of(*shared.values()), training)
     except KeyboardInterrupt as interrupt:
         interrupt.comparison = evidence  # type: ignore[attr-defined]
         interrupt.args = (

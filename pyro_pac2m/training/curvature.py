@@ -1,4 +1,4 @@
-"""Minimises a function of a vector, whatever the units of its coordinates.
+"""Measures how a function of a vector curves, so that the units of its coordinates drop out.
 
 Curvature comes from differences of the gradient. Unlike second derivatives, those exist for every
 operation, and they see a kink such as a Laplace density's.
@@ -13,6 +13,21 @@ from torch import Tensor
 
 #: From a point to its value and gradient, or None where the function is not finite.
 Function = Callable[[Tensor], tuple[float, Tensor] | None]
+
+#: Each pass of the balancing tries so many random moves, of this share of the units.
+_NUM_PROBES, _PROBE_LENGTH = 4, 0.1
+#: A pass changes a unit by at most this factor, so the passes together span twelve powers of ten.
+_MOST_UNIT_CHANGE, _MOST_UNIT_PASSES = 30.0, 8
+#: Units within this factor of the right ones serve L-BFGS and Adam as well.
+_UNIT_TOLERANCE = 3.0
+#: A difference quotient's error is relative to the largest curvature. So the Hessian is measured
+#: again in its own basis, at most so often, until its eigenvalues are within this factor of one.
+_MOST_HESSIAN_PASSES, _HESSIAN_TOLERANCE = 3, 30.0
+#: One pass trusts no eigenvalue below this, and the ridge keeps a flat direction's move finite.
+_LEAST_EIGENVALUE, _RIDGE = 1e-4, 1e-9
+#: The length of a difference quotient's step, in moves. Far from the minimum it is this share of
+#: the slope, since a shorter step's change would be lost in the gradient's rounding.
+_QUOTIENT_STEP, _QUOTIENT_SHARE_OF_SLOPE = 0.2, 1e-4
 
 
 class Basis(NamedTuple):
@@ -42,6 +57,18 @@ class Basis(NamedTuple):
         """The way to the minimum, if the function were quadratic."""
         return -self.move(self.slopes(gradient))
 
+    def gain_left(self, gradient: Tensor) -> float:
+        """How far the function would fall on that way."""
+        return float(self.slopes(gradient).square().sum()) / 2
+
+    def is_like(self, other: "Basis") -> bool:
+        """Whether the two have about the same units."""
+        return _within(self.units / other.units, _UNIT_TOLERANCE)
+
+    def restricted(self, may_move: Tensor) -> "Basis":
+        """The same moves, with all coordinates held but those that ``may_move`` marks."""
+        return Basis(self.units * may_move, self.matrix * may_move[: len(self.matrix), None])
+
     def _times(self, matrix: Tensor, vector: Tensor) -> Tensor:
         result = self.units * vector
         if size := len(matrix):
@@ -52,7 +79,13 @@ class Basis(NamedTuple):
 def measured_basis(
     function: Function, point: Tensor, guess: Basis, is_log: Tensor, num_mixed: int = 0
 ) -> Basis:
-    """The basis at ``point``, with a matrix for the first ``num_mixed`` coordinates."""
+    """The basis at ``point``, with a matrix for the first ``num_mixed`` coordinates.
+
+    The units cost a few evaluations of the function, and the matrix one for each of its columns.
+
+    :param guess: The basis to begin with, which is returned where the function is not defined.
+    :param is_log: Which coordinates are logarithms.
+    """
     if (here := function(point)) is None:
         return guess
 
@@ -63,37 +96,40 @@ def measured_basis(
 
     units = _balanced_units(change, here[1], guess.units)
     own = units[:num_mixed]
-    is_alike = len(guess.matrix) == num_mixed and _within(own / guess.units[:num_mixed], 3.0)
+    is_alike = len(guess.matrix) == num_mixed and _within(
+        own / guess.units[:num_mixed], _UNIT_TOLERANCE
+    )
     basis = Basis(units, guess.matrix if is_alike else own.diag())
-    for _ in range(3 if num_mixed else 0):
+    for _ in range(_MOST_HESSIAN_PASSES if num_mixed else 0):
         if (hessian := _hessian(change, here[1], basis)) is None:
             break
-        relative = basis.matrix / own[:, None]  # the ridge keeps a flat direction's move finite
-        values, vectors = torch.linalg.eigh(hessian + 1e-9 * relative.T @ relative)
-        values = values.abs().clamp(min=1e-4)
+        relative = basis.matrix / own[:, None]
+        values, vectors = torch.linalg.eigh(hessian + _RIDGE * relative.T @ relative)
+        values = values.abs().clamp(min=_LEAST_EIGENVALUE)
         basis = Basis(units, basis.matrix @ (vectors * values.rsqrt()) @ vectors.T)
-        if _within(values, 30.0):  # otherwise the largest has drowned the smallest in its error
+        if _within(values, _HESSIAN_TOLERANCE):
             break
     return basis
 
 
 def _balanced_units(
-    change: Callable[[Tensor], Tensor | None], gradient: Tensor, units: Tensor, probes: int = 4
+    change: Callable[[Tensor], Tensor | None], gradient: Tensor, units: Tensor
 ) -> Tensor:
     """Balances the rows of the Hessian by Ruiz's method, from a few random moves in each pass."""
     generator = torch.Generator().manual_seed(0)
-    for _ in range(8):
+    for _ in range(_MOST_UNIT_PASSES):
         squares = torch.zeros_like(units)
-        for _ in range(probes):
+        for _ in range(_NUM_PROBES):
             noise = torch.rand(len(units), generator=generator, device="cpu").to(units) - 0.5
-            if (found := change(0.1 * units * (noise + 0.75 * noise.sign()))) is None:
+            direction = noise + 0.75 * noise.sign()  # of size 0.75 to 1.25, so that no two cancel
+            if (found := change(_PROBE_LENGTH * units * direction)) is None:
                 squares.fill_(torch.inf)
                 break
-            squares += (10 * units * found).square() / probes
-        factors = squares.pow(-0.25).clamp(1 / 30, 30)
+            squares += (units * found / _PROBE_LENGTH).square() / _NUM_PROBES
+        factors = squares.pow(-0.25).clamp(1 / _MOST_UNIT_CHANGE, _MOST_UNIT_CHANGE)
         factors[(squares == 0) & (gradient == 0)] = 1.0  # what nothing reads would grow for ever
         units = units * factors
-        if _within(factors, 3.0):
+        if _within(factors, _UNIT_TOLERANCE):
             break
     return units
 
@@ -103,8 +139,9 @@ def _hessian(
 ) -> Tensor | None:
     """Among the moves of the basis's matrix."""
     size, columns = len(basis.matrix), []
-    # Far from the minimum, a short step's change would be lost in the gradient's rounding.
-    step = max(0.2, 1e-4 * float(basis.slopes(gradient)[:size].norm()))
+    step = max(
+        _QUOTIENT_STEP, _QUOTIENT_SHARE_OF_SLOPE * float(basis.slopes(gradient)[:size].norm())
+    )
     for move in basis.matrix.T:
         found = change(torch.cat([step * move, gradient.new_zeros(len(gradient) - size)]))
         if found is None:
@@ -117,36 +154,3 @@ def _hessian(
 
 def _within(ratios: Tensor, factor: float) -> bool:
     return bool((ratios.log().abs() < math.log(factor)).all())
-
-
-def minimise(function: Function, origin: Tensor, basis: Basis, is_log: Tensor) -> Tensor:
-    """The best point of up to 40 steps of L-BFGS, over which no logarithm moves by more than 8."""
-    if (first := function(origin)) is None:
-        return origin
-    best, best_point, amounts = first[0], origin, torch.zeros_like(origin, requires_grad=True)
-    # The minimum may be a million moves away. It is brought to about one, with the same curvature.
-    distance = max(1.0, float(basis.slopes(first[1]).abs().max()))
-    units = distance * basis.units
-    basis = Basis(units.where(~is_log, units.clamp(max=1.0)), distance * basis.matrix)
-
-    def closure() -> float:
-        nonlocal best, best_point
-        step = basis.move(amounts.detach())
-        bent = (step / 8).tanh() * is_log
-        point = origin + step.where(~is_log, 8 * bent)
-        value, gradient = function(point) or (math.inf, origin)
-        if value < best:
-            best, best_point = value, point
-        rise, wall = (value - first[0]) / distance**2, 100.0
-        # The line search cannot interpolate towards infinity, but backs off from a flat wall.
-        amounts.grad = basis.slopes(gradient * (1 - bent**2)) / distance**2 * (rise < wall)
-        return min(rise, wall)
-
-    torch.optim.LBFGS(
-        [amounts],
-        max_iter=40,
-        tolerance_grad=0.02 / distance,
-        tolerance_change=1e-4 / distance**2,
-        line_search_fn="strong_wolfe",
-    ).step(closure)
-    return best_point

@@ -1,0 +1,1 @@
+"""Moves a trained guide until its predictions have the means that the ELBO gives them."""
