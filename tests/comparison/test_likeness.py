@@ -242,6 +242,15 @@ def test_test_data_that_bring_the_training_outcomes_again_are_refused(holder):
     assert len(compare(maker(model), (x,), folds=5, losses=ELBO, **QUICK).pointwise) == 8
 
 
+def test_the_training_data_or_their_outcomes_are_refused_as_test_data():
+    x, y = rows(12)
+    with pytest.raises(ValueError, match="'y' observes the same values.*other rows as test"):
+        compare(maker(of_arguments), (x, y), (-x, y.numpy()), losses=ELBO, **QUICK)
+    for model in (poisson, binned_normal):
+        with pytest.raises(ValueError, match="same arguments as train.*other rows as test"):
+            compare(maker(model), (COUNTS,), (COUNTS.clone(),), losses=ELBO, **QUICK)
+
+
 def test_evaluations_of_outcomes_that_were_not_passed_in_get_a_caveat():
     x, y = rows(8)
     model = poutine.condition(of_arguments, data={"y": y})

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_pac2m._runtime.containers import digest
+from pyro_pac2m._runtime.tensors import leaves_in
 from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring.cells import elements_by_cell, present_cells
 from pyro_pac2m.scoring.evaluate import Evaluation
 from pyro_pac2m.scoring.subject import Subject
 from pyro_pac2m.tools.comparison.data_tape import have_equal_values
+from pyro_pac2m.tools.comparison.evidence import LEAST_UNITS
 from pyro_pac2m.tools.comparison.survey import Survey
 
 # Two models may compute the same values in other ways, and so round them differently in single
@@ -51,7 +54,7 @@ def check_outcomes_are_new(train: Survey, test: Survey) -> None:
     """Refuse test data under which the model observes its training outcomes again.
 
     Equal values alone do not show that, since sorted labels may be equal in both parts. They do if
-    the model does not take them from its arguments.
+    they are measurements, or if the model does not take them from its arguments.
     """
     trained = {site.name: site for site in train.recording.modelled}
     for site in test.recording.modelled:
@@ -65,6 +68,11 @@ def check_outcomes_are_new(train: Survey, test: Survey) -> None:
                 "it take the values as an argument. If they are not meant to be scored, leave the "
                 "site out of data_sites=[...]."
             )
+        if site.name in test.plan.data and _are_measurements(site):
+            raise _not_held_out(f"'{site.name}' observes the same values in test as in train")
+    ours, theirs = (list(map(digest, leaves_in(s.recording.call[2:]))) for s in (train, test))
+    if ours == theirs and None not in ours:
+        raise _not_held_out("test holds the same arguments as train")
 
 
 def check_evaluations(evaluations: Mapping[Any, Evaluation]) -> None:
@@ -128,6 +136,19 @@ def _observe_the_same(site: Site, other: Site) -> bool:
     if not have_equal_values(ours, theirs):
         return False
     return bool((present_cells(site) & present_cells(other)).any())
+
+
+def _are_measurements(site: Site) -> bool:
+    """Whether most of the site's values differ, so that no chance could give them twice."""
+    assert site.value is not None
+    return len(site.value.cpu().unique()) >= max(LEAST_UNITS, site.value.numel() / 2)
+
+
+def _not_held_out(why: str) -> ValueError:
+    return ValueError(
+        f"{why}, so the scores would not be held-out, and would favour whatever overfits. Pass "
+        "other rows as test, or folds=5 in its place."
+    )
 
 
 def _different_points(name: Any, other_name: Any, why: str) -> ValueError:
