@@ -3,14 +3,14 @@
 import re
 from pathlib import Path
 
-from benchmarks.tables import networks, panel, raw, reports, speed, toys
+from benchmarks.tables import comparing, networks, panel, raw, reports, speed, toys
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = [DOCS.parent / "README.md", *DOCS.glob("*.md"), *DOCS.glob("results/*.md")]
 PLACE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 TABLES = {
     table.__name__: table
-    for topic in (networks, panel, raw, reports, speed, toys)
+    for topic in (comparing, networks, panel, raw, reports, speed, toys)
     for table in topic.TABLES
 }
 
