@@ -11,7 +11,7 @@ from pyro.infer.autoguide import AutoDelta, AutoNormal, AutoNormalMessenger, ini
 from scipy import stats
 from scipy.optimize import minimize
 
-from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, fit, summary
+from pyro_pac2m import AutoEnsemble, PAC2Bayes, PAC2Warning, PACmBayes, fit, predict_totals, summary
 from pyro_pac2m.tools.reports.sandwich import t_quantile
 from regressions import counts, least_squares, line, regression, solved_guide
 
@@ -168,8 +168,26 @@ def test_kl_weight_and_robustness_move_the_optimum_as_they_move_the_loss():
 
 def test_a_scale_on_the_whole_model_changes_nothing():
     x, y = line()
-    scaled = summary(poutine.scale(regression, 0.01), solved_guide(x, y), (x, y))
-    pd.testing.assert_frame_equal(scaled, summary(regression, solved_guide(x, y), (x, y)))
+    guide, batches = solved_guide(x, y), [(x[:150], y[:150]), (x[150:], y[150:])]
+    expected = summary(regression, guide, (x, y))
+    for scale in (0.01, torch.tensor(0.01), torch.tensor([0.01])):
+        for data in ((x, y), batches):
+            scaled = summary(poutine.scale(regression, scale), guide, data)
+            pd.testing.assert_frame_equal(scaled, expected)
+
+
+def test_rows_keep_their_weights_in_batches_that_cannot_be_joined():
+    def model(x, y, weights, number=0):
+        weight = pyro.sample("weight", dist.Normal(0.0, 0.3).expand([2]).to_event(1))
+        with pyro.plate("rows", len(x)), poutine.scale(scale=weights):
+            pyro.sample("y", dist.Normal(x @ weight, 1.0), obs=y)
+
+    data = *line(20), torch.linspace(0.1, 4, 20)
+    batches = [(*(part[rows] for part in data), rows.start) for rows in (slice(19), slice(19, 20))]
+    guide = AutoNormal(model)
+    guide(*data)
+    found = summary(poutine.scale(model, 0.5), guide, batches)
+    pd.testing.assert_frame_equal(found, summary(model, guide, data))
 
 
 def test_the_models_own_parameters_are_fitted_and_left_as_they_were():
@@ -223,9 +241,9 @@ def test_a_site_of_each_row_is_reported_at_new_rows():
 
 
 def test_t_quantiles_match_scipys():
-    for freedom in (4, 9, 100):
-        for tail in (0.25, 0.05, 0.001):
-            assert t_quantile(tail, freedom) == pytest.approx(stats.t.isf(tail, freedom), rel=0.01)
+    for freedom in (4, 9.5, 100, 1e9):
+        for tail in (0.25, 0.05, 0.001, 1e-7):
+            assert stats.t.sf(t_quantile(tail, freedom), freedom) == pytest.approx(tail, rel=1e-5)
 
 
 def test_deterministic_sites_give_contrasts_and_labels_name_elements():
@@ -392,3 +410,109 @@ def test_groups_may_be_named():
         return summary(model, lambda x, y, school: guide(x, y), data, groups=groups)
 
     assert table("school").equals(table(school))
+
+
+def test_long_ids_beside_a_column_of_floats_stay_apart():
+    x, y = line()
+    short = pd.DataFrame({"firm": np.arange(200) // 5, "year": 2000.0 + np.arange(200) % 20})
+    long = short.assign(firm=short["firm"] + 2**60).set_axis(["id", "id"], axis=1)
+    tables = (summary(regression, solved_guide(x, y), (x, y), groups=g) for g in (short, long))
+    pd.testing.assert_frame_equal(*tables)
+
+
+@pytest.mark.parametrize(
+    "bounded",
+    [
+        lambda bound: dist.Uniform(0.0, bound),
+        pytest.param(lambda bound: dist.Pareto(bound / 10, 1.0), marks=pytest.mark.slow),
+    ],
+)
+def test_under_a_bound_that_is_a_latent_a_mean_has_its_usual_error(bounded):
+    def model(y):
+        mean = pyro.sample("mean", bounded(pyro.sample("bound", dist.LogNormal(1.0, 1.0))))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    y = 2 + torch.randn(100)
+    row = untrained(model, (y,)).loc["mean"]
+    error = float(y.std()) / 10
+    assert row["se"] == pytest.approx(error, rel=0.1)
+    expected = float(y.mean()) + np.array([0, -1.66, 1.66]) * error
+    np.testing.assert_allclose(row[["estimate", "lower", "upper"]], expected, atol=0.3 * error)
+
+
+@pytest.mark.filterwarnings("ignore:Singular sample")
+def test_a_covariance_matrix_has_the_errors_of_the_samples():
+    def model(y):
+        covariance = pyro.sample("covariance", dist.Wishart(torch.tensor(4.0), torch.eye(2)))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.MultivariateNormal(torch.zeros(2), covariance), obs=y)
+
+    def guide(y):
+        pyro.sample("covariance", dist.Delta(torch.eye(2), event_dim=2))
+
+    y = torch.randn(1000, 2) @ torch.tensor([[1.0, 0.6], [0.0, 1.0]])
+    products, table = (y[:, :, None] * y[:, None]).flatten(1), summary(model, guide, (y,))
+    np.testing.assert_allclose(table["estimate"], products.mean(0), rtol=0.01)
+    np.testing.assert_allclose(table["se"], products.std(0) / 1000**0.5, rtol=0.03)
+
+
+def test_a_constrained_parameter_is_reported_by_its_name():
+    def model(y, derives=False):
+        root = pyro.param("root", torch.eye(3), constraint=dist.constraints.corr_cholesky)
+        if derives:
+            pyro.deterministic("correlation", root @ root.T)
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.MultivariateNormal(torch.zeros(3), scale_tril=root), obs=y)
+
+    y = dist.MultivariateNormal(torch.zeros(3), (torch.eye(3) + 1) / 2).sample([600])
+    row = summary(model, lambda *_: None, (y,)).loc["root[1, 0]"]
+    assert row["estimate"] == pytest.approx(0.5, abs=0.08)
+    assert row["se"] == pytest.approx(0.75 / (600 * 1.25) ** 0.5, rel=0.15)  # of known variances
+    table = summary(model, lambda *_: None, (y, True), sites=["correlation", "root"])
+    pd.testing.assert_series_equal(table.loc["correlation[1, 0]"], row, check_names=False)
+    np.testing.assert_allclose(table.loc["correlation[2, 2]"], [1, 0, 1, 1, 0], atol=1e-6)
+
+
+def test_supports_that_are_called_dependent_are_no_obstacle():
+    class Amount(dist.LogNormal):
+        support = dist.constraints.dependent
+
+    class Outcome(dist.Normal):
+        support = dist.constraints.dependent
+
+    def model(y, prior=dist.LogNormal, likelihood=dist.Normal):
+        noise = pyro.sample("noise", prior(0.0, 1.0, validate_args=False))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", likelihood(0.0, noise, validate_args=False), obs=y)
+
+    def guide(*args):
+        pyro.sample("noise", dist.LogNormal(-3.0, 0.1))
+
+    y = torch.randn(30) / 20
+    for report, options in ((summary, lambda data: {}), (predict_totals, lambda d: {"train": d})):
+        tables = (report(model, guide, d, **options(d)) for d in ((y,), (y, Amount, Outcome)))
+        pd.testing.assert_frame_equal(*tables)
+
+
+def test_a_continuous_latent_without_a_bijection_is_not_called_discrete():
+    def guide(y):
+        return pyro.sample("direction", dist.ProjectedNormal(torch.ones(2)))
+
+    def model(y):
+        mean = guide(y)[0]
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    with pytest.raises(ValueError, match="none onto the support of 'direction'"):
+        summary(model, guide, (torch.randn(20),))
+
+
+def test_the_models_own_error_is_raised_during_the_search():
+    def model(x, y):
+        if regression(x, y)[0].abs().max() > 5:
+            raise RuntimeError("the solver has failed")
+
+    x, y = line(30)
+    with pytest.raises(RuntimeError, match="the solver has failed"):
+        untrained(model, (x, y + 100))

@@ -1,4 +1,5 @@
 import pickle
+from collections import deque
 
 import numpy as np
 import pandas as pd
@@ -281,3 +282,71 @@ def test_classes_have_no_total():
 
     with pytest.raises(ValueError, match="classes or angles"):
         untrained(model, (x,), (x, (y > 0).long()))
+
+
+class Reread:
+    """A source of the user's own, which gives its batches in another order on each pass."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        self.batches = self.batches[::-1]
+        return iter(self.batches)
+
+
+@pytest.mark.parametrize(
+    "holder", [list, deque, iter, Reread, lambda batches: dict(enumerate(batches)).values()]
+)
+def test_batches_in_any_holder_keep_their_index_and_their_columns(holder):
+    x, y = line(40)
+    frame = pd.DataFrame({"one": 1.0, "north": (x[:, 1] > 1).double().numpy()})
+    outcome, train = pd.Series(y.numpy()), (torch.tensor(frame.to_numpy()), y)
+    batches = [(part, outcome[part.index]) for _, part in frame.groupby("north")]
+    options = {"by": "north", "weights": outcome.abs(), "num_samples": 10}
+    table = predict_totals(
+        regression, solved_guide(*train), holder(batches), train=train, **options
+    )
+    expected = (outcome * outcome.abs()).groupby(frame["north"]).sum()
+    pd.testing.assert_series_equal(table["observed"], expected, check_names=False)
+
+
+def test_two_labels_may_have_one_name():
+    x, y = line(40)
+    age = pd.Series(x[:, 1].numpy(), name="age")
+    bands = pd.concat([age > 0, age > 1], axis=1)
+    for by in (bands, pd.MultiIndex.from_frame(bands)):
+        table = predict_totals(regression, solved_guide(x, y), (x, y), train=(x, y), by=by)
+        assert table.index.names == ["age", "age"] and len(table) == 3
+        assert table.loc[(True, True), "observed"] == pytest.approx(float(y[x[:, 1] > 1].sum()))
+
+
+def test_durations_as_weights_need_a_unit():
+    (x, y), days = line(20), pd.Series(pd.to_timedelta(np.arange(20), unit="D"))
+
+    def total(weights):
+        return predict_totals(regression, solved_guide(x, y), (x, y), train=(x, y), weights=weights)
+
+    for weights in (days, days.to_numpy(), days.astype(object), days.astype("category")):
+        with pytest.raises(ValueError, match=r"durations.*weights / pandas.Timedelta\(days=1\)"):
+            total(weights)
+    observed = total(days / pd.Timedelta(days=1))["observed"].item()
+    assert observed == pytest.approx(float(y @ torch.arange(20.0)))
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_total_of_a_mixture_stays_within_its_components_support(is_masked):
+    def model(one, y=None):
+        logits = pyro.sample("logit", dist.Normal(0.0, 3.0)) * one
+        if is_masked:
+            parts = (dist.Binomial(2, logits=logits + shift) for shift in (-1, 1))
+            family = dist.MaskedMixture(torch.arange(len(one)) % 2 == 0, *parts)
+        else:
+            parts = dist.Binomial(2, logits=torch.stack([logits - 1, logits + 1], -1))
+            family = dist.MixtureSameFamily(dist.Categorical(torch.ones(len(one), 2)), parts)
+        with pyro.plate("rows", len(one)):
+            pyro.sample("y", family, obs=y)
+
+    y, one = (torch.arange(100) % 10 == 0).double(), torch.ones(100)
+    assert untrained(model, (one[:1],), (one, y))["lower"].item() == 0
+    assert untrained(model, (one[:1],), (one, 2 - y))["upper"].item() == 2

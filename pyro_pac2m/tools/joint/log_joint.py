@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class Piece:
     draws: slice
     batch: int
     span: slice
-    #: Those rows of the table. Everything else can be differentiated in them.
+    #: Those rows of the table, in the model's type. All else can be differentiated in them.
     table: Tensor
     #: The log-likelihoods ``[draws, points]`` and the points' weights, on the model's device.
     points: Points
@@ -232,11 +233,12 @@ class LogJoint:
 
     def _ask(self, rows: Tensor, by_element: bool) -> Tensor:
         """Make these rows the next run's. Returns the tensor in which it can be differentiated."""
-        rows = rows.detach().requires_grad_()
-        self._asked.table = (
-            rows if self.pinned is None else rows.where(self.pinned.isnan(), self.pinned)
-        )
-        self._asked.by_element = by_element
+        # An engine is checked to the precision of this tensor, which must be the model's own.
+        dtypes = (example.dtype for example in self.columns.examples.values())
+        rows = rows.detach().to(reduce(torch.promote_types, dtypes, torch.float32)).requires_grad_()
+        self._asked.table, self._asked.by_element = rows, by_element
+        if self.pinned is not None:
+            self._asked.table = rows.where(self.pinned.isnan(), self.pinned.to(rows))
         return rows
 
     def _piece(

@@ -19,6 +19,12 @@ from pyro_pac2m.tools.reports.multilevel.precision import diagonal
 from pyro_pac2m.tools.reports.multilevel.structure import Structure
 
 
+def terms_in(density: Density, piece: Piece) -> Tensor:
+    """``[draws, terms]`` on the CPU: the piece's parts of the log density."""
+    parts = [*piece.prior_terms, density.log_lik(piece)]
+    return torch.cat([part.cpu().expand(len(piece.table), -1) for part in parts], 1)
+
+
 class Terms:
     """The terms of one piece, and their derivatives.
 
@@ -59,7 +65,7 @@ class Terms:
         """``[draws, terms]`` on the CPU: each term's derivative along the direction."""
         found: dict[Tensor, Tensor] = {}
         if self._gradients.requires_grad:
-            along = direction.expand_as(self._gradients)
+            along = direction.to(self._gradients).expand_as(self._gradients)
             slopes = torch.autograd.grad(
                 self._gradients, self._moving, along, retain_graph=True, materialize_grads=True
             )

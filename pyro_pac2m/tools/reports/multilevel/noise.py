@@ -30,7 +30,9 @@ class Noise(NamedTuple):
     grouped: Tensor
 
 
-def frozen_noise(structure: Structure, seed: int = 0, least_quartets: int = 0) -> Noise:
+def frozen_noise(
+    structure: Structure, seed: int = 0, least_quartets: int = 0, spare_quartets: int = 0
+) -> Noise:
     """Noise under which a few draws give the ELBO's gradient well within a standard error.
 
     Each slot has its own waves, of which its noise is a mixture. The latents that a term reads are
@@ -38,6 +40,9 @@ def frozen_noise(structure: Structure, seed: int = 0, least_quartets: int = 0) -
 
     A few draws have too thin tails as a rule, and that error would be the same in all groups. So
     the mixtures are chosen to have about the fourth moment of a normal.
+
+    :param least_quartets: The grouped noise has at least so many quartets.
+    :param spare_quartets: The shared noise has at least so many more than it needs.
     """
     generator = torch.Generator().manual_seed(seed)
     num_shared, num_slots = len(structure.shared), len(structure.reads)
@@ -54,7 +59,7 @@ def frozen_noise(structure: Structure, seed: int = 0, least_quartets: int = 0) -
         is_own = structure.slot_of_column == slot
         picks = torch.randint(2 * len(best), [int(is_own.sum())], generator=generator, device="cpu")
         grouped[is_own] = torch.cat([best, -best])[picks]
-    count *= max(1, math.ceil(num_shared / count))
+    count *= max(1, math.ceil((num_shared + spare_quartets) / count))
     return Noise(torch.linalg.qr(normal(count, num_shared)).Q.T * count**0.5, grouped)
 
 

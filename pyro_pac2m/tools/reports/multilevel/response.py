@@ -12,13 +12,15 @@ from torch import Tensor
 
 from pyro_pac2m.tools.reports.gaussian import NOT_FINITE, matrix_function
 from pyro_pac2m.tools.reports.multilevel.noise import even
-from pyro_pac2m.tools.reports.multilevel.settling import Round, Settler
+from pyro_pac2m.tools.reports.multilevel.settling import NeedsCare, Round, Settler
 
 #: The length of a step, in deviations. A longer one would see the skew of a small grouping's
 #: deviation, and a shorter one would need more rounds of settling.
 STEP = 0.25
 #: The gradient is settled to within this share of what a step changes.
 ACCURACY = 0.02
+#: Where it cannot be, as under a kink, the steps grow up to this length.
+_LONGEST_STEP = 4.0
 #: A direction is measured if the curvature seems too high by this much, up to so many of them.
 _BENT, _MOST_BENT = 0.02, 24
 #: A direction with a lower curvature is measured again, by longer steps to both sides. That happens
@@ -36,9 +38,10 @@ class Curvatures(NamedTuple):
     marginal: Tensor
 
 
-def curvatures_at(settler: Settler, here: Round, is_clustered: Tensor) -> Curvatures:
+def curvatures_at(settler: Settler, here: Round, doubt: float, is_clustered: Tensor) -> Curvatures:
     """Measure both at a settled position.
 
+    :param doubt: How far the position's gradient may be off.
     :param is_clustered: For each column of a table, whether its groups count as clusters.
     """
     probe = _Probe(settler, here, is_clustered)
@@ -46,24 +49,21 @@ def curvatures_at(settler: Settler, here: Round, is_clustered: Tensor) -> Curvat
     bends = even(here.position.derivatives.gradients @ here.scale.shared)
     sizes, directions = torch.linalg.eigh((bends - bends.mean(0)).T @ bends / len(bends))
     directions = directions[:, sizes > _BENT][:, -_MOST_BENT:]
-    steps = torch.full_like(directions[:1].flatten(), STEP)
+    step = min(max(doubt / ACCURACY, STEP), _LONGEST_STEP)
     changes = directions.new_zeros(2, *directions.shape)
     for number, direction in enumerate(directions.T):
-        changes[..., number] = (probe.gradients(STEP * direction, STEP) - probe.base) / STEP
+        changes[..., number] = probe.products(direction, step, assumed=1.0)
 
     within = directions.T @ changes[0]
     sizes, axes = torch.linalg.eigh((within + within.T) / 2)
-    directions, changes = directions @ axes, changes @ axes
-    for number, size in enumerate(sizes.tolist()):
+    directions, changes, steps = directions @ axes, changes @ axes, torch.full_like(sizes, step)
+    for number, (size, direction) in enumerate(zip(sizes.tolist(), directions.T, strict=True)):
         assumed = 1.0
         while abs(size) < _FLAT * assumed and assumed > _FLATTEST:
             # The last measurement could not tell a lower curvature than this from zero.
             assumed = max(abs(size), ACCURACY * assumed)
-            direction, steps[number] = directions[:, number], STEP / assumed**0.5
-            sides = [
-                probe.gradients(s * steps[number] * direction, STEP * assumed**0.5) for s in (1, -1)
-            ]
-            changes[..., number] = (sides[0] - sides[1]) / (2 * steps[number])
+            steps[number] = max(step, STEP / assumed**0.5)
+            changes[..., number] = probe.products(direction, float(steps[number]), assumed)
             size = float(direction @ changes[0, :, number])
     return Curvatures(*(_completed(directions, part, steps) for part in changes))
 
@@ -78,10 +78,20 @@ class _Probe:
         self._clustered_noise = noise * is_clustered[:, None]
         self._other_noise = noise - self._clustered_noise
         self._other_offsets = here.position.scale.grouped.draw(self._other_noise)[0].T
-        #: The gradient in the shared noise, before any step.
-        self.base = here.shared_gradient @ here.shared_root
 
-    def gradients(self, step: Tensor, change: float) -> Tensor:
+    def products(self, direction: Tensor, step: float, assumed: float) -> Tensor:
+        """``[2, shared latents]``: each of the two curvatures, times the direction.
+
+        A step that is longer than the usual one goes to both sides, which cancels a skew.
+
+        :param assumed: About how high the curvature is.
+        """
+        ahead = self._gradients(step * direction, step * assumed)
+        if step <= STEP:
+            return (ahead - self._here.shared_gradient @ self._here.shared_root) / step
+        return (ahead - self._gradients(-step * direction, step * assumed)) / (2 * step)
+
+    def _gradients(self, step: Tensor, change: float) -> Tensor:
         """``[2, shared latents]``: the gradient after the step, for each of the two curvatures.
 
         :param change: About how much the step changes it.
@@ -89,7 +99,7 @@ class _Probe:
         settler, here = self._settler, self._here
         moved = settler.measured(self._centre + self._scale.shared @ step, self._scale)
         if moved is None:
-            raise FloatingPointError(NOT_FINITE)
+            raise FloatingPointError(NOT_FINITE) if settler.is_careful else NeedsCare
         there = settler.settled(moved, ACCURACY * change)[0]
         settled, position = there.shared_gradient @ here.shared_root, there.position
 

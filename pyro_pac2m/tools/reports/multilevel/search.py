@@ -8,6 +8,7 @@ Distances are in standard deviations of the normal.
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch import Tensor
 from pyro_pac2m.tools.reports.gaussian import NOT_FINITE, Memory, corrected
 from pyro_pac2m.tools.reports.multilevel.noise import Scale
 from pyro_pac2m.tools.reports.multilevel.precision import Precision, diagonal
-from pyro_pac2m.tools.reports.multilevel.settling import NOISY_NATS, Round, Settler
+from pyro_pac2m.tools.reports.multilevel.settling import NOISY_NATS, Position, Round, Settler
 
 #: The search ends when the shared latents are this close to their optimum.
 TOLERANCE = 0.03
@@ -23,58 +24,90 @@ TOLERANCE = 0.03
 _MOST_STEPS, _MEMORY = 100, 20
 #: After a step, the gradient is settled to within this share of the change that it should make.
 _SHARE_OF_CHANGE = 0.1
-#: The shared latents start so many times narrower than the guide, since they are far better known
-#: than it may say, and the start is settled to within the second number.
+#: The shared latents start so many times narrower, since they are far better known than a guide
+#: may say, and the start is settled to within the second number.
 _NARROWER, _FIRST_TOLERANCE = 10, 3.0
+#: The guess at the deviations is narrowed or widened up to so many times, each by at most the
+#: second number, since rounding may hide all the curvature from draws that are too narrow.
+_MOST_GUESSES, _MOST_WIDENING = 5, 100
 #: A step is too long if the slope at its end is uphill, and this share as steep as at its start.
 _OVERSHOOT = 0.8
 
 
-def start_of(settler: Settler) -> Round:
-    """At the guide's centre, with its deviations, or with smaller ones if those are invalid."""
-    density, structure = settler.density, settler.structure
-    for power in range(5):
-        deviations = density.start_scale / 10**power
-        precisions = deviations**-2 * (structure.slot_of_column >= 0)
-        shared = deviations.new_zeros(len(deviations), len(structure.shared))
-        shared[structure.shared] = deviations[structure.shared].diag() / _NARROWER
-        scale = Scale(shared, Precision(diagonal(precisions.numpy()), structure, precisions))
-        if here := settler.measured(density.start, scale):
-            return settler.settled(here, _FIRST_TOLERANCE)[0]
-    raise FloatingPointError(NOT_FINITE)
+def start_of(settler: Settler, centre: Tensor, deviations: Tensor) -> Round:
+    """A roughly settled position with this centre, from a guess at each latent's deviation."""
+    shared = settler.structure.shared
+    deviations = deviations.index_copy(0, shared, deviations[shared] / _NARROWER)
+    for _ in range(_MOST_GUESSES):
+        if here := _independent(settler, centre, deviations):
+            break
+        deviations = deviations / 10  # the model is invalid at some draw
+    else:
+        raise FloatingPointError(NOT_FINITE)
+    # A guide without spread gives a guess that is too narrow by more than rounds can mend.
+    for _ in range(_MOST_GUESSES):
+        curvatures = torch.from_numpy(here.derivatives.grouped.diagonal()) * deviations.square()
+        curvatures[shared] = here.derivatives.shared.diagonal()
+        factors = (curvatures.abs().rsqrt() / _NARROWER).clamp(1, _MOST_WIDENING)
+        deviations = deviations * factors
+        if factors.max() < _NARROWER or not (wider := _independent(settler, centre, deviations)):
+            break
+        here = wider
+    return settler.settled(here, _FIRST_TOLERANCE)[0]
 
 
-def optimum(settler: Settler, here: Round, memory: Memory) -> Round:
+def _independent(settler: Settler, centre: Tensor, deviations: Tensor) -> Position | None:
+    """The position whose latents are independent, unless the model is invalid there."""
+    structure = settler.structure
+    precisions = deviations**-2 * (structure.slot_of_column >= 0)
+    shared = deviations.new_zeros(len(deviations), len(structure.shared))
+    shared[structure.shared] = deviations[structure.shared].diag()
+    grouped = Precision(diagonal(precisions.numpy()), structure, precisions)
+    return settler.measured(centre, Scale(shared, grouped))
+
+
+def steps_to_optimum(settler: Settler, here: Round, memory: Memory) -> Iterator[Round]:
     """Move the shared latents until they are within the tolerance, or no step gains.
+
+    It gives the start, and then where each step that gains has led.
 
     :param memory: Earlier steps to learn from. The search adds its own.
     """
     # A step of this length changes each term by about a nat, which is as far as one can trust.
     radius, stretch = math.sqrt(settler.structure.reads.shape[1]), 1.0
     centre, scale = settler.next_distribution(here)
+    yield here
     for _ in range(_MOST_STEPS):
         gradient, root = here.shared_gradient, here.shared_root
         step = -stretch * corrected(gradient, memory, (root @ root.T).mv)
         distance = math.sqrt(max(-float(gradient @ step), 0.0))
         if (distance < TOLERANCE and stretch == 1) or radius < TOLERANCE / 10:
-            break
+            return
         length = min(radius, distance)
         step = step * length / distance
-        expected = max(float((root.T @ gradient).norm()) * length / distance, TOLERANCE / 10)
-        moved = settler.measured(centre + here.scale.shared @ torch.linalg.solve(root, step), scale)
-        there = moved and settler.settled(moved, _SHARE_OF_CHANGE * expected)[0]
+        in_noise = torch.linalg.solve(root, step)
+        moved = settler.measured(centre + here.scale.shared @ in_noise, scale)
+        there = None
+        if moved is not None and _is_plausible(here, moved, in_noise):
+            change = max(float((root.T @ gradient).norm()) * length / distance, TOLERANCE / 10)
+            there = settler.settled(moved, _SHARE_OF_CHANGE * change)[0]
         if there is None or not _gains(here, there, step):
             # The new scale may be to blame as well as the step.
             centre, scale, radius = here.position.centre, here.position.scale, length / 3
             continue
-        change = there.shared_gradient - gradient
-        if step @ change > 0:
-            memory[:], stretch = [*memory[1 - _MEMORY :], (step, change)], 1.0
+        difference = there.shared_gradient - gradient
+        if step @ difference > 0:
+            memory[:], stretch = [*memory[1 - _MEMORY :], (step, difference)], 1.0
         else:  # a negative curvature teaches L-BFGS nothing, and the steps must grow
             stretch *= 4
         here, radius = there, max(radius, 3 * length)
         centre, scale = settler.next_distribution(here)
-    return here
+        yield here
+
+
+def _is_plausible(here: Round, moved: Position, in_noise: Tensor) -> bool:
+    """Whether a step is worth settling. With its old scale, it may cost half its square in nats."""
+    return moved.value < here.position.value + float(in_noise @ in_noise) + NOISY_NATS
 
 
 def _gains(here: Round, there: Round, step: Tensor) -> bool:

@@ -4,6 +4,10 @@ At the ELBO's optimum, the mean gradient is zero and the precision equals the me
 *round*, the grouped latents take Newton's step and the precision becomes the measured curvature.
 For a linear model one round is exact, and for others a few rounds *settle* the distribution.
 
+That fails for a shared latent whose posterior is far from normal, such as a level whose counts are
+all zero. A *careful* settler therefore has more draws, and finds the shared latents' scale by the
+search that small models use.
+
 Distances are in standard deviations of the normal.
 """
 
@@ -16,9 +20,9 @@ from torch import Tensor
 
 from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m.tools.reports.density import Density
-from pyro_pac2m.tools.reports.gaussian import matrix_function
+from pyro_pac2m.tools.reports.gaussian import Gaussian, matrix_function, optimum
 from pyro_pac2m.tools.reports.multilevel.derivatives import Derivatives, derivatives_at
-from pyro_pac2m.tools.reports.multilevel.noise import Offsets, Scale, frozen_noise
+from pyro_pac2m.tools.reports.multilevel.noise import Offsets, Scale, frozen_noise, shared_effect
 from pyro_pac2m.tools.reports.multilevel.precision import Precision
 from pyro_pac2m.tools.reports.multilevel.structure import Structure
 
@@ -31,14 +35,21 @@ _MOST_GROWTH = 10
 _ROUGHLY_SETTLED = 0.1
 #: Under a wider tolerance than this, the shared latents are far from their optimum, and their
 #: scale is not worth settling.
-_NEAR = 1.0
+_NEAR = 0.1
 #: At least this share of what is still off is taken to reach the shared gradient.
 _LEAST_PASSED_ON = 0.1
-#: A miss that is smaller than the first number is too noisy to adapt a share by, and so is a
-#: remainder below the second, which may come from the changes of other latents.
-_LEAST_MISS, _LEAST_REMAINDER = 0.01, 0.3
+#: A round that leaves less than this share of a miss has worked. The rest may come from the changes
+#: of other latents.
+_SMALL_REMAINDER = 0.3
+#: The shared scale needs care if a round leaves more than half of a miss that is this long.
+_CLEAR_MISS = 0.1
+#: A careful settler has so many quartets more than there are shared latents.
+_SPARE_QUARTETS = 32
 #: Settling takes two or three rounds as a rule, and up to twenty from a poor start.
 _MOST_ROUNDS = 40
+#: It also ends when so many rounds have not cut the misses by this factor. A kink in the density,
+#: such as a Laplace distribution's, leaves some misses for good.
+_PATIENCE, _LEAST_GAIN = 5, 1.5
 
 
 class Position(NamedTuple):
@@ -60,10 +71,8 @@ class Round(NamedTuple):
     #: The grouped latents' step, and the new scale.
     step: Tensor
     scale: Scale
-    #: The logarithms of the curvature over the precision: the diagonal for the grouped latents,
-    #: and a matrix for the shared ones.
-    grouped_misses: Tensor
-    shared_misses: Tensor
+    #: For each grouped latent, the logarithm of its curvature over its precision.
+    misses: Tensor
     #: The lengths of all that is off in the grouped latents, and in the shared part of the scale.
     grouped_length: float
     shared_length: float
@@ -73,22 +82,23 @@ class Round(NamedTuple):
     shared_gradient: Tensor
 
 
+class NeedsCare(Exception):
+    """Rounds do not settle the scale of the shared latents, but a careful settler may."""
+
+
 class Settler:
     """Measures and settles normal distributions, for a density with this structure."""
 
-    def __init__(self, density: Density, structure: Structure) -> None:
-        self.density, self.structure = density, structure
-        self.noise = frozen_noise(structure)
-        # The share of its change that a round makes, for the grouped latents and for the scale of
-        # each shared one. It is cut where rounds overshoot, as for counts that are all zero.
+    def __init__(self, density: Density, structure: Structure, is_careful: bool = False) -> None:
+        self.density, self.structure, self.is_careful = density, structure, is_careful
+        self.noise = frozen_noise(structure, spare_quartets=_SPARE_QUARTETS * is_careful)
+        # The share of its change that a round makes in the grouped latents. It is cut where rounds
+        # overshoot, as they do for groups whose counts are all zero.
         self._share = 1.0
-        self._shared_shares = density.start.new_ones(len(structure.shared))
 
-    def measured(
-        self, centre: Tensor, scale: Scale, offsets: Offsets | None = None
-    ) -> Position | None:
+    def measured(self, centre: Tensor, scale: Scale) -> Position | None:
         """The position with this centre and scale. None if the model is invalid at some draw."""
-        offsets = offsets or scale.offsets(self.noise)
+        offsets = scale.offsets(self.noise)
         try:
             found = derivatives_at(self.density, self.structure, centre, scale.shared, offsets)
         except (ArithmeticError, RuntimeError, ValueError) as error:
@@ -103,36 +113,52 @@ class Settler:
         """The last round, and how much further rounds may still change the shared gradient.
 
         It goes on until that is below the tolerance, if it can.
+
+        :raises NeedsCare: Only if this settler is not careful.
         """
         self._share = min(1.0, max(2 * self._share, 0.25))
         rough = _ROUGHLY_SETTLED * math.sqrt(len(here.centre))
-        now, passed_on = self.round_at(here), 1.0
+        now, passed_on = self._round_at(here), 1.0
+        lengths: list[float] = []
         for _ in range(_MOST_ROUNDS):
             is_rough = now.grouped_length > rough
-            moves_shared = tolerance < _NEAR and not is_rough
+            moves_shared = (tolerance < _NEAR or self.is_careful) and not is_rough
             length = math.hypot(now.grouped_length, now.shared_length * moves_shared)
-            if passed_on * length < tolerance and not is_rough:
+            lengths.append(length)
+            has_stalled = (
+                len(lengths) > _PATIENCE and length > lengths[-1 - _PATIENCE] / _LEAST_GAIN
+            )
+            if (passed_on * length < tolerance or has_stalled) and not is_rough:
                 break
-            there = self._after(now, moves_shared)
-            if there is None or there.value > now.position.value + NOISY_NATS:
+            there = self._after(now, moves_shared, tolerance)
+            has_failed = there is None or there.value > now.position.value + NOISY_NATS
+            before, now = now, now if there is None or has_failed else self._round_at(there)
+            if moves_shared and not self.is_careful and _is_stuck(before, now):
+                raise NeedsCare
+            if has_failed:
                 self._share /= 4
-                self._shared_shares /= 4 if moves_shared else 1
                 continue
-            before, now = now, self.round_at(there)
             # This round shows how much of a miss reaches the gradient.
             change = now.shared_root.T @ (now.shared_gradient - before.shared_gradient)
-            passed_on = min(
-                1.0, max(float(change.norm()) / (length * self._share), _LEAST_PASSED_ON)
-            )
-            self._adapt_shares(before, now, moves_shared)
+            passed_on = float(change.norm()) / (length * self._share)
+            passed_on = min(1.0, max(passed_on, _LEAST_PASSED_ON))
+            self._adapt_share(before, now)
         return now, passed_on * length
 
-    def round_at(self, here: Position) -> Round:
+    def next_distribution(self, now: Round) -> tuple[Tensor, Scale]:
+        """The centre and the scale after the present share of the round."""
+        here, grouped = now.position, now.scale.grouped
+        if self._share < 1:
+            old = here.scale.grouped.matrix
+            grouped = self._precision(old + self._share * (grouped.matrix - old), here.scale)
+        return here.centre + self._share * now.step, Scale(now.scale.shared, grouped)
+
+    def _round_at(self, here: Position) -> Round:
         """What the derivatives at the position ask for."""
         scale, found = here.scale, here.derivatives
         diagonals = (torch.from_numpy(m.diagonal()) for m in (found.grouped, scale.grouped.matrix))
-        grouped_misses = torch.div(*diagonals).clamp(min=1 / _MOST_GROWTH).log()
-        grouped_misses[self.structure.shared] = 0.0
+        misses = torch.div(*diagonals).clamp(min=1 / _MOST_GROWTH).log()
+        misses[self.structure.shared] = 0.0
         grouped = self._precision(found.grouped, scale)
 
         # The grouped latents follow the shared ones so as to cancel their curvature with them.
@@ -143,54 +169,59 @@ class Settler:
         shared_misses = matrix_function(
             lambda values: values.abs().clamp(min=1 / _MOST_GROWTH).log(), found.shared - cancelled
         )
-        damping = self._shared_shares.sqrt()
-        growth = matrix_function(torch.exp, -damping[:, None] * shared_misses * damping / 2)
-        shared = (scale.shared - shift) @ growth
+        shared = scale.shared - shift
+        if not self.is_careful:
+            shared = shared @ matrix_function(torch.exp, -shared_misses / 2)
         root = shared[self.structure.shared]
         return Round(
             position=here,
             step=step,
             scale=Scale(shared, grouped),
-            grouped_misses=grouped_misses,
-            shared_misses=shared_misses,
-            grouped_length=abs(float(grouped_misses.square().sum() / 2 - here.gradient @ step))
-            ** 0.5,
+            misses=misses,
+            grouped_length=abs(float(misses.square().sum() / 2 - here.gradient @ step)) ** 0.5,
             shared_length=abs(float(shared_misses.square().sum() / 2 + cancelled.trace())) ** 0.5,
             shared_root=root,
             shared_gradient=torch.linalg.solve(root.T, here.gradient @ shared),
         )
 
-    def next_distribution(self, now: Round) -> tuple[Tensor, Scale]:
-        """The centre and the scale after the present share of the round."""
-        here, grouped = now.position, now.scale.grouped
-        if self._share < 1:
-            old = here.scale.grouped.matrix
-            grouped = self._precision(old + self._share * (grouped.matrix - old), here.scale)
-        return here.centre + self._share * now.step, Scale(now.scale.shared, grouped)
-
-    def _after(self, now: Round, moves_shared: bool) -> Position | None:
+    def _after(self, now: Round, moves_shared: bool, tolerance: float) -> Position | None:
+        """The position after the round."""
         centre, scale = self.next_distribution(now)
-        shared = scale.shared if moves_shared else now.position.scale.shared
-        return self.measured(centre, Scale(shared, scale.grouped))
+        if not moves_shared:
+            scale = scale._replace(shared=now.position.scale.shared)
+        elif self.is_careful and now.shared_length > tolerance:
+            scale = self._with_best_shared_scale(centre, scale, min(tolerance, _NEAR))
+        return self.measured(centre, scale)
+
+    def _with_best_shared_scale(self, centre: Tensor, scale: Scale, tolerance: float) -> Scale:
+        """The scale whose shared part maximises the ELBO, while all else stays."""
+        offsets, noise = scale.offsets(self.noise), self.noise.shared.T
+
+        def energy(draws: Tensor) -> tuple[float, Tensor]:
+            table = offsets._replace(shared=draws[: len(noise)] @ scale.shared.T).around(centre)
+            value, gradients = self.density.energy(table)
+            effects = shared_effect(gradients @ scale.shared)
+            return value, torch.cat([effects, -effects])  # their mean is zero, so the centre stays
+
+        start = Gaussian(torch.zeros_like(noise[0]), torch.ones_like(noise[0]).diag())
+        found = optimum(energy, start, torch.cat([noise, -noise]), tolerance)
+        return scale._replace(shared=scale.shared @ found.gaussian.scale)
 
     def _precision(self, matrix: sparse.csr_array, old: Scale) -> Precision:
         return Precision(matrix, self.structure, old.grouped.pivots / _MOST_GROWTH)
 
-    def _adapt_shares(self, before: Round, now: Round, moves_shared: bool) -> None:
-        """By how much of the last round's misses is left, with its sign."""
-        left = now.grouped_misses @ before.grouped_misses / 2 - now.position.gradient @ before.step
-        left = left / max(before.grouped_length**2, 1e-12)
-        self._share = float(_next_share(left.new_tensor(self._share), left))
-        if moves_shared:
-            old = before.shared_misses.diagonal()
-            left = (now.shared_misses.diagonal() / old).where(old.abs() > _LEAST_MISS, 0.0)
-            self._shared_shares = _next_share(self._shared_shares, left)
+    def _adapt_share(self, before: Round, now: Round) -> None:
+        """The secant rule: take the share that would have cancelled the last round's misses."""
+        left = float(now.misses @ before.misses / 2 - now.position.gradient @ before.step)
+        is_telling = before.grouped_length > max(before.shared_length, 1e-6)
+        if not is_telling:  # the shared scale has made the misses
+            self._share = min(1.0, 2 * self._share)
+        elif abs(left := left / before.grouped_length**2) > _SMALL_REMAINDER:
+            factor = 1 / min(max(1 - left, 0.25), 4.0)
+            self._share = min(1.0, factor * self._share)
 
 
-def _next_share(shares: Tensor, left: Tensor) -> Tensor:
-    """The secant rule: the share that would have cancelled a miss of which ``left`` remains.
-
-    It changes by at most a factor of four.
-    """
-    factors = (1 / (1 - left.clamp(max=0.75))).clamp(min=0.25)
-    return (shares * factors.where(left.abs() > _LEAST_REMAINDER, 1.0)).clamp(max=1)
+def _is_stuck(before: Round, after: Round) -> bool:
+    """Whether the round has failed to mend a miss that lay in the shared scale."""
+    is_clear = before.shared_length > max(_CLEAR_MISS, before.grouped_length)
+    return is_clear and after.shared_length > before.shared_length / 2

@@ -101,7 +101,7 @@ def structure_of(density: Density) -> Structure:
     )
 
 
-def common_labels(groups: Tensor, labels: Tensor) -> Tensor:
+def _common_labels(groups: Tensor, labels: Tensor) -> Tensor:
     """For each group, the label that its terms agree on, or ``NONE`` or ``MANY``.
 
     Both arguments have an entry for each term, which is ``NONE`` where it has no group or label.
@@ -117,7 +117,22 @@ def common_labels(groups: Tensor, labels: Tensor) -> Tensor:
 
 def is_nested(groups: Tensor, labels: Tensor) -> bool:
     """Whether the terms of each group agree on their label."""
-    return bool((common_labels(groups, labels) != MANY).all())
+    return bool((_common_labels(groups, labels) != MANY).all())
+
+
+def spread(labels: Tensor, groupings: list[Grouping]) -> Tensor:
+    """A code for each term, from labels that only some have.
+
+    A term takes the label on which the others of its group agree. So a school's prior joins the
+    district of its pupils, or the pupils join the district that the school's prior reads. A term
+    that finds none is a cluster by itself.
+    """
+    for _ in groupings:  # each pass reaches one level further
+        for _, groups in groupings:
+            agreed = _common_labels(groups, labels)[groups]
+            labels = agreed.where((labels == NONE) & (groups != NONE) & (agreed >= 0), labels)
+    is_alone = labels == NONE
+    return labels.where(~is_alone, labels.max() + is_alone.cumsum(0))
 
 
 def _add_owners(by_dim: dict[int, list[Tensor]], tape: Tape, key: int, piece: Piece) -> None:
