@@ -17,7 +17,7 @@ ALLOWED = {
     "_runtime.random_state",
     "_runtime.sandbox",
     "tools.reports.latents",
-    "points.program",
+    "points.run",
     "points.recorder",
     "points.tape",
 }

@@ -20,11 +20,11 @@ from pyro_pac2m._runtime.arguments import (
 from pyro_pac2m._runtime.stored import Stored
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.sifting import OnInvalid
-from pyro_pac2m.objective.step import Objective
+from pyro_pac2m.objective.objective import Objective
 from pyro_pac2m.objective.stepper import Stepper
 from pyro_pac2m.objective.terms import Summands, Terms
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.explanation import Explanation
-from pyro_pac2m.points.program import Call
 from pyro_pac2m.points.roles import Selection
 
 Function = Callable[..., Any]
@@ -138,26 +138,26 @@ class PointwiseLoss(Stored, ELBO):
 
     def loss(self, model: Function, guide: Function, /, *args: Any, **kwargs: Any) -> float:
         """An estimate of the loss."""
-        return self.stepper.eager(Call(model, guide, args, kwargs))[1]
+        return self.stepper.eager_step(Call(model, guide, args, kwargs))[1]
 
     def differentiable_loss(
         self, model: Function, guide: Function, /, *args: Any, **kwargs: Any
     ) -> Tensor:
         """An estimate of the loss, whose ``backward()`` gives the training gradient."""
         call = Call(model, guide, args, kwargs)
-        known = self.stepper.compiled(call)
-        return self.stepper.eager(call)[0] if known is None else known.differentiable_loss()
+        known = self.stepper.compiled_step(call)
+        return self.stepper.eager_step(call)[0] if known is None else known.differentiable_loss()
 
     def loss_and_grads(
         self, model: Function, guide: Function, /, *args: Any, **kwargs: Any
     ) -> float:
         """Add the training gradient to the parameters' ``.grad``, and return the loss."""
         call = Call(model, guide, args, kwargs)
-        known = self.stepper.compiled(call)
+        known = self.stepper.compiled_step(call)
         if known is not None:
             known.backward(self.retain_graph)
             return known.value
-        return self.stepper.eager(call, backward=True, retain_graph=self.retain_graph)[1]
+        return self.stepper.eager_step(call, backward=True, retain_graph=self.retain_graph)[1]
 
     def explain(
         self, model: Function, guide: Function, /, *args: Any, **kwargs: Any

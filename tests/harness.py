@@ -15,10 +15,10 @@ from pyro.poutine.util import site_is_subsample
 
 from pyro_pac2m import PAC2Bayes, PACmBayes
 from pyro_pac2m.engines import runner
-from pyro_pac2m.engines.draws import RecordedDraws
 from pyro_pac2m.engines.noise import ReplayedNoise
+from pyro_pac2m.engines.random_numbers import RecordedNumbers
 from pyro_pac2m.engines.strata import Strata
-from pyro_pac2m.points.program import _Members, params_in
+from pyro_pac2m.points.run import _Members, params_in
 
 K = 4
 ENGINES = {"vmap": None, "plate": True, "loop": False}
@@ -90,7 +90,7 @@ class Draws:
     @contextmanager
     def _recording(self):
         def recorded(particles):
-            draws = RecordedDraws(particles)
+            draws = RecordedNumbers(particles)
             self._tape = draws.record
             return draws
 
@@ -98,7 +98,7 @@ class Draws:
             self._strata = Strata(count)
             return self._strata
 
-        with patch.object(runner, "Draws", recorded), patch.object(runner, "Strata", kept):
+        with patch.object(runner, "RandomNumbers", recorded), patch.object(runner, "Strata", kept):
             yield
 
     def each(self, function):

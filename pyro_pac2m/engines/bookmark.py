@@ -8,8 +8,8 @@ from pyro_pac2m._runtime.pyro_runtime import HANDLERS
 from pyro_pac2m._runtime.random_state import OtherState, TorchState
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.engines.engine import Engine
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import DrawnOnce
-from pyro_pac2m.points.program import Call
 
 
 class Bookmark:

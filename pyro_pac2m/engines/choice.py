@@ -23,8 +23,9 @@ from pyro_pac2m.engines.guard import (
 from pyro_pac2m.engines.obstacles import obstacle
 from pyro_pac2m.engines.sifting import OnInvalid
 from pyro_pac2m.engines.vmap import Vmap
-from pyro_pac2m.points.program import Call, ModelRun, Program
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.roles import Selection
+from pyro_pac2m.points.run import ModelRun, RunSetup
 
 _LOG = logging.getLogger("pyro_pac2m")
 # vmap keeps particles apart by construction, so a few show all that many would.
@@ -81,16 +82,16 @@ class Chooser:
         self._failures = self._checked_at = 0
         self._checked_forms: set[Hashable] = set()
 
-    def choose(self, program: Program, call: Call) -> Choice:
+    def choose(self, setup: RunSetup, call: Call) -> Choice:
         """Check the engines on this call, and keep the first that passes."""
-        choice = choose_engine(program, call, self.settings)
+        choice = choose_engine(setup, call, self.settings)
         if self.settings.vectorize and choice.rejects_plate:
             self.settings = replace(self.settings, vectorize=None)  # the user has been told
         self.choice = None if choice is UNDECIDED else choice
         return choice
 
     def still_trusts(
-        self, program: Program, call: Call, run: ModelRun, step: int, before: OtherState
+        self, setup: RunSetup, call: Call, run: ModelRun, step: int, before: OtherState
     ) -> bool:
         """Whether the fast engine's ``run`` can stand. It is checked again when that is due."""
         assert self.choice is not None
@@ -102,7 +103,7 @@ class Chooser:
             is_due |= is_new or step & (step - 1) == 0
         if is_due:
             self._checked_at = step
-            if self.choose(program, call).engine != engine:
+            if self.choose(setup, call).engine != engine:
                 return False
             self.note_checked(call, run)
         return True
@@ -132,15 +133,15 @@ class Chooser:
         return run.operations, None if self.settings.vectorize else call.shapes()
 
 
-def choose_engine(program: Program, call: Call, settings: Settings) -> Choice:
+def choose_engine(setup: RunSetup, call: Call, settings: Settings) -> Choice:
     """Check the engines on this call, the fastest first."""
-    count = program.ensemble_size or settings.num_particles
+    count = setup.ensemble_size or settings.num_particles
     objections: dict[str, Objection] = {}
-    for engine in _candidates(program, settings, objections) if count > 1 else ():
+    for engine in _candidates(setup, settings, objections) if count > 1 else ():
         probe = _VMAP_PROBE if isinstance(engine, Vmap) else min(count, settings.chunk or count)
         try:
             check_engine(
-                engine, program, call, probe, settings.is_training or torch.is_grad_enabled()
+                engine, setup, call, probe, settings.is_training or torch.is_grad_enabled()
             )
         except TooFewValid:
             return UNDECIDED
@@ -151,9 +152,9 @@ def choose_engine(program: Program, call: Call, settings: Settings) -> Choice:
         break
     else:
         is_open = bool(objections) or settings.chunk is not None
-        engine = Loop(is_open and draws_outside_torch(program, call))
+        engine = Loop(is_open and draws_outside_torch(setup, call))
     if isinstance(engine, Vmap) and settings.selection is not None:
-        engine.output_draws.decide(program, call, settings.selection)
+        engine.output_draws.decide(setup, call, settings.selection)
     if settings.vectorize and "plate" in objections:
         outcome = "gives wrong results" if type(objections["plate"]) is Disagreement else "fails"
         warn(
@@ -172,14 +173,14 @@ def choose_engine(program: Program, call: Call, settings: Settings) -> Choice:
 
 
 def _candidates(
-    program: Program, settings: Settings, objections: dict[str, Objection]
+    setup: RunSetup, settings: Settings, objections: dict[str, Objection]
 ) -> list[Engine]:
     if settings.vectorize is False:
         return []
     vmaps = [Vmap(), Vmap(has_substitutes=True), Vmap(has_substitutes=True, has_shortcuts=False)]
     if name := vmap.missing_name():
         objections["vmap"] = Objection(_report_missing(name))
-    if name or program.needs_plate:
+    if name or setup.needs_plate:
         vmaps = []
     plate = [ParticlePlate()] if settings.allows_plate else []
     return [*plate, *vmaps] if settings.vectorize else [*vmaps, *plate]

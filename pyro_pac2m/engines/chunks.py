@@ -8,29 +8,30 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from pyro_pac2m._runtime.dispatch import DispatchMode
 from pyro_pac2m._runtime.interrupts import Restoring, RestoringSavedTensorHooks
 from pyro_pac2m.engines.bookmark import Bookmark
-from pyro_pac2m.engines.draws import ChunkDraws, RecordedDraws
 from pyro_pac2m.engines.engine import Engine, Loop, joined
 from pyro_pac2m.engines.precision import close
-from pyro_pac2m.points.program import Call, ModelRun, Program
+from pyro_pac2m.engines.random_numbers import ChunkNumbers, RecordedNumbers
+from pyro_pac2m.points.call import Call
+from pyro_pac2m.points.run import ModelRun, RunSetup
 
 
-def run_in_chunks(engine: Engine, program: Program, call: Call, total: int, size: int) -> ModelRun:
+def run_in_chunks(engine: Engine, setup: RunSetup, call: Call, total: int, size: int) -> ModelRun:
     """Run ``total`` particles, with the activations of ``size`` alive at a time."""
-    chunks = draws_of_chunks(total, size)
-    runs = [run_chunk(engine, program, call, draws) for draws in chunks]
-    return joined(runs, [len(draws.particles) for draws in chunks])
+    chunks = numbers_of_chunks(total, size)
+    runs = [run_chunk(engine, setup, call, numbers) for numbers in chunks]
+    return joined(runs, [len(numbers.particles) for numbers in chunks])
 
 
-def draws_of_chunks(total: int, size: int) -> list[RecordedDraws]:
+def numbers_of_chunks(total: int, size: int) -> list[RecordedNumbers]:
     """The random numbers of ``total`` particles, for chunks of at most ``size``."""
     shared: dict[int, Tensor] = {}
     starts = range(0, total, size)
-    return [ChunkDraws(range(start, min(start + size, total)), total, shared) for start in starts]
+    return [ChunkNumbers(range(start, min(start + size, total)), total, shared) for start in starts]
 
 
-def run_chunk(engine: Engine, program: Program, call: Call, draws: RecordedDraws) -> ModelRun:
+def run_chunk(engine: Engine, setup: RunSetup, call: Call, numbers: RecordedNumbers) -> ModelRun:
     """As ``engine.run``, but the backward pass runs the particles again for their activations."""
-    chunk = _Chunk(engine, program, call, draws)
+    chunk = _Chunk(engine, setup, call, numbers)
     # A rerun that stopped early would count as failed.
     with RestoringSavedTensorHooks(), Restoring(), set_checkpoint_early_stop(False):
         return checkpoint(chunk, use_reentrant=False, preserve_rng_state=False)
@@ -39,8 +40,10 @@ def run_chunk(engine: Engine, program: Program, call: Call, draws: RecordedDraws
 class _Chunk:
     """Called for the forward pass, and again for each backward pass."""
 
-    def __init__(self, engine: Engine, program: Program, call: Call, draws: RecordedDraws) -> None:
-        self._engine, self._program, self._call, self._draws = engine, program, call, draws
+    def __init__(
+        self, engine: Engine, setup: RunSetup, call: Call, numbers: RecordedNumbers
+    ) -> None:
+        self._engine, self._setup, self._call, self._numbers = engine, setup, call, numbers
         self._bookmark, self._totals = Bookmark(engine, call), list[Tensor]()
         self._is_loop, self._has_run = isinstance(engine, Loop), False
 
@@ -50,14 +53,14 @@ class _Chunk:
         self._has_run = True
         # Torch computes some operations otherwise under a mode, and the rerun will have one.
         with DispatchMode() if self._is_loop else nullcontext():
-            run = self._engine.run(self._program, self._call, self._draws)
+            run = self._engine.run(self._setup, self._call, self._numbers)
         self._totals = _totals(run) if self._is_loop else []
         return run
 
     def _again(self) -> ModelRun:
-        self._draws.rewind()  # which is all the randomness of a fast engine
+        self._numbers.rewind()  # which is all the randomness of a fast engine
         with self._bookmark.going_back() if self._is_loop else self._bookmark.with_handlers():
-            run = self._engine.run(self._program, self._call, self._draws)
+            run = self._engine.run(self._setup, self._call, self._numbers)
         # The guard has vouched for the other engines; the loop also gets models with a memory.
         totals = _totals(run) if self._is_loop else []
         if len(totals) != len(self._totals) or not all(map(close, totals, self._totals)):

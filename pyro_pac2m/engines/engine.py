@@ -7,25 +7,26 @@ from typing import Any, ClassVar
 import pyro
 from pyro.poutine.messenger import Messenger
 
-from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.noise import FreshNoise
-from pyro_pac2m.points.program import Call, ModelRun, Program, particle_plate
+from pyro_pac2m.engines.random_numbers import RandomNumbers
+from pyro_pac2m.points.call import Call
+from pyro_pac2m.points.run import ModelRun, RunSetup, particle_plate
 from pyro_pac2m.points.stacking import stack
 
 
 @dataclass(frozen=True)
 class Engine:
-    """A way to run a program for several particles."""
+    """A way to run a setup for several particles."""
 
     name: ClassVar[str]
     #: Whether the model draws from NumPy's or Python's generator. Only then may we rewind those.
     draws_outside_torch: bool = False
 
-    def run(self, program: Program, call: Call, draws: Draws) -> ModelRun:
-        """Run the particles of ``draws``."""
+    def run(self, setup: RunSetup, call: Call, numbers: RandomNumbers) -> ModelRun:
+        """Run the particles of ``numbers``."""
         raise NotImplementedError
 
-    def failing_particles(self, program: Program, call: Call, draws: Draws) -> set[int]:
+    def failing_particles(self, setup: RunSetup, call: Call, numbers: RandomNumbers) -> set[int]:
         """Those that fail a distribution's validation, if this engine can tell them in one run."""
         return set()
 
@@ -35,8 +36,8 @@ class Loop(Engine):
 
     name = "loop"
 
-    def run(self, program: Program, call: Call, draws: Draws) -> ModelRun:
-        runs = [program.run(call, index) for index in draws.particles]
+    def run(self, setup: RunSetup, call: Call, numbers: RandomNumbers) -> ModelRun:
+        runs = [setup.run(call, index) for index in numbers.particles]
         return joined(runs, [1] * len(runs))
 
 
@@ -45,11 +46,14 @@ class ParticlePlate(Engine):
 
     name = "plate"
 
-    def run(self, program: Program, call: Call, draws: Draws) -> ModelRun:
-        lift, plate = particle_plate(len(draws.particles), program.nesting)
-        index = draws.index().reshape(-1, *[1] * program.nesting)
-        with NoNewParams(), nullcontext() if type(draws) is Draws else FreshNoise(draws, False):
-            return program.run(call, index, lift, plate)
+    def run(self, setup: RunSetup, call: Call, numbers: RandomNumbers) -> ModelRun:
+        lift, plate = particle_plate(len(numbers.particles), setup.nesting)
+        index = numbers.index().reshape(-1, *[1] * setup.nesting)
+        with (
+            NoNewParams(),
+            nullcontext() if type(numbers) is RandomNumbers else FreshNoise(numbers, False),
+        ):
+            return setup.run(call, index, lift, plate)
 
 
 class NoNewParams(Messenger):
@@ -64,5 +68,5 @@ class NoNewParams(Messenger):
 def joined(runs: list[ModelRun], counts: list[int]) -> ModelRun:
     """Runs of ``counts`` particles each, as one."""
     operations = frozenset().union(*(run.operations for run in runs))
-    deepest = max((run.program for run in runs), key=lambda program: program.nesting)
+    deepest = max((run.setup for run in runs), key=lambda setup: setup.nesting)
     return ModelRun(stack([run.sites for run in runs], counts), deepest, operations)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.reachable import Changes, Reachable, Slot
 from pyro_pac2m._runtime.tensors import map_tensors, tensors_in
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.call import Call
 
 
 class Escapes:

@@ -9,7 +9,6 @@ from pyro_pac2m._runtime.autograd import leaves_of, quiet_gradients
 from pyro_pac2m._runtime.messages import is_out_of_memory
 from pyro_pac2m._runtime.random_state import OtherState
 from pyro_pac2m._runtime.sandbox import sandbox
-from pyro_pac2m.engines.draws import RecordedDraws
 from pyro_pac2m.engines.engine import Engine, ParticlePlate, joined
 from pyro_pac2m.engines.noise import ReplayedNoise
 from pyro_pac2m.engines.obstacles import obstacle
@@ -21,11 +20,13 @@ from pyro_pac2m.engines.precision import (
     rounding_of,
     within,
 )
+from pyro_pac2m.engines.random_numbers import RecordedNumbers
 from pyro_pac2m.engines.sifting import OnInvalid, Sifter
 from pyro_pac2m.points.analysis import analyse
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import Minibatch
-from pyro_pac2m.points.program import ENOUGH_DRAWS, Call, Program
 from pyro_pac2m.points.reruns import reruns
+from pyro_pac2m.points.run import ENOUGH_DRAWS, RunSetup
 from pyro_pac2m.points.sites import Site
 
 # In bfloat16, a ReLU that rounds to the other side of zero moves a right gradient by up to a tenth.
@@ -44,7 +45,7 @@ class TooFewValid(Exception):
     """The model is invalid at nearly all draws, so nothing can be said of the engine."""
 
 
-def check_engine(engine: Engine, program: Program, call: Call, count: int, gradients: bool) -> None:
+def check_engine(engine: Engine, setup: RunSetup, call: Call, count: int, gradients: bool) -> None:
     """Raise :class:`Objection` unless ``engine`` gives what ``count`` plain runs give.
 
     Particles at which the model is invalid are left out of both. If that leaves too few, even among
@@ -54,38 +55,38 @@ def check_engine(engine: Engine, program: Program, call: Call, count: int, gradi
     """
     precision = Precision()
     try:
-        _check(engine, program, call, count, gradients, precision)
+        _check(engine, setup, call, count, gradients, precision)
     except Disagreement as disagreement:
         if not precision.is_coarse:
             raise
         # Large logits in bfloat16 round by more than any safe tolerance. Full precision can tell.
         try:
             with WithoutAutocast():
-                _check(engine, program, call, count, gradients, Precision())
+                _check(engine, setup, call, count, gradients, Precision())
         except Objection:
             raise disagreement from None
 
 
 def _check(
-    engine: Engine, program: Program, call: Call, count: int, gradients: bool, precision: Precision
+    engine: Engine, setup: RunSetup, call: Call, count: int, gradients: bool, precision: Precision
 ) -> None:
     minibatch, other = Minibatch(), OtherState()
     is_inferring = torch.is_inference_mode_enabled()
     with torch.inference_mode(False) if is_inferring else nullcontext():
         try:
             with sandbox(call), torch.set_grad_enabled(gradients), minibatch:
-                fast, draws = _valid_run(engine, program, call, count)
-                fast_gradients = _gradients(fast, len(draws.particles))
-            if other.has_moved() and draws_outside_torch(program, call):
+                fast, numbers = _valid_run(engine, setup, call, count)
+                fast_gradients = _gradients(fast, len(numbers.particles))
+            if other.has_moved() and draws_outside_torch(setup, call):
                 raise Disagreement("the model draws from Python's or NumPy's generator")
             with sandbox(call), torch.set_grad_enabled(gradients), minibatch:
                 with precision:
-                    plain = _replay(program, call, draws)
-                plain_gradients = _gradients(plain, len(draws.particles))
+                    plain = _replay(setup, call, numbers)
+                plain_gradients = _gradients(plain, len(numbers.particles))
             _compare_values(fast, plain, precision.is_coarse)
             _compare_gradients(fast_gradients, plain_gradients, precision.is_coarse)
             # Under a plate, Python would decide for all particles at once, though maybe not yet.
-            if isinstance(engine, ParticlePlate) and (read := analyse(program, call).steering):
+            if isinstance(engine, ParticlePlate) and (read := analyse(setup, call).steering):
                 raise Disagreement(f"the model reads the value of '{min(read)}' in Python")
         except (Objection, TooFewValid):
             raise
@@ -96,22 +97,22 @@ def _check(
 
 
 def _valid_run(
-    engine: Engine, program: Program, call: Call, count: int
-) -> tuple[list[Site], RecordedDraws]:
+    engine: Engine, setup: RunSetup, call: Call, count: int
+) -> tuple[list[Site], RecordedNumbers]:
     """The sites and the draws of the valid particles. It takes two to show that they are mixed."""
     for attempt in (count, count + ENOUGH_DRAWS):
-        sifter = Sifter(engine, program, call, OnInvalid.MARK)
+        sifter = Sifter(engine, setup, call, OnInvalid.MARK)
         run = sifter.run(range(attempt))
         if run is not None and len(sifter.kept) >= min(2, count):
-            return run.sites, sifter.draws_of(sifter.kept[0])
+            return run.sites, sifter.numbers_of(sifter.kept[0])
     raise TooFewValid
 
 
-def draws_outside_torch(program: Program, call: Call) -> bool:
+def draws_outside_torch(setup: RunSetup, call: Call) -> bool:
     """Whether the model uses Python's or NumPy's generator. Other threads may move those too."""
     state = OtherState()
     try:
-        first, *others = reruns(program, call, same_latents=False, same_noise=True)
+        first, *others = reruns(setup, call, same_latents=False, same_noise=True)
         for other in others:
             _compare_values(first, other)
             # A site that is drawn has the same density wherever it is centred.
@@ -123,11 +124,11 @@ def draws_outside_torch(program: Program, call: Call) -> bool:
     return False
 
 
-def _replay(program: Program, call: Call, draws: RecordedDraws) -> list[Site]:
-    runs, count = [], len(draws.particles)
-    for place, particle in enumerate(draws.particles):
-        with ReplayedNoise(draws.record, place, count):
-            runs.append(program.run(call, particle))
+def _replay(setup: RunSetup, call: Call, numbers: RecordedNumbers) -> list[Site]:
+    runs, count = [], len(numbers.particles)
+    for place, particle in enumerate(numbers.particles):
+        with ReplayedNoise(numbers.record, place, count):
+            runs.append(setup.run(call, particle))
     return joined(runs, [1] * count).sites
 
 

@@ -13,7 +13,7 @@ from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.attention import attention_weights, opened
 from pyro_pac2m._runtime.dispatch import GAMMA_SAMPLERS, without_function_modes
 from pyro_pac2m._runtime.tensors import map_tensors
-from pyro_pac2m.engines.draws import Draws, Sampler
+from pyro_pac2m.engines.random_numbers import RandomNumbers, Sampler
 from pyro_pac2m.engines.substitutes import FUNCTIONS, RECURRENT
 from pyro_pac2m.engines.writes import Writes
 
@@ -40,11 +40,13 @@ class Noise(TorchFunctionMode):
 
 
 class FreshNoise(Noise):
-    """Takes its numbers from ``draws``, under vmap or a particle plate."""
+    """Takes its numbers from ``numbers``, under vmap or a particle plate."""
 
-    def __init__(self, draws: Draws, is_vmapped: bool, writes: Writes | None = None) -> None:
+    def __init__(
+        self, numbers: RandomNumbers, is_vmapped: bool, writes: Writes | None = None
+    ) -> None:
         super().__init__()
-        self._draws, self._is_vmapped = draws, is_vmapped
+        self._numbers, self._is_vmapped = numbers, is_vmapped
         self._writes = writes
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -55,18 +57,18 @@ class FreshNoise(Noise):
         with without_function_modes():
             inputs = inputs if reads_inputs else tuple(map(Tensor.detach, inputs))
             if not self._is_vmapped:
-                return self._draws.take(sampler, inputs, reads_inputs)
+                return self._numbers.take(sampler, inputs, reads_inputs)
             plain = [vmap.unbatch(tensor) for tensor in inputs]
-            rows = [t.expand(len(self._draws.particles), *t.shape[1:]) for t in plain]
+            rows = [t.expand(len(self._numbers.particles), *t.shape[1:]) for t in plain]
             differs = reads_inputs and any(map(vmap.is_batched, inputs))
-            return vmap.batch(vmap.outside(self._draws.take, sampler, rows, differs))
+            return vmap.batch(vmap.outside(self._numbers.take, sampler, rows, differs))
 
     def standard_normal(self, like: Tensor) -> Tensor:
         """Under vmap, a plain ``[particles, *like.shape]``: the draws of :meth:`draw`, sooner."""
         with without_function_modes():
-            shape = (len(self._draws.particles), *like.shape)
+            shape = (len(self._numbers.particles), *like.shape)
             template = torch.empty(shape, dtype=like.dtype, device=like.device)
-            return vmap.outside(self._draws.take, _standard_normal, [template], False)
+            return vmap.outside(self._numbers.take, _standard_normal, [template], False)
 
 
 class ReplayedNoise(Noise):

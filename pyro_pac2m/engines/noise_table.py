@@ -23,7 +23,7 @@ from torch.distributions import (
 
 from pyro_pac2m._runtime import vmap
 from pyro_pac2m.engines import normal
-from pyro_pac2m.points.program import current_particles
+from pyro_pac2m.points.run import current_particles
 
 
 class NoiseForm(NamedTuple):
@@ -51,7 +51,7 @@ class NoiseTable(Messenger):
         """Whether to draw this site."""
         raise NotImplementedError
 
-    def rows(self, name: str, width: int, like: Tensor, particles: Tensor) -> Tensor | None:
+    def noise_of(self, name: str, width: int, like: Tensor, particles: Tensor) -> Tensor | None:
         """The site's standard normal noise, ``[particles, width]``, or None to draw it as usual.
 
         :param like: A tensor of the type and on the device that the noise will be given.
@@ -72,7 +72,9 @@ class NoiseTable(Messenger):
             return
         is_vmapped = vmap.is_batched(index)
         particles = vmap.unbatch(index) if is_vmapped else index.reshape(-1)
-        noise = self.rows(msg["name"], math.prod(form.shape) // index.numel(), form.like, particles)
+        noise = self.noise_of(
+            msg["name"], math.prod(form.shape) // index.numel(), form.like, particles
+        )
         if noise is None:
             return
         noise = noise.to(form.like.device, form.like.dtype)

@@ -14,11 +14,12 @@ from torch import Tensor
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.points.analysis import analyse
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.enumeration import sum_out
 from pyro_pac2m.points.minibatch import Minibatch
 from pyro_pac2m.points.points import assemble
-from pyro_pac2m.points.program import Call, Program
 from pyro_pac2m.points.roles import Selection, assign_roles
+from pyro_pac2m.points.run import RunSetup
 from pyro_pac2m.points.sites import aligned
 from pyro_pac2m.points.tape import MANY, Tape
 
@@ -48,14 +49,14 @@ class OutputDraws(Messenger):
     def note(self, layer: Hashable, output: Tensor | None) -> None:
         """The layer's weights gave this output, or were handed to other code."""
 
-    def decide(self, program: Program, call: Call, selection: Selection) -> None:
+    def decide(self, setup: RunSetup, call: Call, selection: Selection) -> None:
         """Answer the layers that have asked, for the points that ``selection`` makes."""
         self._answers = {}
         if not self._asked:
             return
-        description, tape = analyse(program, call), Tape()
+        description, tape = analyse(setup, call), Tape()
         with sandbox(call), Minibatch(), torch.no_grad(), _Uses(tape, self._asked) as uses, tape:
-            sites = sum_out(aligned(program.run_until_known(call).sites), 1)
+            sites = sum_out(aligned(setup.run_until_known(call).sites), 1)
             points = assemble(assign_roles(sites, description, selection), 1)
         terms = [t for t in (points.log_lik, points.kl, points.outside_points) if t is not None]
         for layer in self._asked:

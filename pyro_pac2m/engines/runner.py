@@ -18,15 +18,16 @@ from pyro_pac2m._runtime.messages import NotCompilable, is_out_of_memory
 from pyro_pac2m._runtime.random_state import OtherState, PrivateStream, TorchState
 from pyro_pac2m.engines.choice import UNDECIDED, Choice, Chooser, Settings
 from pyro_pac2m.engines.chunks import run_in_chunks
-from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Engine, Loop, ParticlePlate, joined
 from pyro_pac2m.engines.push import push_term
+from pyro_pac2m.engines.random_numbers import RandomNumbers
 from pyro_pac2m.engines.sifting import OnInvalid, Sifter
 from pyro_pac2m.engines.strata import Strata
 from pyro_pac2m.points.analysis import Analyses, Description, may_have_locals
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import Minibatch
-from pyro_pac2m.points.program import ENOUGH_DRAWS, Call, ModelRun, Outdated, Program, Tracer
 from pyro_pac2m.points.reruns import check_same_data
+from pyro_pac2m.points.run import ENOUGH_DRAWS, ModelRun, OutdatedSetup, RunSetup, TraceMaker
 from pyro_pac2m.points.sites import Site
 
 #: After so many runners for calls that differ only in their wrappers or texts, such calls share
@@ -34,7 +35,7 @@ from pyro_pac2m.points.sites import Site
 _MAX_RELATIVES = 3
 #: A loss object keeps the runners of this many kinds of call, since each keeps its model alive.
 _MAX_RUNNERS = 16
-_PLAIN = Tracer()
+_PLAIN = TraceMaker()
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Particles:
     #: How many particles the sites have. It is 0, with no sites, if none was valid.
     count: int
     description: Description
-    program: Program
+    setup: RunSetup
     choice: Choice
     #: The numbers of the particles at which the model was invalid, which the sites lack.
     invalid: tuple[int, ...] = ()
@@ -60,7 +61,7 @@ class Particles:
 
 
 class _Request(NamedTuple):
-    """What one call of :meth:`Runner.run` was given, and what its attempts share."""
+    """What one call of :meth:`ParticleRunner.run` was given, and what its attempts share."""
 
     call: Call
     particles: range | None
@@ -78,14 +79,14 @@ class _Result(NamedTuple):
     sifter: Sifter | None = None
 
 
-class Runner:
+class ParticleRunner:
     """Runs one model, guide and kind of arguments, on the engine that its chooser trusts.
 
     :param choice: An engine that has been checked on such calls already.
     """
 
-    def __init__(self, program: Program, settings: Settings, choice: Choice | None = None) -> None:
-        self._program, self._settings, self._chooser = program, settings, Chooser(settings)
+    def __init__(self, setup: RunSetup, settings: Settings, choice: Choice | None = None) -> None:
+        self._setup, self._settings, self._chooser = setup, settings, Chooser(settings)
         self._analyses, self._description = Analyses(), Description()
         self._steps, self._chooser.choice = 0, choice
 
@@ -105,7 +106,7 @@ class Runner:
             if on_invalid is not OnInvalid.MARK or not is_invalid_here(error):
                 raise
             everyone = tuple(particles or range(self._count))
-            return Particles([], 0, self._description, self._program, UNDECIDED, everyone, error)
+            return Particles([], 0, self._description, self._setup, UNDECIDED, everyone, error)
         if found.error is not None and on_invalid is OnInvalid.RAISE:
             raise found.error
         if found.invalid and on_invalid is OnInvalid.PUSH_BACK:
@@ -121,19 +122,19 @@ class Runner:
             raise NotCompilable("a graph cannot recompute the chunks of particle_chunk")
         if isinstance(choice.engine, Loop) and count > 1:
             raise NotCompilable(f"the particles run in a loop ({choice.reason})")
-        program = replace(self._program, lists_operations=False)
+        setup = replace(self._setup, lists_operations=False)
 
         def run(call: Call) -> Particles:
             description.fits(call)  # the graph then assumes the values that this reads
             with self._one_step(Minibatch()):
-                sites = choice.engine.run(program, call, Draws(range(count))).sites
-            return Particles(sites, count, description, program, choice)
+                sites = choice.engine.run(setup, call, RandomNumbers(range(count))).sites
+            return Particles(sites, count, description, setup, choice)
 
         return run
 
     @property
     def _count(self) -> int:
-        return self._program.ensemble_size or self._settings.num_particles
+        return self._setup.ensemble_size or self._settings.num_particles
 
     @contextmanager
     def _one_step(self, minibatch: Minibatch) -> Iterator[None]:
@@ -146,7 +147,7 @@ class Runner:
         self, found: Particles, call: Call, particles: range | None
     ) -> Particles:
         """A bound needs two draws. A few particles may lack them by chance, and are drawn again."""
-        is_ensemble, tried = bool(self._program.ensemble_size), self._count
+        is_ensemble, tried = bool(self._setup.ensemble_size), self._count
         while found.count < (1 if is_ensemble else min(2, self._count)):
             if is_ensemble or tried >= ENOUGH_DRAWS:
                 assert found.error is not None
@@ -177,13 +178,13 @@ class Runner:
         if result.run is not None:
             self._learn_from(result.run, choice.engine, request)
         sites = [] if result.run is None else result.run.sites
-        known = self._description, self._program, choice
+        known = self._description, self._setup, choice
         if (sifter := result.sifter) is None:
             kept: Sequence[int] = particles or range(self._count)
             return Particles(sites, self._count, *known, start=request.start, kept=kept)
         push: Tensor | float = 0.0
         if self._settings.on_invalid is OnInvalid.PUSH_BACK and torch.is_grad_enabled():
-            push = push_term(sifter, bool(self._program.ensemble_size)) / self._count
+            push = push_term(sifter, bool(self._setup.ensemble_size)) / self._count
         invalid, kept = tuple(sorted(sifter.invalid)), sifter.kept
         return Particles(sites, len(kept), *known, invalid, sifter.error, push, request.start, kept)
 
@@ -197,7 +198,7 @@ class Runner:
             lists = lists or may_have_locals(run.sites)
         elif self._steps == 1:
             check_same_data(run, request.call)
-        self._program = replace(run.program, lists_operations=lists)
+        self._setup = replace(run.setup, lists_operations=lists)
 
     def _as_before(self, engine: Engine, request: _Request) -> _Result | None:
         """The result, or None if the engine can no longer be trusted with this model."""
@@ -205,13 +206,13 @@ class Runner:
         try:
             result = self._run_on(engine, request)
         except Exception as error:
-            if is_out_of_memory(error) or (other is None and not isinstance(error, Outdated)):
+            if is_out_of_memory(error) or (other is None and not isinstance(error, OutdatedSetup)):
                 raise
             return None
         if other is None or result.run is None:
             return result
         is_trusted = self._chooser.still_trusts(
-            self._program, request.call, result.run, self._steps, other
+            self._setup, request.call, result.run, self._steps, other
         )
         return result if is_trusted else None
 
@@ -220,15 +221,15 @@ class Runner:
         call, other = request.call, OtherState()
         if self._settings.vectorize is not False or self._settings.chunk is not None:
             self._warm_up(call)
-        choice = self._chooser.choose(self._program, call)
+        choice = self._chooser.choose(self._setup, call)
         if choice.engine.draws_outside_torch:
             other.restore()
         while True:
             try:
                 result = self._run_on(choice.engine, request)
                 break
-            except Outdated as news:
-                self._program = news.program
+            except OutdatedSetup as news:
+                self._setup = news.setup
             except Exception as error:
                 # The loop shows a model's own fault in words that the user knows. It would need
                 # as much memory as a fast engine.
@@ -250,10 +251,10 @@ class Runner:
                 if not self._may_be_invalid(engine, error):
                     raise
             request.start.restore()
-        if self._program.enumerates is None:  # no run has told an ensemble's size yet
+        if self._setup.enumerates is None:  # no run has told an ensemble's size yet
             self._warm_up(request.call)
         on_invalid = self._settings.on_invalid
-        sifter = Sifter(engine, self._program, request.call, on_invalid, request.known_invalid)
+        sifter = Sifter(engine, self._setup, request.call, on_invalid, request.known_invalid)
         with self._one_step(request.minibatch):
             run = sifter.run(request.particles or range(self._count), self._chunk_for(request))
         return _Result(run, sifter)
@@ -262,19 +263,19 @@ class Runner:
         """Whether to look for invalid particles after this error of a run of all."""
         if isinstance(engine, Loop):
             return is_invalid_here(error) and self._settings.on_invalid is not OnInvalid.RAISE
-        return not (is_out_of_memory(error) or isinstance(error, Outdated))
+        return not (is_out_of_memory(error) or isinstance(error, OutdatedSetup))
 
     def _run_all(self, engine: Engine, request: _Request) -> ModelRun:
-        program, call, count = self._program, request.call, self._count
+        setup, call, count = self._setup, request.call, self._count
         with self._one_step(request.minibatch):
             if chunk := self._chunk_for(request):
-                return run_in_chunks(engine, program, call, count, chunk)
+                return run_in_chunks(engine, setup, call, count, chunk)
             if request.particles is None and isinstance(engine, Loop):
-                runs = [program.run(call)]  # an ensemble tells its size in the first run
-                count = runs[0].program.ensemble_size or self._settings.num_particles
-                runs += [runs[0].program.run(call, index) for index in range(1, count)]
+                runs = [setup.run(call)]  # an ensemble tells its size in the first run
+                count = runs[0].setup.ensemble_size or self._settings.num_particles
+                runs += [runs[0].setup.run(call, index) for index in range(1, count)]
                 return joined(runs, [1] * count)
-            return engine.run(program, call, Draws(request.particles or range(count)))
+            return engine.run(setup, call, RandomNumbers(request.particles or range(count)))
 
     def _chunk_for(self, request: _Request) -> int | None:
         """The size of the chunks, or None if the particles run in one."""
@@ -283,38 +284,42 @@ class Runner:
 
     def _warm_up(self, call: Call) -> None:
         """One plain run, which initialises parameters and shows the user's own errors."""
-        program = self._program
+        setup = self._setup
         try:
             with PrivateStream(), Minibatch():
-                self._program = program.run_until_known(call).program
+                self._setup = setup.run_until_known(call).setup
         except Exception as error:
             # Told the nesting, a vectorised Trace_ELBO never runs a model without its plate.
-            if not (self._chooser.settings.vectorize and math.isfinite(program.declared_nesting)):
+            if not (self._chooser.settings.vectorize and math.isfinite(setup.declared_nesting)):
                 raise
             try:
                 with PrivateStream(), Minibatch():
-                    self._program = replace(program, needs_plate=True).run_until_known(call).program
+                    self._setup = replace(setup, needs_plate=True).run_until_known(call).setup
             except Exception:
                 raise error from None
 
 
-class Runners:
+class RunnerCache:
     """The runners of one loss object, which may serve several models."""
 
     def __init__(self) -> None:
-        self._runners: list[tuple[Any, Any, Runner]] = []
+        self._runners: list[tuple[Any, Any, ParticleRunner]] = []
 
-    def get(self, call: Call, settings: Settings, tracer: Tracer = _PLAIN) -> Runner:
+    def get(
+        self, call: Call, settings: Settings, trace_maker: TraceMaker = _PLAIN
+    ) -> ParticleRunner:
         """The runner for this call. Calls that differ on every step come to share one."""
-        key = (*map(_identity, call[:2]), _kind(call[2:], str), settings, tracer)
+        key = (*map(_identity, call[:2]), _kind(call[2:], str), settings, trace_maker)
         for known, _, runner in self._runners:
             if known == key:
                 return runner
-        family = (*map(_origin, call[:2]), _kind(call[2:], type), settings, tracer)
+        family = (*map(_origin, call[:2]), _kind(call[2:], type), settings, trace_maker)
         relatives = [runner for _, known, runner in self._runners if known == family]
         if len(relatives) >= _MAX_RELATIVES:
             return relatives[0]
-        runner = Runner(Program(tracer, declared_nesting=settings.max_plate_nesting), settings)
+        runner = ParticleRunner(
+            RunSetup(trace_maker, declared_nesting=settings.max_plate_nesting), settings
+        )
         self._runners = [(key, family, runner), *self._runners[: _MAX_RUNNERS - 1]]
         return runner
 

@@ -18,11 +18,12 @@ from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.messages import is_out_of_memory
 from pyro_pac2m.engines.bookmark import Bookmark
-from pyro_pac2m.engines.chunks import draws_of_chunks, run_chunk
-from pyro_pac2m.engines.draws import RecordedDraws, Sampler
+from pyro_pac2m.engines.chunks import numbers_of_chunks, run_chunk
 from pyro_pac2m.engines.engine import Engine, Loop, joined
 from pyro_pac2m.engines.noise import ReplayedNoise
-from pyro_pac2m.points.program import Call, ModelRun, Outdated, Program
+from pyro_pac2m.engines.random_numbers import RecordedNumbers, Sampler
+from pyro_pac2m.points.call import Call
+from pyro_pac2m.points.run import ModelRun, OutdatedSetup, RunSetup
 
 
 class OnInvalid(enum.Enum):
@@ -49,7 +50,7 @@ class _Origin(NamedTuple):
 
     bookmark: Bookmark
     #: The draws of the run that had the particle. The loop records none.
-    draws: RecordedDraws
+    numbers: RecordedNumbers
 
 
 class Sifter:
@@ -61,12 +62,12 @@ class Sifter:
     def __init__(
         self,
         engine: Engine,
-        program: Program,
+        setup: RunSetup,
         call: Call,
         on_invalid: OnInvalid,
         known_invalid: Collection[int] = (),
     ) -> None:
-        self._engine, self._program, self._call = engine, program, call
+        self._engine, self._setup, self._call = engine, setup, call
         self._on_invalid, self._known_invalid = on_invalid, known_invalid
         self._origins: dict[int, _Origin] = {}
         #: The numbers of the invalid particles, and of those in the result, in its order.
@@ -84,12 +85,14 @@ class Sifter:
         """
         is_loop = isinstance(self._engine, Loop)
         if is_loop:
-            parts = [RecordedDraws([particle]) for particle in particles]
+            parts = [RecordedNumbers([particle]) for particle in particles]
         else:
-            parts = draws_of_chunks(len(particles), chunk) if chunk else [RecordedDraws(particles)]
+            parts = (
+                numbers_of_chunks(len(particles), chunk) if chunk else [RecordedNumbers(particles)]
+            )
         runs: dict[tuple[int, ...], ModelRun] = {}
-        for draws in parts:
-            if (found := self._run_part(draws, is_chunk=bool(chunk))) is not None:
+        for numbers in parts:
+            if (found := self._run_together(numbers, is_chunk=bool(chunk))) is not None:
                 runs[tuple(found[0].particles)] = found[1]
         if not runs:
             return None
@@ -97,45 +100,49 @@ class Sifter:
         self.kept = [particle for group in groups for particle in group]
         return joined([runs[group] for group in groups], [len(group) for group in groups])
 
-    def draws_of(self, particle: int) -> RecordedDraws:
+    def numbers_of(self, particle: int) -> RecordedNumbers:
         """The random numbers of the last run that had this particle."""
-        return self._origins[particle].draws
+        return self._origins[particle].numbers
 
     def repeat(self, particle: int, handler: Messenger | None = None) -> ModelRun:
         """A plain run of the particle on the same random numbers, which leaves no trace.
 
         :param handler: It goes around the guide and the model.
         """
-        bookmark, draws = self._origins[particle]
-        noise = ReplayedNoise(draws.record, draws.particles.index(particle), len(draws.particles))
+        bookmark, numbers = self._origins[particle]
+        noise = ReplayedNoise(
+            numbers.record, numbers.particles.index(particle), len(numbers.particles)
+        )
         with bookmark.going_back(), handler or nullcontext():
             with nullcontext() if isinstance(self._engine, Loop) else noise:
-                return self._program.run(self._call, particle)
+                return self._setup.run(self._call, particle)
 
-    def _run_part(
-        self, draws: RecordedDraws, is_chunk: bool
-    ) -> tuple[RecordedDraws, ModelRun] | None:
+    def _run_together(
+        self, numbers: RecordedNumbers, is_chunk: bool
+    ) -> tuple[RecordedNumbers, ModelRun] | None:
         """Run these particles, and again without those that prove invalid, until none does."""
-        engine, program, call, wanted = self._engine, self._program, self._call, draws.particles
+        engine, setup, call, wanted = self._engine, self._setup, self._call, numbers.particles
         while True:
-            self._origins |= dict.fromkeys(draws.particles, _Origin(Bookmark(engine, call), draws))
+            self._origins |= dict.fromkeys(
+                numbers.particles, _Origin(Bookmark(engine, call), numbers)
+            )
             try:
                 with Restoring():
                     if is_chunk:
-                        run = run_chunk(engine, program, call, draws)
+                        run = run_chunk(engine, setup, call, numbers)
                     else:
-                        run = engine.run(program, call, draws)
+                        run = engine.run(setup, call, numbers)
             except Exception as error:
-                if not (invalid := self._invalid_among(draws, error)):
+                if not (invalid := self._invalid_among(numbers, error)):
                     raise
             else:
-                if not (invalid := set(draws.particles).intersection(self._known_invalid)):
-                    return draws, run
+                if not (invalid := set(numbers.particles).intersection(self._known_invalid)):
+                    return numbers, run
                 self.error = self.error or FloatingPointError("a log-density is not finite")
             self.invalid |= invalid
             if self._on_invalid is OnInvalid.RAISE or self.invalid.issuperset(wanted):
                 return None
-            draws = draws.only(self._to_run(wanted))
+            numbers = numbers.only(self._to_run(wanted))
 
     def _to_run(self, particles: Sequence[int]) -> list[int]:
         """The valid ones. To replace the others they take turns, as an ensemble's members must."""
@@ -145,22 +152,22 @@ class Sifter:
         stand_ins = cycle(valid)
         return [next(stand_ins) if p in self.invalid else p for p in particles]
 
-    def _invalid_among(self, draws: RecordedDraws, error: Exception) -> set[int]:
+    def _invalid_among(self, numbers: RecordedNumbers, error: Exception) -> set[int]:
         """The particles that explain why their run has failed with ``error``, if any do."""
-        if is_out_of_memory(error) or isinstance(error, Outdated):
+        if is_out_of_memory(error) or isinstance(error, OutdatedSetup):
             return set()
         if isinstance(self._engine, Loop):
             if not is_invalid_here(error):
                 return set()
             self.error = self.error or error
-            return set(draws.particles)
+            return set(numbers.particles)
         # Under vmap a failed validation can fail again as it words its message, so the error's
         # kind says nothing. A plain run of one of the suspects has the last word.
-        with self._origins[draws.particles[0]].bookmark.going_back():
-            suspects = self._engine.failing_particles(self._program, self._call, _Recorded(draws))
+        with self._origins[numbers.particles[0]].bookmark.going_back():
+            suspects = self._engine.failing_particles(self._setup, self._call, _Recorded(numbers))
         if suspects and self._is_invalid(min(suspects)):
             return suspects
-        return set(filter(self._is_invalid, draws.particles)) if is_invalid_here(error) else set()
+        return set(filter(self._is_invalid, numbers.particles)) if is_invalid_here(error) else set()
 
     def _is_invalid(self, particle: int) -> bool:
         """Whether the model is invalid at this particle, as far as its numbers were recorded."""
@@ -173,12 +180,12 @@ class Sifter:
         return False
 
 
-class _Recorded(RecordedDraws):
-    """Gives a run the numbers that ``draws`` has recorded, and ends it when it wants more."""
+class _Recorded(RecordedNumbers):
+    """Gives a run the numbers that ``numbers`` has recorded, and ends it when it wants more."""
 
-    def __init__(self, draws: RecordedDraws) -> None:
-        super().__init__(draws.particles)
-        self.record = draws.record
+    def __init__(self, numbers: RecordedNumbers) -> None:
+        super().__init__(numbers.particles)
+        self.record = numbers.record
 
     def _fresh(self, sampler: Sampler, inputs: Sequence[Tensor], differs: bool) -> Tensor:
         raise EOFError("the recorded run did not get this far")

@@ -38,7 +38,7 @@ class Strata(NoiseTable, DrawnOnce):
     def serves(self, message: Any) -> bool:
         return is_guides_draw(message)
 
-    def rows(self, name: str, width: int, like: Tensor, particles: Tensor) -> Tensor:
+    def noise_of(self, name: str, width: int, like: Tensor, particles: Tensor) -> Tensor:
         if (name, width) not in self._places:
             self._places[name, width] = self._new_place(width, like)
         number, start = self._places[name, width]

@@ -13,15 +13,16 @@ from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS, UnderVmap
 from pyro_pac2m._runtime.sandbox import Quiet
 from pyro_pac2m.engines import normal
-from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Engine, NoNewParams
 from pyro_pac2m.engines.escapes import Escapes
 from pyro_pac2m.engines.failed_checks import FailedChecks
 from pyro_pac2m.engines.noise import FreshNoise
 from pyro_pac2m.engines.output_draws import OutputDraws
+from pyro_pac2m.engines.random_numbers import RandomNumbers
 from pyro_pac2m.engines.substitutes import AUTOGRAD_FUNCTIONS
 from pyro_pac2m.engines.writes import Writes
-from pyro_pac2m.points.program import Call, ModelRun, Program
+from pyro_pac2m.points.call import Call
+from pyro_pac2m.points.run import ModelRun, RunSetup
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,24 @@ class Vmap(Engine):
     #: Whether runs so far wrote in place. Watching for that costs time, so it stops if none did.
     has_written: set[bool] = field(default_factory=set, compare=False)
 
-    def run(self, program: Program, call: Call, draws: Draws) -> ModelRun:
-        return self._run(program, call, draws)
+    def run(self, setup: RunSetup, call: Call, numbers: RandomNumbers) -> ModelRun:
+        return self._run(setup, call, numbers)
 
-    def failing_particles(self, program: Program, call: Call, draws: Draws) -> set[int]:
-        checks = FailedChecks(len(draws.particles))
+    def failing_particles(self, setup: RunSetup, call: Call, numbers: RandomNumbers) -> set[int]:
+        checks = FailedChecks(len(numbers.particles))
         with suppress(Exception):  # what the invalid numbers break further on changes nothing
-            self._run(program, call, draws, checks)
-        return {draws.particles[place] for place in checks.places}
+            self._run(setup, call, numbers, checks)
+        return {numbers.particles[place] for place in checks.places}
 
     def _run(
-        self, program: Program, call: Call, draws: Draws, checks: FailedChecks | None = None
+        self,
+        setup: RunSetup,
+        call: Call,
+        numbers: RandomNumbers,
+        checks: FailedChecks | None = None,
     ) -> ModelRun:
-        writes = None if self.has_written == {False} else Writes(len(draws.particles))
-        noise = FreshNoise(draws, True, writes)
+        writes = None if self.has_written == {False} else Writes(len(numbers.particles))
+        noise = FreshNoise(numbers, True, writes)
         shortcut = normal.log_prob if self.has_shortcuts else None
 
         def run_batch(index: Tensor) -> ModelRun:
@@ -64,12 +69,12 @@ class Vmap(Engine):
                 if checks is not None:
                     contexts.enter_context(checks)
                 contexts.enter_context(_Sampler(noise, self))
-                return program.run(call, index, _unbatch, shortcut=shortcut)
+                return setup.run(call, index, _unbatch, shortcut=shortcut)
 
         self.escapes.prepare(call)
         try:
             with Restoring(), Quiet("There is a performance drop"):
-                return vmap.run(run_batch, draws.index("cpu"))
+                return vmap.run(run_batch, numbers.index("cpu"))
         finally:
             self.has_written.add(writes is not None and writes.were_needed)
             self.escapes.repair(call)

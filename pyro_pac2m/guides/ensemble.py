@@ -18,7 +18,7 @@ from torch.distributions import transform_to
 
 from pyro_pac2m._runtime.arguments import checked_count
 from pyro_pac2m._runtime.stored import by_public_name
-from pyro_pac2m.points.program import ENSEMBLE_SIZE
+from pyro_pac2m.points.run import ENSEMBLE_SIZE
 
 _JITTER = 0.1
 

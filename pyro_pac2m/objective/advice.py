@@ -6,10 +6,10 @@ from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m.bounds import log_mean_exp
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.objective.mean_term import ELBO_PER_MEAN_WEIGHT
-from pyro_pac2m.objective.step import Estimate, Objective
+from pyro_pac2m.objective.objective import Estimate, Objective
 from pyro_pac2m.objective.terms import Summands
 from pyro_pac2m.points.analysis import analyse
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.roles import Role
 from pyro_pac2m.points.sites import Kind, Site
 
@@ -47,12 +47,12 @@ def why_no_gain(call: Call, estimate: Estimate) -> str | None:
 
 
 def _particles_agree(call: Call, estimate: Estimate) -> bool:
-    points, sites, program = estimate.points, estimate.particles.sites, estimate.particles.program
+    points, sites, setup = estimate.points, estimate.particles.sites, estimate.particles.setup
     log_lik = points.log_lik.detach()
-    if program.ensemble_size or not torch.allclose(log_lik, log_lik[:1], rtol=1e-6, atol=0):
+    if setup.ensemble_size or not torch.allclose(log_lik, log_lik[:1], rtol=1e-6, atol=0):
         return False
     # They may agree only for now, as under a layer that starts at zero, or on a masked batch.
-    description = analyse(program, call)
+    description = analyse(setup, call)
     guided = {site.name for site in sites if site.in_guide}
     random: set[str] = set()
     for site in sites:

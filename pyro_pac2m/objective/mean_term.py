@@ -12,8 +12,8 @@ from torch import Tensor
 from pyro_pac2m.points.distributions import widen
 from pyro_pac2m.points.outcomes import counted, family, moments
 from pyro_pac2m.points.points import Points, assemble
-from pyro_pac2m.points.program import Tracer
 from pyro_pac2m.points.roles import Layout, Placement, Role
+from pyro_pac2m.points.run import TraceMaker
 from pyro_pac2m.points.sites import Kind, Lift, Site
 
 #: Where the term cannot be had, each unit of ``mean_weight`` adds this much ``elbo_weight``.
@@ -41,7 +41,7 @@ _BASES = (
 
 
 @dataclass(frozen=True)
-class MomentTracer(Tracer):
+class MomentTraceMaker(TraceMaker):
     """Carries each observed element's ``residual`` and ``variance`` out of the run."""
 
     def finish(self, site: Site, message: Any, lift: Lift) -> None:

@@ -1,7 +1,7 @@
 """Takes the steps of one loss object, eagerly or compiled."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,13 +11,13 @@ from pyro_pac2m._runtime.messages import is_out_of_memory, warn
 from pyro_pac2m._runtime.random_state import PrivateStream
 from pyro_pac2m.bounds import Bound, SecondOrder
 from pyro_pac2m.engines.choice import Settings
-from pyro_pac2m.engines.runner import Runner, Runners
+from pyro_pac2m.engines.runner import ParticleRunner, RunnerCache
 from pyro_pac2m.engines.sifting import OnInvalid
 from pyro_pac2m.objective import advice
-from pyro_pac2m.objective.step import Estimate, Objective, Step
+from pyro_pac2m.objective.objective import Estimate, Objective
 from pyro_pac2m.objective.terms import Summands
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.explanation import Explanation, site_table
-from pyro_pac2m.points.program import Call
 
 if TYPE_CHECKING:
     from pyro_pac2m.engines.compiling.compiler import Compiler
@@ -31,7 +31,7 @@ class Stepper:
         self.summands: Summands | None = None
         self.has_advised = False
         self.compiler: Compiler | None = None
-        self._runners = Runners()
+        self._runners = RunnerCache()
         self._steps = 0
         self._is_ensemble = self._has_warned_in_training = False
         self.configure(objective, settings, compiles=False)
@@ -43,14 +43,14 @@ class Stepper:
         #: All that shapes a graph. The weights do not, since they are among its inputs.
         self._form = objective.with_weights(dict.fromkeys(self._weights)), settings
 
-    def step_for(self, call: Call) -> Step:
-        """The eager step, for calls like this one."""
-        return Step(self.objective, self._runner(call).run)
+    def estimate(self, call: Call) -> Estimate:
+        """Run the call's particles, and compute the loss on them. It leaves ``.grad`` alone."""
+        return self.objective.estimate(self._runner(call).run(call))
 
-    def _runner(self, call: Call) -> Runner:
-        return self._runners.get(call, self.settings, self.objective.tracer)
+    def _runner(self, call: Call) -> ParticleRunner:
+        return self._runners.get(call, self.settings, self.objective.trace_maker)
 
-    def eager(
+    def eager_step(
         self, call: Call, backward: bool = False, retain_graph: bool | None = None
     ) -> tuple[Tensor, float]:
         """The loss as a tensor and as a number."""
@@ -66,7 +66,7 @@ class Stepper:
 
     def _forward(self, call: Call) -> tuple[Tensor, float]:
         with Restoring():
-            estimate = self.step_for(call)(call)
+            estimate = self.estimate(call)
             has_correction = type(self.objective.bound) is not Bound
             if not self.has_advised and estimate.particles.count > 1 and has_correction:
                 message, self.has_advised = advice.why_no_gain(call, estimate), True
@@ -82,7 +82,7 @@ class Stepper:
             self.compiler.excuse_step()
         if math.isnan(value):
             warn(advice.nan_message(estimate.particles.sites), UserWarning)
-        self._is_ensemble = (estimate.particles.program.ensemble_size or 0) > 1
+        self._is_ensemble = (estimate.particles.setup.ensemble_size or 0) > 1
         self._keep(estimate.summands)
         return estimate.loss, value
 
@@ -111,11 +111,11 @@ class Stepper:
         known = [p for p, is_ok in zip(particles.kept, is_finite, strict=True) if not is_ok]
         particles.start.restore()
         try:
-            return self.objective(self._runner(call).run(call, known_invalid=known))
+            return self.objective.estimate(self._runner(call).run(call, known_invalid=known))
         except FloatingPointError:  # the runner's way to say that too few are left
             return estimate
 
-    def compiled(self, call: Call) -> "KnownGradients | None":
+    def compiled_step(self, call: Call) -> "KnownGradients | None":
         """The step from a compiled graph, or None if it must run eagerly."""
         if not self._compiles:
             return None
@@ -150,13 +150,23 @@ class Stepper:
 
     def _fixed_step(self, call: Call) -> "TensorStep | None":
         """The step on the engine that has been chosen, or None while there is none."""
-        run = self._runner(call).fixed()
-        return None if run is None else Step(self.objective, run).tensors
+        objective, run = self.objective, self._runner(call).fixed()
+        if run is None:
+            return None
+
+        def step(call: Call, weights: dict[str, Any]) -> tuple[Tensor, list, list]:
+            estimate = objective.with_weights(weights).estimate(run(call))
+            reported = [summand for summand in estimate.summands if summand is not None]
+            is_too_likely = estimate.is_too_likely
+            conditions = [] if is_too_likely is None else [~is_too_likely.any()]
+            return estimate.loss, reported, conditions
+
+        return step
 
     def explain(self, call: Call) -> Explanation:
         """How the call is read, found without moving the random state."""
         with Restoring(), PrivateStream():
-            estimate = self.step_for(call)(call)
+            estimate = self.estimate(call)
             points, count = estimate.points, estimate.particles.count
             warning = advice.why_no_gain(call, estimate) if count > 1 else None
             warning = warning or advice.stand_in_message(estimate, self.objective)

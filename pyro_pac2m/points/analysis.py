@@ -8,12 +8,13 @@ import torch
 
 from pyro_pac2m._runtime.random_state import TorchState
 from pyro_pac2m._runtime.sandbox import sandbox
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.description import Description, indices_in
 from pyro_pac2m.points.minibatch import Minibatch, different_data
 from pyro_pac2m.points.plates import vectorised
-from pyro_pac2m.points.program import Call, ModelRun, Program
 from pyro_pac2m.points.recorder import RANDOM_INDEX, Recorder
 from pyro_pac2m.points.reruns import check_same_data
+from pyro_pac2m.points.run import ModelRun, RunSetup
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.points.tape import NONE, Tape
 
@@ -49,7 +50,7 @@ class Analyses:
             with sandbox(call, start), Minibatch(minibatch):
                 # Sites that only some particles have show on those particles' paths.
                 for _ in range(_MAX_PATHS):
-                    known = _merged(known, _recorded(run.program, call))
+                    known = _merged(known, _recorded(run.setup, call))
                     if wanted <= known.parents.keys():
                         break
         self._known[key] = known
@@ -58,16 +59,16 @@ class Analyses:
         return known
 
 
-def analyse(program: Program, call: Call) -> Description:
+def analyse(setup: RunSetup, call: Call) -> Description:
     """The description of one plain run, which leaves no trace."""
     with sandbox(call), Minibatch():
-        return _recorded(program, call)
+        return _recorded(setup, call)
 
 
-def _recorded(program: Program, call: Call) -> Description:
+def _recorded(setup: RunSetup, call: Call) -> Description:
     recorder = Recorder(call)
     with recorder.watching():
-        sites = program.run_until_known(call).sites
+        sites = setup.run_until_known(call).sites
     return described(sites, recorder, call)
 
 

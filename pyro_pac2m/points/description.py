@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.sites import Site
 
 Names = frozenset[str]
@@ -30,9 +30,9 @@ class Description:
 
     def of(self, site: Site) -> Names:
         """The latents that the site's density reads."""
-        if site.members:
-            return frozenset(site.members).union(
-                *(self.parents.get((False, name), ()) for name in site.members)
+        if site.summed_sites:
+            return frozenset(site.summed_sites).union(
+                *(self.parents.get((False, name), ()) for name in site.summed_sites)
             )
         return self.parents.get((site.in_guide, site.name), frozenset())
 

@@ -72,7 +72,7 @@ def _contract(members: list[Site], count: int) -> Site:
         log_prob=result.permute(order),
         scale=_common_scale(members, plates),
         present=present,
-        members=tuple(member.name for member in members),
+        summed_sites=tuple(member.name for member in members),
         shape_fault=next((m.shape_fault for m in members if m.shape_fault), None),
     )
 

@@ -57,7 +57,7 @@ class Explanation(Stored):
 
 def site_table(points: Points) -> pd.DataFrame:
     layout = points.layout
-    placements = [p for p in layout.placements if not p.site.members]
+    placements = [p for p in layout.placements if not p.site.summed_sites]
     guided = {p.site.name for p in placements if p.site.in_guide}
     modelled = {p.site.name for p in placements if not p.site.in_guide}
     # An autoguide's auxiliary draws are steps towards the model's latents, and need no rows.

@@ -23,10 +23,11 @@ from pyro_pac2m._runtime.dispatch import base_of, without_dispatch_modes, withou
 from pyro_pac2m._runtime.messages import calling_module
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS
 from pyro_pac2m._runtime.tensors import READS_VALUES, tensors_in
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.description import Description
 from pyro_pac2m.points.distributions import own_mask
 from pyro_pac2m.points.minibatch import picks_rows
-from pyro_pac2m.points.program import Call, Program, unconstrained_of
+from pyro_pac2m.points.run import RunSetup, unconstrained_of
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.points.tape import Tape
 
@@ -242,7 +243,7 @@ def place() -> Hashable:
     """From inside a handler: the lines of the user's code that have led to this site."""
     frame: Any = inspect.currentframe()
     lines = set()
-    while frame is not None and frame.f_code is not Program.run.__code__:
+    while frame is not None and frame.f_code is not RunSetup.run.__code__:
         if not frame.f_globals.get("__name__", "").startswith(("pyro.", "pyro_pac2m.")):
             lines.add((frame.f_code, frame.f_lineno))
         frame = frame.f_back

@@ -9,8 +9,9 @@ from pyro.poutine.util import site_is_subsample
 
 from pyro_pac2m._runtime.random_state import TorchState
 from pyro_pac2m._runtime.sandbox import sandbox
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import Minibatch, different_data
-from pyro_pac2m.points.program import Call, ModelRun, Program
+from pyro_pac2m.points.run import ModelRun, RunSetup
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.points.stacking import same_values
 
@@ -18,16 +19,16 @@ from pyro_pac2m.points.stacking import same_values
 _RERUNS = 12
 
 
-def reruns(program: Program, call: Call, same_latents: bool, same_noise: bool) -> list[list[Site]]:
+def reruns(setup: RunSetup, call: Call, same_latents: bool, same_noise: bool) -> list[list[Site]]:
     """Runs on one minibatch, and as asked on the same latents or the same numbers from torch."""
     latents = _SameLatents()
     with sandbox(call), Minibatch(), latents if same_latents else nullcontext():
-        program = program.run_until_known(call).program
+        setup = setup.run_until_known(call).setup
         latents.are_valid, start, runs = True, TorchState(), []
         for _ in range(_RERUNS):
             if same_noise:
                 start.restore()
-            runs.append(program.run_until_known(call).sites)
+            runs.append(setup.run_until_known(call).sites)
     return runs
 
 
@@ -38,9 +39,9 @@ def check_same_data(run: ModelRun, call: Call) -> None:
     again on the same latents. A factor shows no data, and dropout may rightly change it.
     """
     if any(site.varies for site in run.sites):
-        _compare(reruns(run.program, call, same_latents=True, same_noise=False), Kind.OBSERVED)
+        _compare(reruns(run.setup, call, same_latents=True, same_noise=False), Kind.OBSERVED)
     if any(site.kind is Kind.FACTOR and site.plates for site in run.sites):
-        _compare(reruns(run.program, call, same_latents=True, same_noise=True), Kind.FACTOR)
+        _compare(reruns(run.setup, call, same_latents=True, same_noise=True), Kind.FACTOR)
 
 
 def _compare(runs: list[list[Site]], kind: Kind) -> None:

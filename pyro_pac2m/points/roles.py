@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pyro_pac2m._runtime.arguments import checked_names
 from pyro_pac2m.points.description import Description
 from pyro_pac2m.points.plates import Plate, Plates, compact, vectorised
-from pyro_pac2m.points.sites import Kind, Site, parts_of
+from pyro_pac2m.points.sites import Kind, Site, nested_sites_of
 
 
 class Role(enum.Enum):
@@ -93,7 +93,7 @@ def _select_data(sites: Sequence[Site], selection: Selection) -> set[str]:
         names = {site.name for site in observed if site.is_data}
     else:
         names = set().union(*(_resolve(name, sites, observed) for name in selection.sites))
-        names |= {site.name for site in observed if names.intersection(site.members)}
+        names |= {site.name for site in observed if names.intersection(site.summed_sites)}
     if selection.plates is not None:
         known = {plate.name for site in observed if site.name in names for plate in site.plates}
         for name in selection.plates:
@@ -108,7 +108,9 @@ def _select_data(sites: Sequence[Site], selection: Selection) -> set[str]:
 def _resolve(name: str, sites: Sequence[Site], observed: list[Site]) -> set[str]:
     if any(site.name == name for site in observed):
         return {name}
-    if moved := {part.name for part in parts_of(name, sites)} & {site.name for site in observed}:
+    if moved := {part.name for part in nested_sites_of(name, sites)} & {
+        site.name for site in observed
+    }:
         return moved
     raise ValueError(
         f"data_sites names '{name}', but the model has no such observed site or factor. "
@@ -227,9 +229,9 @@ def _homes(latents: list[Placement], layout: Layout) -> dict[str, GroupKey]:
 
 
 def _check_summed_sites(layout: Layout, selection: Selection) -> None:
-    for summed in (p for p in layout.placements if p.site.members and p.role is Role.DATA):
+    for summed in (p for p in layout.placements if p.site.summed_sites and p.role is Role.DATA):
         own = {plate.name for plate in summed.plates}
-        for member in (p for p in layout.placements if p.site.name in summed.site.members):
+        for member in (p for p in layout.placements if p.site.name in summed.site.summed_sites):
             name = member.site.name
             finer = {p.name for p in member.plates}.intersection(selection.plates or ()) - own
             if finer:

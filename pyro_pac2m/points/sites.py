@@ -68,14 +68,14 @@ class Site:
     #: In a forecast: whether the run on the past had this site too.
     has_past: bool = False
     #: Whether a reparameteriser or ``obs_mask`` made it, for the next site that is no part.
-    is_part: bool = False
+    is_nested: bool = False
     #: Pyro's score parts, for a guide site that is not fully reparameterised.
     score_function: Tensor | None = None
     entropy_term: Tensor | None = None
     #: The enumerated variables on the leading batch dims of size over 1, from the left.
     enum_ids: tuple[int, ...] = ()
     #: The sites that were contracted into this one.
-    members: tuple[str, ...] = ()
+    summed_sites: tuple[str, ...] = ()
     #: Why this site cannot serve as data, if its shape is not the one that its plates declare.
     shape_fault: str | None = None
     #: What scoring keeps beside the density, such as draws from the site's distribution.
@@ -129,7 +129,12 @@ def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | Non
     if not freed:
         used = [d for d in sorted(enum_dims) if -d <= log_prob.dim() and log_prob.shape[d] > 1]
         site.enum_ids = tuple(enum_dims[d] for d in used)
-    if site.kind is Kind.LATENT and site.is_part and site.name.endswith(_IMPUTED) and not in_guide:
+    if (
+        site.kind is Kind.LATENT
+        and site.is_nested
+        and site.name.endswith(_IMPUTED)
+        and not in_guide
+    ):
         site.extras[FIXED_DENSITY] = lifted(scale_and_mask(detach(fn).log_prob(value), mask=mask))
     if score_function is not None:
         site.score_function = lifted(score_function)
@@ -162,7 +167,7 @@ def _described(message: Any, in_guide: bool) -> Site:
         event_dims=len(getattr(fn, "event_shape", ())),
         shape=value.shape if isinstance(value, Tensor) else (),
         is_point_mass=isinstance(core(fn), dist.Delta),
-        is_part=message.get("is_part", False),
+        is_nested=message.get("is_nested", False),
     )
 
 
@@ -193,13 +198,13 @@ def _add_data(
     site.shape_fault = _shape_fault(site)
 
 
-def parts_of(name: str, sites: Sequence[Site]) -> list[Site]:
+def nested_sites_of(name: str, sites: Sequence[Site]) -> list[Site]:
     """The model's sites to which a reparameteriser or ``obs_mask`` has moved this one."""
     parts: list[Site] = []
     for site in (site for site in sites if not site.in_guide):
         if site.name == name:
-            return parts if site.kind is Kind.DENSITY and not site.is_part else []
-        parts = [*parts, site] if site.is_part else []
+            return parts if site.kind is Kind.DENSITY and not site.is_nested else []
+        parts = [*parts, site] if site.is_nested else []
     return []
 
 

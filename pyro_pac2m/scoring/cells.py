@@ -26,9 +26,9 @@ def parts_of_points(sites: Sequence[Site], points: Points) -> Iterator[Placement
     """
     by_name = {(site.in_guide, site.name): site for site in sites}
     placements = points.layout.placements
-    group_of_member = {name: p.group for p in placements for name in p.site.members}
+    group_of_member = {name: p.group for p in placements for name in p.site.summed_sites}
     for placement in placements:
-        if placement.site.members:
+        if placement.site.summed_sites:
             continue
         site = by_name[placement.site.in_guide, placement.site.name]
         group = group_of_member.get(site.name) if site.enum_ids else placement.group

@@ -13,8 +13,8 @@ from torch import Tensor
 from pyro_pac2m._runtime.pyro_runtime import ENUMERATED_BY_DIM, BeforeReparam, widen_plate
 from pyro_pac2m._runtime.random_state import PrivateStream
 from pyro_pac2m.points.distributions import core
-from pyro_pac2m.points.program import current_particles
 from pyro_pac2m.points.recorder import Recorder
+from pyro_pac2m.points.run import current_particles
 
 
 class PlateDoesNotFit(ValueError):

@@ -3,7 +3,7 @@
 from pyro_pac2m._runtime.invalid import root_cause
 from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m.engines.runner import Particles
-from pyro_pac2m.points.program import ENOUGH_DRAWS
+from pyro_pac2m.points.run import ENOUGH_DRAWS
 
 #: With fewer valid draws than this share the model's own error is raised. Training asks the same.
 _LEAST_VALID = 2 / ENOUGH_DRAWS

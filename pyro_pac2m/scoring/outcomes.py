@@ -22,7 +22,7 @@ from pyro_pac2m.points.outcomes import (
     is_angle,
     moments,
 )
-from pyro_pac2m.points.program import add_particle_dim
+from pyro_pac2m.points.run import add_particle_dim
 from pyro_pac2m.points.sites import Lift
 
 # Draws beyond this many bytes wait in a temporary file, and so many of them are sorted at a time.

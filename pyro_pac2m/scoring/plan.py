@@ -157,6 +157,6 @@ def scored_layout(
     for placement in layout.placements:
         site = placement.site
         is_counted = placement.role is Role.DATA or site.kind is Kind.LATENT
-        if not (is_counted or site.in_guide or site.members):
+        if not (is_counted or site.in_guide or site.summed_sites):
             placement.group = None
     return layout

@@ -220,7 +220,7 @@ def _observed_parts(sites: list[Site]) -> dict[str, str]:
     found: dict[str, str] = {}
     part = None
     for site in (site for site in sites if not site.in_guide):
-        if not site.is_part:
+        if not site.is_nested:
             found |= {site.name: part} if part else {}
             part = None
         elif site.kind is Kind.OBSERVED:

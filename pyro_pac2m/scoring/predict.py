@@ -96,7 +96,7 @@ def predict(
         found = mixed(stream, values, sharing)
     draws = {}
     for (name, _), tensor in found.items():
-        padding = stream.program.nesting - values.sites[name].batch_dims
+        padding = stream.setup.nesting - values.sites[name].batch_dims
         shape = (num_samples, *[1] * (padding * (name != _RETURNED)), *tensor.shape[1:])
         draws[_RETURN if name == _RETURNED else name] = tensor[:num_samples].reshape(shape)
     if missing := [name for name in names if name not in draws]:

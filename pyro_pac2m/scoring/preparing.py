@@ -12,7 +12,7 @@ from torch import nn
 from pyro_pac2m._runtime.pyro_runtime import copy_of_autoguide, without_sites
 from pyro_pac2m._runtime.random_state import PrivateStream
 from pyro_pac2m._runtime.reachable import Reachable
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.scoring.recording import record
 from pyro_pac2m.scoring.request import Request
 

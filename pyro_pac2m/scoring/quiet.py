@@ -50,7 +50,7 @@ class QuietNoise(NoiseTable):
     def serves(self, message: Any) -> bool:
         return self._names is None or message["name"] in self._names
 
-    def rows(self, name: str, width: int, like: Tensor, particles: Tensor) -> Tensor | None:
+    def noise_of(self, name: str, width: int, like: Tensor, particles: Tensor) -> Tensor | None:
         if (name, width) not in self._blocks:
             with without_function_modes(), without_dispatch_modes(), torch.inference_mode(False):
                 block = vmap.outside(self._next_columns, width)

@@ -15,10 +15,11 @@ from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.rows import doubled
 from pyro_pac2m.points.analysis import described
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.description import Description, Names
 from pyro_pac2m.points.minibatch import Minibatch
-from pyro_pac2m.points.program import Call, Program
 from pyro_pac2m.points.recorder import Recorder, place
+from pyro_pac2m.points.run import RunSetup
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.handlers import PlateDoesNotFit
 from pyro_pac2m.scoring.plan import Plan
@@ -37,7 +38,7 @@ class Recording(NamedTuple):
     description: Description
     recorder: Recorder
     #: It holds the settings with which the model ran.
-    program: Program
+    setup: RunSetup
     #: The plan that this run followed, which says only how to run.
     provisional: Plan
     num_rows: int
@@ -81,12 +82,12 @@ def _record(
 ) -> Recording:
     """One plain run under the plan."""
     recorder = recorder or Recorder(call, follows_rows=request.locates)
-    program = Program(Replay(plan, request, given, recorder), lists_operations=False)
+    setup = RunSetup(Replay(plan, request, given, recorder), lists_operations=False)
     # With its plates widened, the model may pick rows that these data do not have.
     with sandbox(call), CheckedIndices(), Minibatch(), torch.enable_grad():
         try:
             with recorder.watching():
-                sites, program, _ = program.run_until_known(call)
+                sites, setup, _ = setup.run_until_known(call)
         finally:  # a plate that does not fit explains whatever error the run has raised
             for name, (size, length) in recorder.misfits.items():
                 raise PlateDoesNotFit.named(name, size, f"its indices pick from {length} rows")
@@ -95,7 +96,7 @@ def _record(
         description = described(sites, recorder, call)
     guided, modelled = ([s for s in sites if s.in_guide == side] for side in (True, False))
     rows = request.num_rows or _num_rows(call, modelled)
-    return Recording(call, guided, modelled, outcomes, description, recorder, program, plan, rows)
+    return Recording(call, guided, modelled, outcomes, description, recorder, setup, plan, rows)
 
 
 def _outcomes(sites: list[Site], recorder: Recorder) -> Names:
@@ -121,13 +122,13 @@ def _with_doubled_rows(call: Call, request: Request, seen: Recording) -> Recordi
     sources = seen.recorder.tape.sources
     latents = {s.name: sources.get(s.name) for s in seen.modelled if s.kind is Kind.LATENT}
     values = {name: value for name, value in latents.items() if value is not None}
-    program = replace(seen.program, tracer=Replay(seen.provisional, request, lambda _: values))
+    setup = replace(seen.setup, trace_maker=Replay(seen.provisional, request, lambda _: values))
     # A model of a fixed size may fail on these rows in any way. It has run on its own, and the
     # plan then does without this run.
     with suppress(Exception), sandbox(call), CheckedIndices(), Minibatch(), _Places() as places:
         more = Call(call.model, call.guide, *doubled(Batch(*call[2:]), seen.num_rows))
         with torch.set_grad_enabled(seen.recorder.calls_autograd):
-            sites = program.run_until_known(more).sites
+            sites = setup.run_until_known(more).sites
         if _size(sites) != _size(seen.modelled) or (seen.num_rows and not _has_data(sites)):
             return seen._replace(doubled=sites, doubled_places=places.of_site)
     return seen

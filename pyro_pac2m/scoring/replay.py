@@ -17,6 +17,7 @@ from torch import Tensor
 
 from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.pyro_runtime import on_known_sites
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.distributions import core
 from pyro_pac2m.points.outcomes import (
     check_sampler,
@@ -25,8 +26,8 @@ from pyro_pac2m.points.outcomes import (
     is_discrete,
     support_of,
 )
-from pyro_pac2m.points.program import Call, Context, Tracer, current_particles, traced
 from pyro_pac2m.points.recorder import Recorder
+from pyro_pac2m.points.run import Context, TraceMaker, current_particles, traced
 from pyro_pac2m.points.sites import Kind, Lift, Site, read_site
 from pyro_pac2m.scoring import outcomes, splicing
 from pyro_pac2m.scoring.handlers import (
@@ -59,7 +60,7 @@ def rows_of(tables: dict[str, Tensor], index: Tensor | int) -> dict[str, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class Replay(Tracer):
+class Replay(TraceMaker):
     """Takes parameters from the guide, and the plan's other latents from their prior."""
 
     plan: Plan

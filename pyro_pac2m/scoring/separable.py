@@ -15,8 +15,8 @@ from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.messages import is_out_of_memory
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.engines.precision import is_coarse
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.enumeration import sum_out
-from pyro_pac2m.points.program import Call
 from pyro_pac2m.points.sites import Kind
 from pyro_pac2m.scoring.trial import Trial
 

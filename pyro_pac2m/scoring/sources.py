@@ -13,7 +13,7 @@ from pyro.poutine.messenger import Messenger
 from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m.points.description import Description, Names
 from pyro_pac2m.points.roles import Layout, Role
-from pyro_pac2m.points.sites import Kind, Site, parts_of
+from pyro_pac2m.points.sites import Kind, Site, nested_sites_of
 from pyro_pac2m.scoring.plan import NewGroups, scored_layout
 from pyro_pac2m.scoring.recording import Recording
 from pyro_pac2m.scoring.request import Request
@@ -129,7 +129,9 @@ def named_latents(
     for pattern in patterns:
         named = [s for s in sites if s.name == pattern]
         named = named or [s for s in sites if fnmatchcase(s.name, pattern)]
-        named += [p for s in named if s.kind is Kind.DENSITY for p in parts_of(s.name, sites)]
+        named += [
+            p for s in named if s.kind is Kind.DENSITY for p in nested_sites_of(s.name, sites)
+        ]
         found = {site.name for site in named if site.kind is Kind.LATENT}
         if not found:
             unknown.add(pattern)
@@ -151,7 +153,7 @@ def new_groups(request: Request, seen: Recording) -> dict[str, NewGroups]:
     reached = {name: named_latents((name,), sites, description)[0] for name in request.new_groups}
     for pattern, positions in request.new_groups.items():
         members = [site for site in sites if site.name in reached[pattern]]
-        parts = {part.name for part in parts_of(pattern, sites)}
+        parts = {part.name for part in nested_sites_of(pattern, sites)}
         for site in members:
             is_named = fnmatchcase(site.name, pattern) or site.name in parts
             outer = members[0].plates[:1]

@@ -184,8 +184,10 @@ def check_separable(layout: Layout) -> None:
     data = {
         p.site.name: p.site for p in layout.placements if p.role is Role.DATA and p.site.enum_ids
     }
-    for summed in (p.site for p in layout.placements if p.site.members and p.role is Role.DATA):
-        members = [data[name] for name in summed.members if name in data]
+    for summed in (
+        p.site for p in layout.placements if p.site.summed_sites and p.role is Role.DATA
+    ):
+        members = [data[name] for name in summed.summed_sites if name in data]
         if len(members) > 1 or members[0].plates != summed.plates:
             raise _not_separable(summed.name)
 

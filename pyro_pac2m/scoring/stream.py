@@ -21,11 +21,12 @@ from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.origin import are_the_same, check_split_by_rows, recall, was_trained_on
 from pyro_pac2m.data.rows import joined, longest
 from pyro_pac2m.engines.choice import UNDECIDED, Choice, Settings, choose_engine
-from pyro_pac2m.engines.runner import Particles, Runner
+from pyro_pac2m.engines.runner import ParticleRunner, Particles
 from pyro_pac2m.engines.sifting import OnInvalid
 from pyro_pac2m.engines.vmap import Vmap
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.points import assemble
-from pyro_pac2m.points.program import ENOUGH_DRAWS, Call, Program
+from pyro_pac2m.points.run import ENOUGH_DRAWS, RunSetup
 from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring import sources
 from pyro_pac2m.scoring.handlers import SharedDraws
@@ -76,14 +77,16 @@ class Reducer(Protocol):
         """The batch has had all its draws."""
 
 
-def planned(call: Call, request: Request, given: Given | None = None) -> tuple[Plan, Program]:
-    """The plan of a call, and the program that follows it. Raises if no score would be fair."""
+def planned(call: Call, request: Request, given: Given | None = None) -> tuple[Plan, RunSetup]:
+    """The plan of a call, and the setup that follows it. Raises if no score would be fair."""
     if request.past is not None and given is None:
         check_past(Call(call.model, call.guide, *request.past), request)
     with in_eval_mode(in_training(call[:2]), request):
         seen = record(call, request, given)
     plan = make_plan(seen, request)
-    return plan, replace(seen.program, tracer=Replay(plan, request, given), lists_operations=True)
+    return plan, replace(
+        seen.setup, trace_maker=Replay(plan, request, given), lists_operations=True
+    )
 
 
 def _training_plan(train: Call, request: Request) -> Plan:
@@ -115,7 +118,7 @@ class _Prepared:
     """What one shape of batch needs before it can run."""
 
     plan: Plan
-    program: Program
+    setup: RunSetup
     #: For each ``keep`` of a prediction: the engine, and the sites of its first run.
     engines: dict[Any, tuple[Choice, list[Any]]] = field(default_factory=dict)
 
@@ -156,17 +159,17 @@ class Stream:
         self._given, self._warned = given, set[str]()
         self._held: Given | None = None
         self._warns_of_invalid = warns_of_invalid
-        self._runners: dict[Plan, tuple[Runner, SharedDraws]] = {}
+        self._runners: dict[Plan, tuple[ParticleRunner, SharedDraws]] = {}
         self._modules = in_training((model, guide))
         self._prepared = self._kept_by_fit(batch)
         self._is_from_earlier = bool(self._prepared)
         with advising(model, self.batches):
             set_up(Call(model, guide, *(request.past or batch)), request)
             #: The first batch's.
-            self.plan, self.program = self.plan_of(Call(model, guide, *batch))
+            self.plan, self.setup = self.plan_of(Call(model, guide, *batch))
 
         # An ensemble's members take turns, so each round of that many draws is exact.
-        each = self.program.ensemble_size or 1
+        each = self.setup.ensemble_size or 1
         rounds = math.ceil(num_samples / each)
         num_sets = 1 if request.predicts else min(rounds, _INDEPENDENT_SETS)
         #: The sizes of runs of draws that are independent of each other, for a score's error.
@@ -209,7 +212,7 @@ class Stream:
         """One for each batch."""
         return (Call(*self.pair, *batch) for batch in self.batches)
 
-    def plan_of(self, call: Call) -> tuple[Plan, Program]:
+    def plan_of(self, call: Call) -> tuple[Plan, RunSetup]:
         """Batches of one shape share a plan, so its ``located`` is that of the first of them."""
         if (key := call.shapes()) not in self._prepared:
             self._prepared[key] = _Prepared(*planned(call, self.request, self._given))
@@ -217,7 +220,7 @@ class Stream:
         for message in (message for message in plan.warnings if message not in self._warned):
             self._warned.add(message)
             warn(message)
-        return plan, self._prepared[key].program
+        return plan, self._prepared[key].setup
 
     def _varied(self, **attributes: Any) -> "Stream":
         other = copy.copy(self)
@@ -289,14 +292,14 @@ class Stream:
             with in_eval_mode(self._modules, self.request):
                 yield
 
-    def _runner(self, call: Call) -> tuple[Runner, SharedDraws]:
+    def _runner(self, call: Call) -> tuple[ParticleRunner, SharedDraws]:
         """The first runner also sets the size of the chunks."""
         prepared, request = self._prepared[call.shapes()], self.request
         plan, draws = prepared.plan, SharedDraws(prepared.plan.shared)
         noise = QuietNoise(self.sets, self._seed, plan.shared)
         noise = NoNoise(plan.shared) if self._is_centred else noise
-        tracer = Replay(plan, request, self._given, None, draws, noise, self._held)
-        program = replace(prepared.program, tracer=tracer, lists_operations=False)
+        trace_maker = Replay(plan, request, self._given, None, draws, noise, self._held)
+        setup = replace(prepared.setup, trace_maker=trace_maker, lists_operations=False)
         settings = Settings(
             self.num_samples,
             is_training=False,
@@ -307,7 +310,7 @@ class Stream:
         choice: Choice | None = prepared.engines.get(repr(request.keep), (None,))[0]
         if choice is None:
             with self._running(call, self._seed):
-                choice = choose_engine(program, call, settings)
+                choice = choose_engine(setup, call, settings)
         is_vmapped = isinstance(choice.engine, Vmap)
         if not self._size:
             is_free = is_vmapped and self.batches.single is not None
@@ -315,12 +318,12 @@ class Stream:
             self._size = math.ceil(self.num_samples / math.ceil(self.num_samples / most))
         settings = replace(settings, num_particles=self._size)
         if not (is_vmapped or request.predicts or self._given):
-            program = replace(program, lists_operations=True)
-            return Runner(program, replace(settings, allows_plate=True)), draws
-        return Runner(program, settings, None if choice is UNDECIDED else choice), draws
+            setup = replace(setup, lists_operations=True)
+            return ParticleRunner(setup, replace(settings, allows_plate=True)), draws
+        return ParticleRunner(setup, settings, None if choice is UNDECIDED else choice), draws
 
     def _run(
-        self, runner: Runner, call: Call, particles: range, known_invalid: Sequence[int]
+        self, runner: ParticleRunner, call: Call, particles: range, known_invalid: Sequence[int]
     ) -> Particles:
         """A plan from an earlier call is trusted while its runs give the same sites as they did."""
         try:

@@ -156,7 +156,7 @@ class _Summed(Values):
         super().__init__(stream, self._of)
 
     def add(self, chunk: Chunk) -> None:
-        sites = [p.site for p in chunk.points.layout.placements if p.site.members]
+        sites = [p.site for p in chunk.points.layout.placements if p.site.summed_sites]
         super().add(chunk._replace(sites=[site for site in sites if site.is_data]))
 
     @staticmethod

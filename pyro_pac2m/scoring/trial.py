@@ -18,10 +18,11 @@ from torch.distributions import biject_to
 from pyro_pac2m._runtime.dispatch import without_function_modes
 from pyro_pac2m._runtime.indices import CheckedIndices
 from pyro_pac2m._runtime.random_state import PrivateStream
-from pyro_pac2m.engines.draws import Sampler
 from pyro_pac2m.engines.noise import Noise
+from pyro_pac2m.engines.random_numbers import Sampler
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.outcomes import support_of
-from pyro_pac2m.points.program import Call, Context, Program, Tracer, traced, unconstrained_of
+from pyro_pac2m.points.run import Context, RunSetup, TraceMaker, traced, unconstrained_of
 from pyro_pac2m.points.sites import Site
 
 
@@ -49,14 +50,14 @@ class Trial(Messenger):
         self._seed, self._spread, self._of_rows = seed, spread, of_rows
         self._draws: dict[Hashable, Tensor] = {}
         self._params: dict[Tensor, None] = {}
-        self._program = Program(
+        self._setup = RunSetup(
             _WithoutGuide(validates=False), max_plate_nesting, lists_operations=False
         )
 
     def run(self, call: Call) -> list[Site]:
         """The model's sites. An index out of bounds raises before any kernel has seen it."""
         with CheckedIndices(), _ConstantNoise(), self:
-            sites, self._program, _ = self._program.run_until_known(call)
+            sites, self._setup, _ = self._setup.run_until_known(call)
         return sites
 
     @property
@@ -103,7 +104,7 @@ def _from_unconstrained(fn: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _WithoutGuide(Tracer):
+class _WithoutGuide(TraceMaker):
     """Runs the model alone."""
 
     def trace(

@@ -18,7 +18,7 @@ from pyro_pac2m._runtime.autograd import quiet_gradients, without_hooks
 from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m._runtime.random_state import Seeded
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.training.batching.parts import Sample
 from pyro_pac2m.training.coordinates import Coordinates
 from pyro_pac2m.training.gradients import loss_and_grads
@@ -136,7 +136,7 @@ class _Slopes:
         problem.tick()
         with Seeded(next(self._seeds), only_torch=True):
             if problem.objective is not None and problem.why_no_elbo is None:
-                estimate = problem.step_for(call)(call)
+                estimate = problem.estimate(call)
                 if estimate.particles.error is not None and not estimate.particles.count:
                     raise estimate.particles.error
                 by_param: Iterable[Tensor] = quiet_gradients(estimate.loss, params)

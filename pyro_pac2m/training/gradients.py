@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pyro_pac2m._runtime.autograd import has_hooks
 from pyro_pac2m.losses import PointwiseLoss
-from pyro_pac2m.points.program import Call, params_in
+from pyro_pac2m.points.call import Call
+from pyro_pac2m.points.run import params_in
 from pyro_pac2m.training.updates import Update
 
 
@@ -26,7 +27,7 @@ def take_step(
     :param named_params: Gains the parameters that the step has used.
     :param weight: What the call counts for among the batches, for an optimiser that takes that.
     """
-    compiled = loss.stepper.compiled(call) if _is_compiled(loss) else None
+    compiled = loss.stepper.compiled_step(call) if _is_compiled(loss) else None
     if compiled is None:
         value, used = loss_and_grads(loss, call)
     else:
@@ -53,7 +54,9 @@ def loss_and_grads(loss: Any, call: Call) -> tuple[float, dict[str, Tensor]]:
     model, guide, args, kwargs = call
     with poutine.trace(param_only=True) as traced:
         if _is_compiled(loss):  # its graph has declined this step
-            value: Any = loss.stepper.eager(call, backward=True, retain_graph=loss.retain_graph)[1]
+            value: Any = loss.stepper.eager_step(
+                call, backward=True, retain_graph=loss.retain_graph
+            )[1]
         elif isinstance(loss, ELBO):
             value = loss.loss_and_grads(model, guide, *args, **kwargs)  # type: ignore[attr-defined]
         else:

@@ -23,8 +23,8 @@ from torch.distributions import Normal, TransformedDistribution, constraints
 from pyro_pac2m._runtime.autograd import leaves_of
 from pyro_pac2m.guides.ensemble import AutoEnsemble
 from pyro_pac2m.guides.mixture import AutoMixture
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.distributions import core
-from pyro_pac2m.points.program import Call
 from pyro_pac2m.training.coordinates import constraints_of_params
 
 #: The ways to start a guide that choose no particular value.

@@ -15,8 +15,8 @@ from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
 from pyro_pac2m._runtime.invalid import is_invalid_here
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.distributions import core
-from pyro_pac2m.points.program import Call
 from pyro_pac2m.training.convergence import Verdict
 from pyro_pac2m.training.problem import Problem
 from pyro_pac2m.training.snapshot import exploring

@@ -19,13 +19,14 @@ from pyro_pac2m._runtime.sandbox import Quiet, sandbox
 from pyro_pac2m.bounds import Bound
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.engines.choice import Settings
-from pyro_pac2m.engines.runner import Runners
+from pyro_pac2m.engines.runner import Particles, RunnerCache
 from pyro_pac2m.engines.sifting import OnInvalid
 from pyro_pac2m.losses import PointwiseLoss
-from pyro_pac2m.objective.step import Estimate, Objective, Step
+from pyro_pac2m.objective.objective import Estimate, Objective
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import SeededBatches
-from pyro_pac2m.points.program import Call, Program, params_in
 from pyro_pac2m.points.roles import Role
+from pyro_pac2m.points.run import RunSetup, params_in
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.training.batching.parts import TrainingData
 from pyro_pac2m.training.batching.reading import Reader
@@ -69,7 +70,7 @@ class Problem:
     tick: Callable[[], Any]
     #: Why this package cannot compute the model's ELBO, if it cannot. Another loss may train it.
     why_no_elbo: str | None = None
-    _runners: Runners = field(default_factory=Runners)
+    _runners: RunnerCache = field(default_factory=RunnerCache)
     _size: Size | None = None
 
     @property
@@ -98,7 +99,7 @@ class Problem:
     def elbo(self) -> Objective:
         """The ELBO with the loss's points and ``kl_weight``. Without any KL it has no optimum."""
         known = self.objective or Objective(Bound())
-        return Objective(Bound(), known.kl_weight or 1.0, known.selection, is_pyros=False)
+        return Objective(Bound(), known.kl_weight or 1.0, known.selection, counts_imputations=False)
 
     @cached_property
     def guide_params(self) -> GuideParameters:
@@ -133,23 +134,26 @@ class Problem:
             selection=self.elbo.selection,
         )
 
-    def step_for(self, call: Call) -> Step:
-        """The loss's own step, or for Pyro's losses the ELBO's on the fastest engine."""
+    def estimate(self, call: Call) -> Estimate:
+        """The loss's own estimate, or for Pyro's losses the ELBO's on the fastest engine."""
         if isinstance(self.loss, PointwiseLoss):
-            return self.loss.stepper.step_for(call)
-        return replace(self.elbo_step(call), objective=self.objective or self.elbo)
+            return self.loss.stepper.estimate(call)
+        return (self.objective or self.elbo).estimate(self._measuring_particles(call))
 
-    def elbo_step(self, call: Call) -> Step:
-        """The step of the ELBO, with which any fit is measured. It leaves out invalid draws."""
+    def elbo_estimate(self, call: Call) -> Estimate:
+        """The ELBO's estimate, with which any fit is measured. It leaves out invalid draws."""
+        return self.elbo.estimate(self._measuring_particles(call))
+
+    def _measuring_particles(self, call: Call) -> Particles:
         settings = replace(self.settings(_MEASURING_PARTICLES), on_invalid=OnInvalid.MARK)
-        return Step(self.elbo, self._runners.get(call, settings).run)
+        return self._runners.get(call, settings).run(call)
 
     def measured(self, call: Call) -> Estimate | None:
         """The ELBO's estimate on fixed draws. None if there is no ELBO, or none at these values."""
         if self.why_no_elbo is not None:
             return None
         with sandbox(call, 0):
-            estimate = self.elbo_step(call)(call)
+            estimate = self.elbo_estimate(call)
         return estimate if estimate.particles.count else None
 
 
@@ -169,18 +173,18 @@ def prepare(
     """
     call = Call(model, guide, *batches.first(seed))
     buffers = buffers_of(call)
-    program = Program(declared_nesting=_nesting(loss), lists_operations=False)
+    setup = RunSetup(declared_nesting=_nesting(loss), lists_operations=False)
     before = Snapshot(buffers)
     # "auto" can start from values that overflow. A plain loop cannot, and leaves the checks on.
     tolerant = without_validation if is_auto else nullcontext
     with poutine.trace(param_only=True) as traced, SeededBatches(0, 0) as minibatch:
         # The stream is private, so that a plain loop takes the very steps of SVI.
         with PrivateStream(), Quiet(), tolerant():
-            why_no_elbo = _tried(lambda: program.run_until_known(call))
+            why_no_elbo = _tried(lambda: setup.run_until_known(call))
             if why_no_elbo and is_auto and not isinstance(loss, PointwiseLoss):
                 getattr(loss, "loss", loss)(model, guide, *call.args, **call.kwargs)
     before.restore()
-    data = Reader(call, batches, program, minibatch.drawn, seed, is_auto).read()
+    data = Reader(call, batches, setup, minibatch.drawn, seed, is_auto).read()
     problem = Problem(call, loss, data, params_in(traced.trace), buffers, tick)
     with tolerant():
         if not isinstance(loss, PointwiseLoss):

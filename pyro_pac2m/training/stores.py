@@ -14,7 +14,8 @@ from pyro_pac2m._runtime.messages import is_out_of_memory
 from pyro_pac2m._runtime.reachable import Reachable
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m._runtime.stored import Stored
-from pyro_pac2m.points.program import Call, Program
+from pyro_pac2m.points.call import Call
+from pyro_pac2m.points.run import RunSetup
 
 #: A tensor that a program uses, and the value that it is to have.
 Pairs = list[tuple[Tensor, Tensor]]
@@ -67,7 +68,7 @@ class Parameters:
             try:
                 with pyro.get_param_store().scope(_part(state, names)) as read:
                     with sandbox(call), poutine.block():
-                        Program().run_until_known(call)
+                        RunSetup().run_until_known(call)
                 names |= read["params"].keys()
             except Exception as error:  # a model that only its own loss can run may read any
                 if is_out_of_memory(error):

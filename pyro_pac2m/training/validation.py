@@ -12,7 +12,7 @@ from pyro_pac2m._runtime.invalid import is_invalid_here, without_validation
 from pyro_pac2m._runtime.messages import is_out_of_memory
 from pyro_pac2m._runtime.sandbox import Quiet
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.scoring.densities import Scores
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Stream, needs_past

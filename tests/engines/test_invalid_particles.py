@@ -17,12 +17,12 @@ from pyro_pac2m.bounds import Bound
 from pyro_pac2m.engines import choice
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.compiling import kernel
-from pyro_pac2m.engines.runner import Runners
+from pyro_pac2m.engines.runner import RunnerCache
 from pyro_pac2m.engines.sifting import OnInvalid
-from pyro_pac2m.objective import step as steps
+from pyro_pac2m.objective import objective as steps
 from pyro_pac2m.objective.invalid_cost import COST_PER_GAIN, LEAST_GAIN
-from pyro_pac2m.objective.step import Objective, Step
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.objective.objective import Objective
+from pyro_pac2m.points.call import Call
 
 K = 8
 Y = torch.tensor([0.0, 1.0, 3.0, 0.0, 2.0], dtype=torch.float64)
@@ -132,7 +132,7 @@ def test_an_invalid_particle_is_no_reason_to_check_the_engine_again(monkeypatch)
     loss.loss(model, guide)
     monkeypatch.setattr(choice, "choose_engine", lambda *_: pytest.fail("it was checked again"))
     call = Call(model, guide, (), {})
-    estimates = [loss.stepper.step_for(call)(call) for _ in range(10)]
+    estimates = [loss.stepper.estimate(call) for _ in range(10)]
     assert sum(estimate.num_invalid > 0 for estimate in estimates) > 3
     assert all(len(e.summands.log_lik) + e.num_invalid == K for e in estimates)
 
@@ -146,7 +146,7 @@ def test_the_plain_elbo_raises_on_just_those_steps_and_keeps_its_engine(engine, 
         is_valid = (drawn_at(seed, options, 4) > 0).all()
         pyro.set_rng_seed(seed)
         if is_valid:
-            last = loss.stepper.step_for(call := Call(model, guide, (), {}))(call)
+            last = loss.stepper.estimate(Call(model, guide, (), {}))
         else:
             raised += 1
             with pytest.raises(ValueError, match="Expected parameter rate"):
@@ -171,7 +171,7 @@ def test_a_model_that_is_invalid_nearly_everywhere_raises_its_own_error(route, c
 def test_two_particles_are_drawn_again_until_both_are_valid():
     model, loss = model_with(LIKELIHOODS["argument"]), PAC2Bayes(2)
     call = Call(model, guide, (), {})
-    estimates = [loss.stepper.step_for(call)(call) for _ in range(20)]
+    estimates = [loss.stepper.estimate(call) for _ in range(20)]
     assert any(estimate.num_invalid for estimate in estimates)
     assert all(e.particles.count == 2 and e.loss.isfinite() for e in estimates)
 
@@ -198,12 +198,12 @@ def test_a_search_learns_which_particles_are_invalid_and_gets_no_error(engine):
         Call(model, guide, (), {}),
         Settings(K, ENGINES[engine], on_invalid=OnInvalid.MARK),
     )
-    step, counts = Step(Objective(Bound()), Runners().get(call, settings).run), []
+    runner, counts = RunnerCache().get(call, settings), []
     for seed, loc in enumerate([-9.0, 0.0, 9.0, -9.0, 0.3]):
         pyro.get_param_store()["loc"] = torch.tensor(loc)
         negative = (drawn_at(seed, ROUTES[engine]) < 0).nonzero().flatten().tolist()
         pyro.set_rng_seed(seed)
-        estimate = step(call)
+        estimate = Objective(Bound()).estimate(runner.run(call))
         assert list(estimate.particles.invalid) == negative
         assert estimate.loss.isfinite() == (len(negative) < K)
         counts.append(estimate.num_invalid)
@@ -286,7 +286,7 @@ def test_the_valid_particles_keep_their_minibatch_and_their_local_latents(engine
     for sign in (torch.abs, torch.clone):
         loss, call = PAC2Bayes(16, **ROUTES[engine]), Call(model, local_guide, (sign,), {})
         pyro.set_rng_seed(1)
-        found.append(loss.stepper.step_for(call)(call))
+        found.append(loss.stepper.estimate(call))
     assert found[1].num_invalid and gradients(found[1].loss).isfinite().all()
     kept = list(found[1].particles.kept)
     torch.testing.assert_close(found[1].summands.log_lik, found[0].summands.log_lik[kept])

@@ -7,11 +7,12 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyro_pac2m.engines.draws import Draws
 from pyro_pac2m.engines.engine import Loop, ParticlePlate
+from pyro_pac2m.engines.random_numbers import RandomNumbers
 from pyro_pac2m.engines.vmap import Vmap
 from pyro_pac2m.guides.mixture import Mixture
-from pyro_pac2m.points.program import Call, Program, Tracer
+from pyro_pac2m.points.call import Call
+from pyro_pac2m.points.run import RunSetup, TraceMaker
 from pyro_pac2m.scoring.quiet import QuietNoise
 
 
@@ -27,7 +28,7 @@ def families():
     }
 
 
-class Values(Tracer):
+class Values(TraceMaker):
     def finish(self, site, message, lift):
         site.extras["value"] = lift(message["value"], site.event_dims)
 
@@ -42,7 +43,7 @@ def drawn(fn, sizes, particles, engine=None, seed=0):
 
     call = Call(both, QuietNoise(sizes, seed)(both), (), {})
     run = (engine or Vmap(has_substitutes=True)).run(
-        Program(Values(), deepest_plate=1), call, Draws(particles)
+        RunSetup(Values(), deepest_plate=1), call, RandomNumbers(particles)
     )
     return torch.cat(
         [site.extras["value"].reshape(len(particles), -1) for site in run.sites[2:]], 1

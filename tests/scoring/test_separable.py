@@ -10,7 +10,7 @@ from pyro_pac2m import to_bayesian
 from pyro_pac2m._runtime.indices import CheckedIndices
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.rows import joined
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.scoring.separable import are_separable
 from zoo import standard
 

@@ -14,8 +14,8 @@ from pyro_pac2m._runtime.random_state import TorchState
 from pyro_pac2m._runtime.reachable import SCALARS
 from pyro_pac2m.engines.compiling.graph import FailedExample, Graph, KnownGradients, TensorStep
 from pyro_pac2m.engines.compiling.watch import Watch
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import SeededBatches
-from pyro_pac2m.points.program import Call
 
 _MAX_GRAPHS = 8
 # Calls in a row without a graph, before the warning, and before we stop trying.

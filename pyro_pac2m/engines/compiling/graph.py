@@ -19,8 +19,8 @@ from pyro_pac2m.engines.compiling.capture import capture
 from pyro_pac2m.engines.compiling.kernel import Kernel
 from pyro_pac2m.engines.compiling.watch import Watch
 from pyro_pac2m.engines.precision import is_coarse
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import SeededBatches
-from pyro_pac2m.points.program import Call
 
 #: From a call and weights to a loss, tensors to report, and conditions that must hold.
 TensorStep = Callable[[Call, dict[str, Any]], tuple[Tensor, list[Tensor], list[Tensor]]]

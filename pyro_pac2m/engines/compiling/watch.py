@@ -19,7 +19,8 @@ from pyro_pac2m._runtime.messages import NotCompilable
 from pyro_pac2m._runtime.pyro_runtime import stored_param
 from pyro_pac2m._runtime.reachable import SCALARS, Changes, Reachable, Slot, has_slots
 from pyro_pac2m._runtime.sandbox import sandbox
-from pyro_pac2m.points.program import Call, params_in
+from pyro_pac2m.points.call import Call
+from pyro_pac2m.points.run import params_in
 
 _OPAQUE = (bytearray, array.array, memoryview, io.IOBase, Iterator)
 _requires_grad = attrgetter("requires_grad")

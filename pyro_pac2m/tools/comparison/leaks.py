@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.enumeration import sum_out
 from pyro_pac2m.points.points import assemble
-from pyro_pac2m.points.program import Call, Program, Tracer
 from pyro_pac2m.points.roles import Placement, Selection, assign_roles
+from pyro_pac2m.points.run import RunSetup, TraceMaker
 from pyro_pac2m.points.sites import Kind, Site, aligned
 from pyro_pac2m.points.tape import MANY, NONE
 from pyro_pac2m.scoring.cells import data_of_points, elements_by_cell, point_of_each_cell
@@ -64,9 +65,9 @@ class WatchedRun:
 
         with self._tape.recording(), started(watched_make, data, seed) as (model, guide, _):
             model, guide = (WholePlates(plan.whole_plates)(part) for part in (model, guide))
-            program = Program(Tracer(validates=False), lists_operations=False)
+            setup = RunSetup(TraceMaker(validates=False), lists_operations=False)
             #: The guide's sites, and then the model's.
-            self.sites = program.run_until_known(Call(model, guide, *data.first(seed))).sites
+            self.sites = setup.run_until_known(Call(model, guide, *data.first(seed))).sites
             self._parameters = dict(pyro.get_param_store().named_parameters())
         summed = sum_out(aligned(self.sites), 1)
         self.points = assemble(assign_roles(summed, plan.description, selection), 1)

@@ -19,7 +19,7 @@ from pyro_pac2m._runtime.messages import is_out_of_memory
 from pyro_pac2m._runtime.tensors import tensors_in
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.rows import longest, taken
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.sites import Kind
 from pyro_pac2m.scoring.following import grown_sites
 from pyro_pac2m.scoring.handlers import WholePlates

@@ -13,7 +13,8 @@ from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.points.program import Call, Program, params_in
+from pyro_pac2m.points.call import Call
+from pyro_pac2m.points.run import RunSetup, params_in
 from pyro_pac2m.scoring.stream import Function
 
 #: The user's function that returns a fresh model and its guide.
@@ -39,7 +40,7 @@ def started(make: Make, train: Batches, seed: int) -> Iterator[Started]:
     with Restoring(), pyro.get_param_store().scope(), Seeded(seed):
         model, guide = _checked_pair(make)
         with advising(model, train), poutine.trace(param_only=True) as traced:
-            Program().run_until_known(Call(model, guide, *train.first(seed)))
+            RunSetup().run_until_known(Call(model, guide, *train.first(seed)))
         names = {param: name for name, param in params_in(traced.trace).items()}
         for param in names:  # it may be a view of a tensor of the user's, as under init_to_value
             param.data = param.data.clone()

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.points import Points, assemble
-from pyro_pac2m.points.program import Call
 from pyro_pac2m.scoring.plan import Located, Plan, scored_layout
 from pyro_pac2m.scoring.planning import make_plan
 from pyro_pac2m.scoring.preparing import in_eval_mode, in_training

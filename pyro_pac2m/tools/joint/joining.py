@@ -10,7 +10,7 @@ from pyro_pac2m._runtime.tensors import map_tensors
 from pyro_pac2m.data.batches import Batches, size_of
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.rows import joined
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.scoring.separable import are_separable
 from pyro_pac2m.scoring.stream import Function
 

@@ -20,9 +20,10 @@ from torch.distributions import Transform
 from torch.overrides import TorchFunctionMode
 
 from pyro_pac2m._runtime.tensors import map_tensors, tensor_of
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.distributions import factorise, widen
 from pyro_pac2m.points.outcomes import support_of
-from pyro_pac2m.points.program import Call, Context, Tracer, current_particles, traced
+from pyro_pac2m.points.run import Context, TraceMaker, current_particles, traced
 from pyro_pac2m.points.sites import Lift, Site, read_site
 from pyro_pac2m.scoring.handlers import OriginalObservations
 from pyro_pac2m.scoring.replay import _has_large_counts, _in_double, row_of
@@ -136,7 +137,7 @@ class _SwapTensors(TorchFunctionMode):
 
 
 @dataclass(frozen=True, eq=False)
-class FromGuide(Tracer):
+class FromGuide(TraceMaker):
     """Keeps the value of each latent that the guide gives, unconstrained if it has a bijection."""
 
     columns: Columns
@@ -180,7 +181,7 @@ class Asked:
 
 
 @dataclass(frozen=True, eq=False)
-class FromTable(Tracer):
+class FromTable(TraceMaker):
     """Runs the model without a guide, at the rows of a table."""
 
     columns: Columns

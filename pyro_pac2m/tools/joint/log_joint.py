@@ -17,13 +17,14 @@ from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.rows import longest
 from pyro_pac2m.engines.choice import Settings
-from pyro_pac2m.engines.runner import Runner
+from pyro_pac2m.engines.runner import ParticleRunner
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.enumeration import sum_out
 from pyro_pac2m.points.minibatch import Minibatch
 from pyro_pac2m.points.outcomes import support_of
 from pyro_pac2m.points.points import Points, assemble
-from pyro_pac2m.points.program import Call, Program, Tracer, params_in
 from pyro_pac2m.points.roles import Layout, Role, Selection, assign_roles
+from pyro_pac2m.points.run import RunSetup, TraceMaker, params_in
 from pyro_pac2m.points.sites import Kind, Site, aligned
 from pyro_pac2m.points.tape import Tape
 from pyro_pac2m.scoring.handlers import WholePlates
@@ -118,11 +119,11 @@ class LogJoint:
         self.columns, self._asked = Columns(), Asked()
         #: If set, a value for each column that the densities keep whatever the table says, or NaN.
         self.pinned: Tensor | None = None
-        self._guide_tracer = FromGuide(self.columns, validates=False)
-        self._table_tracer = FromTable(self.columns, self._asked, validates=False)
+        self._guide_trace_maker = FromGuide(self.columns, validates=False)
+        self._table_trace_maker = FromTable(self.columns, self._asked, validates=False)
         self._nesting = max_plate_nesting
-        self._from_guide = self._runner(self._guide_tracer)
-        self._from_table = self._runner(self._table_tracer)
+        self._from_guide = self._runner(self._guide_trace_maker)
+        self._from_table = self._runner(self._table_trace_maker)
         self._take_missing_supports_from_guide()
 
     def calls(self) -> Iterator[Call]:
@@ -142,7 +143,7 @@ class LogJoint:
         columns = self.columns
         if not (columns.examples or columns.held):
             for name, values in drawn.items():
-                is_held = name in self._guide_tracer.without_bijection
+                is_held = name in self._guide_trace_maker.without_bijection
                 (columns.held if is_held else columns.examples)[name] = values[0].clone()
         table = torch.empty(count, columns.size, dtype=torch.double, device="cpu")
         for key, span in columns.spans().items():
@@ -183,7 +184,7 @@ class LogJoint:
         The tape knows each of them by its position among ``keys``.
         """
         keys, spans, first_point = list(keys), self.columns.spans(), 0
-        program = Program(self._table_tracer, self._nesting, lists_operations=False)
+        setup = RunSetup(self._table_trace_maker, self._nesting, lists_operations=False)
         for batch, call in enumerate(self.calls()):
             row, tape = self._ask(vector[None].clone(), by_element=True), Tape()
             for number, key in enumerate(keys):
@@ -191,7 +192,7 @@ class LogJoint:
                     number, row.detach()[0, spans[key]].view(self.columns.examples[key].shape)
                 )
             with sandbox(call, 0), self._validation(), Minibatch(), tape:
-                sites, program, _ = program.run_until_known(call)
+                sites, setup, _ = setup.run_until_known(call)
                 piece = self._piece(sites, row, 0, batch, first_point)
             yield piece, tape
             first_point = piece.span.stop
@@ -216,10 +217,10 @@ class LogJoint:
         finally:
             self._asked.names, self._asked.only = (), None
 
-    def _runner(self, tracer: Tracer) -> Runner:
+    def _runner(self, trace_maker: TraceMaker) -> ParticleRunner:
         # Two particles make it choose a fast engine. Each run says how many it really has.
         settings = Settings(2, is_training=False, reports_loop=False, allows_plate=False)
-        return Runner(Program(tracer, declared_nesting=self._nesting), settings)
+        return ParticleRunner(RunSetup(trace_maker, declared_nesting=self._nesting), settings)
 
     def _take_missing_supports_from_guide(self) -> None:
         """A guide must draw only valid values, so its support will do where the model has none."""
@@ -228,7 +229,7 @@ class LogJoint:
         if names:
             call = next(self.calls())
             with sandbox(call, 0), torch.no_grad():
-                trace = Tracer().trace(call, nullcontext, None, nullcontext())[1]
+                trace = TraceMaker().trace(call, nullcontext, None, nullcontext())[1]
             self.columns.supports |= {name: support_of(trace.nodes[name]["fn"]) for name in names}
 
     def _ask(self, rows: Tensor, by_element: bool) -> Tensor:
@@ -276,7 +277,7 @@ class LogJoint:
     @torch.no_grad()
     def _values(
         self,
-        runner: Runner,
+        runner: ParticleRunner,
         call: Call,
         count: int,
         table: Tensor | None = None,

@@ -14,8 +14,8 @@ from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.losses import PointwiseLoss
 from pyro_pac2m.objective.kinds import kinds_of
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.outcomes import is_discrete
-from pyro_pac2m.points.program import Call
 from pyro_pac2m.points.roles import Role, Selection
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.stream import Function, planned

@@ -21,7 +21,7 @@ from pyro_pac2m.data.rows import joined
 from pyro_pac2m.engines.guard import close
 from pyro_pac2m.points.distributions import core, widen
 from pyro_pac2m.points.outcomes import class_probs, counted, is_angle, moments, support_of
-from pyro_pac2m.points.program import current_particles
+from pyro_pac2m.points.run import current_particles
 from pyro_pac2m.points.sites import Lift, Site
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.replay import row_of

@@ -17,8 +17,8 @@ from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.data.rows import joined
 from pyro_pac2m.data.table import Table
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.labels import check_labelled_sites, element_labels
-from pyro_pac2m.points.program import Call
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Rows

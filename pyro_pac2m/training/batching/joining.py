@@ -17,7 +17,8 @@ from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m._runtime.tensors import tensors_in
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.rows import joined, longest
-from pyro_pac2m.points.program import Call, Program
+from pyro_pac2m.points.call import Call
+from pyro_pac2m.points.run import RunSetup
 from pyro_pac2m.scoring.separable import are_separable
 from pyro_pac2m.training.batching.parts import Part
 from pyro_pac2m.training.batching.scaling import Scaling
@@ -28,11 +29,11 @@ MOST_BYTES_PER_CALL = 2_000_000
 
 
 def joined_parts(
-    call: Call, batches: list[Batch], scaling: Scaling, program: Program, seed: int
+    call: Call, batches: list[Batch], scaling: Scaling, setup: RunSetup, seed: int
 ) -> list[Part] | None:
     """The batches in as few parts as fit in memory, or None if they must stay as they are."""
     largest = max(batches, key=longest)
-    bytes_per_batch = bytes_per_particle(Call(call.model, call.guide, *largest), program)
+    bytes_per_batch = bytes_per_particle(Call(call.model, call.guide, *largest), setup)
     num_parts = math.ceil(len(batches) * bytes_per_batch / MOST_BYTES_PER_CALL)
     if 2 * num_parts > len(batches) and num_parts > 1:
         return None
@@ -47,21 +48,21 @@ def joined_parts(
         if not are_separable(together, apart, scaling.row_latents):
             return None
         parts.append(Part(Call(scaled.model, scaled.guide, *whole), scaling.share_of(whole)))
-    return parts if guide_takes(parts[0].call, program) else None
+    return parts if guide_takes(parts[0].call, setup) else None
 
 
-def bytes_per_particle(call: Call, program: Program) -> int:
+def bytes_per_particle(call: Call, setup: RunSetup) -> int:
     """How much memory one plain run of the guide and the model allocates."""
     with sandbox(call, 0), without_validation(), _Allocations() as allocations:
-        program.run_until_known(call)
+        setup.run_until_known(call)
     return max(1, allocations.num_bytes)
 
 
-def guide_takes(call: Call, program: Program) -> bool:
+def guide_takes(call: Call, setup: RunSetup) -> bool:
     """False for a guide whose latents have the size of one batch."""
     try:
         with sandbox(call, 0), CheckedIndices(), without_validation():
-            program.run_until_known(call)
+            setup.run_until_known(call)
     except Exception as error:  # these arguments are ours, so the guide may fail in any way
         if is_out_of_memory(error):
             raise

@@ -8,8 +8,8 @@ import numpy as np
 
 from pyro_pac2m.data.advice import advising
 from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import SeededBatches
-from pyro_pac2m.points.program import Call
 
 
 @dataclass(frozen=True, eq=False)

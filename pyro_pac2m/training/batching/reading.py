@@ -19,8 +19,9 @@ from pyro_pac2m._runtime.tensors import tensors_in
 from pyro_pac2m.data.batches import MOST_KEPT_BYTES, Batches, copy_of, size_of
 from pyro_pac2m.data.conversion import Batch, as_arguments
 from pyro_pac2m.data.loaders import in_random_order, with_last_batch
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import SeededBatches
-from pyro_pac2m.points.program import Call, Program
+from pyro_pac2m.points.run import RunSetup
 from pyro_pac2m.points.stacking import same_values
 from pyro_pac2m.scoring.trial import Trial
 from pyro_pac2m.training.batching.joining import joined_parts
@@ -48,7 +49,7 @@ class Reader:
     #: The user's model and guide, on the first batch.
     call: Call
     source: Batches
-    program: Program
+    setup: RunSetup
     #: The plates that drew their own rows in that call.
     drawn: DrawnPlates
     #: The fit's seed, under which a loader is read.
@@ -71,7 +72,7 @@ class Reader:
 
     def _subsampled_call(self) -> TrainingData:
         if self.may_rearrange:
-            parts = whole_plate_parts(self.call, self.drawn, self.program, self._order)
+            parts = whole_plate_parts(self.call, self.drawn, self.setup, self._order)
             if parts is not None:
                 note = f"All rows of the subsampled plates, in {_count(len(parts), 'call')}."
                 return from_memory(parts, self._order, note)
@@ -91,7 +92,7 @@ class Reader:
         scaling = Scaling()
         if num_batches != 1:
             first = Call(self.call.model, self.call.guide, *batches[0])
-            scaling = scaling_of(first, other, num_batches, self.program.declared_nesting)
+            scaling = scaling_of(first, other, num_batches, self.setup.declared_nesting)
         is_whole = len(batches) == num_batches
         if self.may_rearrange and is_whole and (parts := self._joined(batches, scaling)):
             note = f"{num_batches:,} batches, joined into {_count(len(parts), 'call')}."
@@ -150,7 +151,7 @@ class Reader:
             batches = _epoch(source, self.seed)
         if len(batches) == 1 or not self._repeats(source, batches):
             return None
-        return joined_parts(self.call, batches, scaling, self.program, self._order)
+        return joined_parts(self.call, batches, scaling, self.setup, self._order)
 
     def _repeats(self, source: Batches, batches: list[Batch]) -> bool:
         """Whether another epoch has the same rows, unlike one that augments or resamples them."""
@@ -163,7 +164,7 @@ class Reader:
         """Whether the model reads the indices that its plates draw. Many only take their scale."""
         if not self.drawn:
             return False
-        trial, runs = Trial(0, 1e-3, max_plate_nesting=self.program.declared_nesting), []
+        trial, runs = Trial(0, 1e-3, max_plate_nesting=self.setup.declared_nesting), []
         with sandbox(self.call, 0), without_validation():
             for seed in range(2):
                 with SeededBatches(seed, 0):

@@ -24,8 +24,8 @@ from pyro_pac2m._runtime.pyro_runtime import HANDLERS
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.data.conversion import Batch
 from pyro_pac2m.data.rows import doubled, longest
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import SeededBatches
-from pyro_pac2m.points.program import Call
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.trial import Trial
 

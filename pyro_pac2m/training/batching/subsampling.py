@@ -14,7 +14,8 @@ from torch import Tensor
 from pyro_pac2m._runtime.invalid import without_validation
 from pyro_pac2m._runtime.plate_rows import set_plate_rows
 from pyro_pac2m._runtime.sandbox import sandbox
-from pyro_pac2m.points.program import Call, Program
+from pyro_pac2m.points.call import Call
+from pyro_pac2m.points.run import RunSetup
 from pyro_pac2m.points.sites import Kind
 from pyro_pac2m.scoring.separable import are_separable
 from pyro_pac2m.training.batching.joining import (
@@ -35,7 +36,7 @@ _CHECKED_PIECES = 4
 
 
 def whole_plate_parts(
-    call: Call, plates: DrawnPlates, program: Program, seed: int
+    call: Call, plates: DrawnPlates, setup: RunSetup, seed: int
 ) -> list[Part] | None:
     """Parts that hold each row of the plates once, or None if the model takes no other size.
 
@@ -44,7 +45,7 @@ def whole_plate_parts(
     name = max(plates, key=lambda plate: plates[plate][0] / plates[plate][1])
     size, subsample_size, device = plates[name]
     num_minibatches = math.prod(size / subsample for size, subsample, _ in plates.values())
-    num_bytes = num_minibatches * bytes_per_particle(call, program)
+    num_bytes = num_minibatches * bytes_per_particle(call, setup)
     num_parts = min(math.ceil(num_bytes / MOST_BYTES_PER_CALL), math.ceil(size / subsample_size))
     model, guide = (partial(_with_rows, None, function) for function in call[:2])
     whole = {
@@ -56,19 +57,19 @@ def whole_plate_parts(
 
     order = np.random.default_rng(seed).permutation(size)
     pieces = [torch.as_tensor(np.sort(p), device=device) for p in np.array_split(order, num_parts)]
-    row_latents = _latents_in(name, call, program)
+    row_latents = _latents_in(name, call, setup)
     for rows in pieces:
         apart = [on(piece) for piece in rows.chunk(_CHECKED_PIECES)]
         if not are_separable(on(rows), apart, row_latents):
             return None
-    if not guide_takes(on(pieces[0]), program):
+    if not guide_takes(on(pieces[0]), setup):
         return None
     return [Part(on(rows), share=len(rows)) for rows in pieces]
 
 
-def _latents_in(plate: str, call: Call, program: Program) -> set[str]:
+def _latents_in(plate: str, call: Call, setup: RunSetup) -> set[str]:
     with sandbox(call, 0), without_validation():
-        sites = program.run_until_known(call).sites
+        sites = setup.run_until_known(call).sites
     latents = (site for site in sites if site.kind is Kind.LATENT)
     return {site.name for site in latents if any(frame.name == plate for frame in site.frames)}
 

@@ -12,14 +12,15 @@ from torch import Tensor
 from pyro_pac2m._runtime.autograd import quiet_gradients
 from pyro_pac2m._runtime.invalid import without_validation
 from pyro_pac2m._runtime.random_state import Seeded, TorchState
-from pyro_pac2m.engines.runner import Runner
+from pyro_pac2m.engines.runner import ParticleRunner
 from pyro_pac2m.engines.sifting import OnInvalid
-from pyro_pac2m.objective.step import Estimate
+from pyro_pac2m.objective.objective import Estimate
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.distributions import core, widen
 from pyro_pac2m.points.minibatch import ReplayGuide
 from pyro_pac2m.points.outcomes import class_probs, counted, moments, support_of
-from pyro_pac2m.points.program import Call, Context, Program, Tracer, traced
 from pyro_pac2m.points.roles import Role
+from pyro_pac2m.points.run import Context, RunSetup, TraceMaker, traced
 from pyro_pac2m.points.sites import Kind, Lift, Site
 from pyro_pac2m.scoring.quiet import QuietNoise
 from pyro_pac2m.training.batching.joining import bytes_per_particle
@@ -34,7 +35,7 @@ _BYTES_PER_RUN, _MOST_DRAWS_PER_RUN = 50_000_000, 256
 #: Only normal noise can be spread evenly. Under other noise, sets of draws are added until each
 #: total is surely this near, or there are so many sets, or all have allocated so many bytes.
 _TOTAL_ERROR, _MOST_SETS, _BYTES_OF_ALL_SETS = 0.006, 64, 1_000_000_000
-#: By the name of a data site, the tensors that :class:`_MeanTracer` has kept of it.
+#: By the name of a data site, the tensors that :class:`_MeanTraceMaker` has kept of it.
 _Sites = dict[str, dict[str, Tensor]]
 
 
@@ -81,7 +82,7 @@ class Meter:
 
     def __init__(self, problem: Problem, estimate: Estimate, groups: list[frozenset[str]]) -> None:
         self._problem, self._parts = problem, problem.data.kept.parts
-        self._members = estimate.particles.program.ensemble_size
+        self._members = estimate.particles.setup.ensemble_size
         self._only_torch = not estimate.particles.choice.engine.draws_outside_torch
         placements = estimate.points.layout.placements
         self._data = frozenset(p.site.name for p in placements if p.role is Role.DATA)
@@ -91,7 +92,7 @@ class Meter:
         guide, counts = self._parts[0].call.guide, (MANY_DRAWS, SOME_DRAWS, FEW_DRAWS)
         self._guides = {count: QuietNoise([count], 0)(guide) for count in counts}
         with self._parts[0].running() as call:
-            num_bytes = bytes_per_particle(call, estimate.particles.program)
+            num_bytes = bytes_per_particle(call, estimate.particles.setup)
         most = min(_MOST_DRAWS_PER_RUN, self._settings.chunk or _MOST_DRAWS_PER_RUN)
         self._draws_per_run = max(1, min(most, _BYTES_PER_RUN // num_bytes))
         bytes_per_set = num_bytes * len(self._parts) * MANY_DRAWS
@@ -140,9 +141,11 @@ class Meter:
                 done += own.shape[1]
         return value.item(), gradients
 
-    def _runner(self, new: frozenset[str]) -> Runner:
-        tracer = _MeanTracer(self._data, new, validates=False)
-        return Runner(Program(tracer, self._settings.max_plate_nesting), self._settings)
+    def _runner(self, new: frozenset[str]) -> ParticleRunner:
+        trace_maker = _MeanTraceMaker(self._data, new, validates=False)
+        return ParticleRunner(
+            RunSetup(trace_maker, self._settings.max_plate_nesting), self._settings
+        )
 
     def _views(self) -> Iterator[tuple[Part, frozenset[str]]]:
         return ((part, new) for part in self._parts for new in self._runners)
@@ -150,7 +153,7 @@ class Meter:
     def _run(
         self, part: Part, new: frozenset[str], num_draws: int, particles: range | None
     ) -> tuple[_Sites, int]:
-        """By site, what the tracer has kept, as ``[draws, entries]``; and how many are valid.
+        """By site, what the trace_maker has kept, as ``[draws, entries]``; and how many are valid.
 
         Autograd stays on, since a model may take derivatives of its own.
         """
@@ -266,7 +269,7 @@ def _gradients(value: Tensor, params: list[Tensor]) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class _MeanTracer(Tracer):
+class _MeanTraceMaker(TraceMaker):
     """Carries the moments of the ``data`` sites out of a run.
 
     The latents in ``new`` come from their prior, as those of a new group do.

@@ -12,9 +12,9 @@ from pyro_pac2m._runtime.autograd import quiet_gradients
 from pyro_pac2m._runtime.reachable import Reachable
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.guides.networks import BayesianLinear
-from pyro_pac2m.objective.step import Estimate
+from pyro_pac2m.objective.objective import Estimate
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import Minibatch
-from pyro_pac2m.points.program import Call
 from pyro_pac2m.points.recorder import Recorder
 from pyro_pac2m.points.roles import Role
 from pyro_pac2m.points.sites import Kind
@@ -95,7 +95,7 @@ def latents_of_groups(call: Call, estimate: Estimate) -> list[frozenset[str]]:
         return []
     recorder = Recorder(call)
     with sandbox(call, 0), Minibatch(), recorder.watching():
-        estimate.particles.program.run_until_known(call)
+        estimate.particles.setup.run_until_known(call)
     kinds: dict[object, set[str]] = {}
     for site in latents:
         is_in_data_plates = site.plates and any(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.messages import first_line
-from pyro_pac2m.objective.step import Estimate
+from pyro_pac2m.objective.objective import Estimate
 from pyro_pac2m.points.roles import Role
 from pyro_pac2m.points.sites import Kind
 from pyro_pac2m.training.coordinates import Coordinates
@@ -92,7 +92,7 @@ def keep_means(problem: Problem, space: Coordinates, optimum: Start) -> Result:
 
 def _first_estimate(problem: Problem) -> Estimate:
     with problem.data.kept.parts[0].running() as call:
-        estimate = problem.elbo_step(call)(call)
+        estimate = problem.elbo_estimate(call)
         if estimate.particles.error is not None and not estimate.particles.count:
             raise estimate.particles.error
     return estimate

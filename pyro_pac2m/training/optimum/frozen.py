@@ -15,9 +15,9 @@ from torch import Tensor
 from pyro_pac2m._runtime.autograd import quiet_gradients
 from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.random_state import Seeded
-from pyro_pac2m.engines.runner import Runners
-from pyro_pac2m.objective.step import Estimate, Step
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.engines.runner import RunnerCache
+from pyro_pac2m.objective.objective import Estimate
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.scoring.quiet import QuietNoise
 from pyro_pac2m.training.batching.parts import Sample
 from pyro_pac2m.training.coordinates import Coordinates
@@ -70,7 +70,7 @@ class FrozenDraws:
     seed: int = 0
     #: Whether the last run drew from NumPy or ``random``, which must then be frozen too.
     _draws_outside_torch: bool = False
-    _runners: Runners = field(default_factory=Runners)
+    _runners: RunnerCache = field(default_factory=RunnerCache)
     _guides: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -94,7 +94,7 @@ class FrozenDraws:
                 self._guides[id(call.guide)] = call.guide, self._noise(call.guide)
             call = call._replace(guide=self._guides[id(call.guide)][1])
         runner = self._runners.get(call, self.problem.settings(self.num_draws))
-        estimate = Step(self.problem.elbo, runner.run)(call)
+        estimate = self.problem.elbo.estimate(runner.run(call))
         self._draws_outside_torch = estimate.particles.choice.engine.draws_outside_torch
         return estimate
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m._runtime.autograd import quiet_gradients
-from pyro_pac2m.objective.step import Estimate
+from pyro_pac2m.objective.objective import Estimate
 from pyro_pac2m.training.coordinates import Coordinates
 from pyro_pac2m.training.curvature import Basis
 from pyro_pac2m.training.guide_parameters import GuideParameters

@@ -9,10 +9,9 @@ from torch import Tensor
 from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m._runtime.sandbox import Quiet
-from pyro_pac2m.engines.runner import Runners
+from pyro_pac2m.engines.runner import RunnerCache
 from pyro_pac2m.engines.sifting import OnInvalid
-from pyro_pac2m.objective.step import Step
-from pyro_pac2m.points.program import Call
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.scoring.quiet import QuietNoise
 from pyro_pac2m.training.auto import AutoUpdate
 from pyro_pac2m.training.coordinates import Coordinates
@@ -123,7 +122,7 @@ class _QuietElbo:
     def __init__(self, problem: Problem) -> None:
         self._elbo = problem.elbo
         self._settings = replace(problem.settings(_NUM_DRAWS), on_invalid=OnInvalid.PUSH_BACK)
-        self._noise, self._runners = _PairedNoise([_NUM_DRAWS], 0), Runners()
+        self._noise, self._runners = _PairedNoise([_NUM_DRAWS], 0), RunnerCache()
         self._guide: tuple[Any, Any] = None, None
         self.retain_graph = getattr(problem.loss, "retain_graph", None)
 
@@ -132,7 +131,7 @@ class _QuietElbo:
             self._guide = guide, self._noise(guide)
         self._noise.renew()
         call = Call(model, self._guide[1], args, kwargs)
-        return Step(self._elbo, self._runners.get(call, self._settings).run)(call).loss
+        return self._elbo.estimate(self._runners.get(call, self._settings).run(call)).loss
 
 
 class _PairedNoise(QuietNoise):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m.engines.engine import Loop
-from pyro_pac2m.objective.step import Estimate
+from pyro_pac2m.objective.objective import Estimate
 from pyro_pac2m.training.batching.parts import Sample
 from pyro_pac2m.training.coordinates import Coordinates
 from pyro_pac2m.training.curvature import Basis, measured_basis
@@ -94,7 +94,7 @@ def _is_valid(problem: Problem, space: Coordinates, point: Tensor) -> bool:
     space.write(point)
     for part in problem.data.kept.of_at_most(MOST_PARTS).parts:
         with part.running() as call:
-            if problem.elbo_step(call)(call).num_invalid:
+            if problem.elbo_estimate(call).num_invalid:
                 return False
     return True
 

@@ -12,7 +12,7 @@ from pyro_pac2m._runtime.random_state import PrivateStream
 Sampler = Callable[..., Tensor]
 
 
-class Draws:
+class RandomNumbers:
     """Fresh random numbers.
 
     :param particles: The numbers of the particles that the run is to have.
@@ -32,7 +32,7 @@ class Draws:
         return sampler(*inputs)
 
 
-class RecordedDraws(Draws):
+class RecordedNumbers(RandomNumbers):
     """Random numbers that are kept, so that the run can be repeated for any of its particles."""
 
     def __init__(self, particles: Sequence[int]) -> None:
@@ -45,7 +45,7 @@ class RecordedDraws(Draws):
         """Start again at the first draw. Beyond the end of the record, draws are fresh."""
         self._position = 0
 
-    def only(self, particles: Sequence[int]) -> "RecordedDraws":
+    def only(self, particles: Sequence[int]) -> "RecordedNumbers":
         """A rewound copy for some of these particles, of which any may come more than once."""
         place_of = {particle: place for place, particle in enumerate(self.particles)}
         places = [place_of[particle] for particle in particles]
@@ -65,7 +65,7 @@ class RecordedDraws(Draws):
         return sampler(*inputs)
 
 
-class ChunkDraws(RecordedDraws):
+class ChunkNumbers(RecordedNumbers):
     """A chunk's rows of the numbers that one run of all ``total`` particles would draw.
 
     :param shared: Where the first chunk puts what it draws for all, by the draw's position.

@@ -1,6 +1,5 @@
 """One step: from a call to a loss with the right gradient."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from pyro_pac2m.objective.invalid_cost import cost_of_invalid
 from pyro_pac2m.objective.kinds import kinds_of
 from pyro_pac2m.objective.mean_term import (
     ELBO_PER_MEAN_WEIGHT,
-    MomentTracer,
+    MomentTraceMaker,
     mean_term,
     why_no_mean_term,
 )
@@ -23,13 +22,13 @@ from pyro_pac2m.objective.terms import Summands
 from pyro_pac2m.points.description import Description
 from pyro_pac2m.points.enumeration import sum_out
 from pyro_pac2m.points.points import Points, assemble
-from pyro_pac2m.points.program import Call, Tracer
 from pyro_pac2m.points.roles import Layout, Role, Selection, assign_roles
+from pyro_pac2m.points.run import TraceMaker
 from pyro_pac2m.points.sites import FIXED_DENSITY, aligned
 
 # A log-probability of zero can come out a little above it.
 _LOG_MAX_SLACK = 1e-5
-_PLAIN, _MOMENTS = Tracer(), MomentTracer()
+_PLAIN, _MOMENTS = TraceMaker(), MomentTraceMaker()
 
 
 class Estimate(NamedTuple):
@@ -63,7 +62,7 @@ class Objective:
     mean_weight: Tensor | float = 0.0
     has_mean_term: bool = False
     #: Whether an ELBO counts the density of what the model itself imputes, as Trace_ELBO does.
-    is_pyros: bool = True
+    counts_imputations: bool = True
 
     @property
     def is_elbo(self) -> bool:
@@ -71,7 +70,7 @@ class Objective:
         return type(self.bound) is Bound and not (self.is_robust or self.has_mean_term)
 
     @property
-    def tracer(self) -> Tracer:
+    def trace_maker(self) -> TraceMaker:
         """How the model must be run for this objective."""
         return _MOMENTS if self.has_mean_term else _PLAIN
 
@@ -91,11 +90,11 @@ class Objective:
         """Each point's log-likelihood under each particle."""
         sites, count = aligned(particles.sites), particles.count
         layout = assign_roles(sum_out(sites, count), particles.description, self.selection)
-        if not (self.is_elbo and self.is_pyros):
+        if not (self.is_elbo and self.counts_imputations):
             _set_imputations_apart(layout, particles.description, not self.is_elbo)
         return assemble(layout, count)
 
-    def __call__(self, particles: Particles) -> Estimate:
+    def estimate(self, particles: Particles) -> Estimate:
         """The loss on these particles. If none was valid, it is infinite and has no gradient."""
         if not particles.count:
             return _without_particles(particles)
@@ -106,11 +105,11 @@ class Objective:
             return self._estimate(particles)
 
     def _estimate(self, particles: Particles) -> Estimate:
-        bound = self.bound.for_ensemble() if particles.program.ensemble_size else self.bound
+        bound = self.bound.for_ensemble() if particles.setup.ensemble_size else self.bound
         points = self.points(particles)
         obstacle = None
         if self.has_mean_term:
-            obstacle = why_no_mean_term(points.layout, bool(particles.program.ensemble_size))
+            obstacle = why_no_mean_term(points.layout, bool(particles.setup.ensemble_size))
         if obstacle:
             bound = Blend(ELBO_PER_MEAN_WEIGHT * self.mean_weight, bound)
         per_point, kl = bound(points.log_lik), points.kl.mean()
@@ -173,24 +172,6 @@ def _set_imputations_apart(layout: Layout, description: Description, also_guided
         steps = description.of(guided[name]) - modelled.keys() if name in guided else set()
         for own in (p for p in layout.placements if p.site.name in {name, *steps}):
             own.role, own.group = Role.PARAMETER, None
-
-
-@dataclass(frozen=True)
-class Step:
-    """``(call, weights) -> estimate``. Eager and compiled steps are this one function."""
-
-    objective: Objective
-    run: Callable[[Call], Particles]
-
-    def __call__(self, call: Call, weights: dict[str, Any] | None = None) -> Estimate:
-        objective = self.objective if weights is None else self.objective.with_weights(weights)
-        return objective(self.run(call))
-
-    def tensors(self, call: Call, weights: dict[str, Any]) -> tuple[Tensor, list, list]:
-        """For a compiler: the loss, its summands, and conditions that the step needs to hold."""
-        loss, summands, is_too_likely, *_ = self(call, weights)
-        reported = [summand for summand in summands if summand is not None]
-        return loss, reported, [] if is_too_likely is None else [~is_too_likely.any()]
 
 
 class _GradientOnly(torch.autograd.Function):

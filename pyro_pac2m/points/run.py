@@ -19,11 +19,10 @@ from pyro.util import check_if_enumerated, check_model_guide_match, check_site_s
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_pac2m._runtime.containers import arrays_in
 from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS
-from pyro_pac2m._runtime.tensors import tensors_in
+from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import ReplayGuide
 from pyro_pac2m.points.sites import PARTICLE_PLATE, Kind, Lift, Shortcut, Site, read_site
 
@@ -35,44 +34,27 @@ ENOUGH_DRAWS = 16
 Context = Callable[[], AbstractContextManager[Any]]
 
 
-class Call(NamedTuple):
-    """A model, its guide, and their arguments."""
-
-    model: Callable[..., Any]
-    guide: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def tensors(self) -> list[Tensor]:
-        """The tensors among the arguments."""
-        return list(tensors_in([self.args, self.kwargs]))
-
-    def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """The shapes of the arrays among the arguments, in any container."""
-        return tuple(tuple(getattr(a, "shape", None) or [len(a)]) for a in arrays_in(self[2:]))
-
-
 class ModelRun(NamedTuple):
-    """What running a program gave."""
+    """What running a setup gave."""
 
     #: The guide's sites, and then the model's.
     sites: list[Site]
-    #: The program, with what this run has shown of it.
-    program: "Program"
+    #: The setup, with what this run has shown of it.
+    setup: "RunSetup"
     #: One number for each sequence of operations that the model performed, if they were listed.
     operations: frozenset[int]
 
 
-class Outdated(Exception):
-    """A run has shown that it had to be made otherwise, namely as ``program``."""
+class OutdatedSetup(Exception):
+    """A run has shown that it had to be made otherwise, namely as ``setup``."""
 
-    def __init__(self, program: "Program") -> None:
+    def __init__(self, setup: "RunSetup") -> None:
         super().__init__("the model's enumerated sites or ensemble have changed")
-        self.program = program
+        self.setup = setup
 
 
 @dataclass(frozen=True)
-class Tracer:
+class TraceMaker:
     """How the guide's draws reach the model. This is as in training; scoring has its own."""
 
     #: Whether to check that guide and model match, and their shapes, as Trace_ELBO does.
@@ -127,10 +109,10 @@ def particle_plate(size: int, nesting: int) -> tuple[Lift, Callable[[], Any]]:
 
 
 @dataclass(frozen=True)
-class Program:
+class RunSetup:
     """How to run one model and guide."""
 
-    tracer: Tracer = Tracer()
+    trace_maker: TraceMaker = TraceMaker()
     declared_nesting: float = math.inf
     deepest_plate: int = 0
     #: None until a run has told.
@@ -160,51 +142,51 @@ class Program:
         # A model written for enumeration may need it from the start.
         is_unknown = self.enumerates is None and math.isfinite(self.declared_nesting)
         enumeration = None
-        if self.tracer.may_enumerate and (self.enumerates or is_unknown):
+        if self.trace_maker.may_enumerate and (self.enumerates or is_unknown):
             enumeration = EnumMessenger(first_available_dim=-1 - self.nesting - (plate is not None))
         operations = Operations() if self.lists_operations else None
         with _Members(index) as members:
-            model_trace, guide_trace = self.tracer.trace(
+            model_trace, guide_trace = self.trace_maker.trace(
                 call, plate or nullcontext, enumeration, operations or nullcontext()
             )
         guided, modelled = _samples(guide_trace), _samples(model_trace)
         asks = any(_asks_for_enumeration(m) and m["name"] not in guide_trace for m in modelled)
-        program = replace(
+        setup = replace(
             self,
             deepest_plate=max([self.deepest_plate, *map(_depth, guided + modelled)]),
-            enumerates=bool(self.enumerates) or (asks and self.tracer.may_enumerate),
+            enumerates=bool(self.enumerates) or (asks and self.trace_maker.may_enumerate),
             ensemble_size=members.size,
         )
-        lacked_dims = program.enumerates and (not enumeration or program.nesting > self.nesting)
+        lacked_dims = setup.enumerates and (not enumeration or setup.nesting > self.nesting)
         if lacked_dims or (self.enumerates is not None and members.size != self.ensemble_size):
-            raise Outdated(program)
+            raise OutdatedSetup(setup)
 
         is_plain = isinstance(index, int) and plate is None
-        validates = is_plain and self.tracer.validates and is_validation_enabled()
-        nesting = program.nesting if program.enumerates else self.declared_nesting
+        validates = is_plain and self.trace_maker.validates and is_validation_enabled()
+        nesting = setup.nesting if setup.enumerates else self.declared_nesting
         if validates:
             check_model_guide_match(model_trace, guide_trace, nesting)
             check_if_enumerated(guide_trace)
         sites = [read_site(message, True, lift, shortcut) for message in guided]
         for message in modelled:
             sites.append(read_site(message, False, lift, shortcut))
-            self.tracer.finish(sites[-1], message, lift)
+            self.trace_maker.finish(sites[-1], message, lift)
         if validates:
             _check_shapes(guided + modelled, sites, nesting)
-        return ModelRun(sites, program, frozenset([operations.digest()] if operations else []))
+        return ModelRun(sites, setup, frozenset([operations.digest()] if operations else []))
 
     def run_until_known(self, call: Call) -> ModelRun:
-        """A plain run, repeated while it shows that the program is outdated.
+        """A plain run, repeated while it shows that the setup is outdated.
 
         If the model is invalid at the draw, the next particle is tried, up to ``ENOUGH_DRAWS``.
         """
-        program, particle = self, 0
+        setup, particle = self, 0
         while True:
             try:
                 with Restoring():
-                    return program.run(call, particle)
-            except Outdated as news:
-                program = news.program
+                    return setup.run(call, particle)
+            except OutdatedSetup as news:
+                setup = news.setup
             except Exception as error:
                 particle += 1
                 if particle == ENOUGH_DRAWS or not is_invalid_here(error):
@@ -251,7 +233,7 @@ class _Members(Messenger):
 
     def _pyro_sample(self, msg: Any) -> None:
         msg["drawn_from_fn"] = msg["value"] is None
-        msg["is_part"] = _is_part()
+        msg["is_nested"] = _is_nested()
         size = msg["infer"].get(ENSEMBLE_SIZE)
         if size is None:
             return
@@ -267,7 +249,7 @@ class _Members(Messenger):
         msg["value"], msg["done"] = members[index[None]][0], True
 
 
-def _is_part() -> bool:
+def _is_nested() -> bool:
     """Whether the site that is being sent lies inside the ``pyro.sample`` call of another."""
     frame: Any = inspect.currentframe()
     calls = []
@@ -278,7 +260,7 @@ def _is_part() -> bool:
     return len(calls) > 1 and calls[0].f_locals["name"] != calls[-1].f_locals["name"]
 
 
-_RUN, _SAMPLE = Program.run.__code__, pyro.sample.__code__
+_RUN, _SAMPLE = RunSetup.run.__code__, pyro.sample.__code__
 
 
 def _samples(trace: Any) -> list[Any]:
