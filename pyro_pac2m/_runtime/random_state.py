@@ -1,6 +1,7 @@
 """Random streams: the global ones, and private ones that leave those alone."""
 
 import random
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,8 @@ from pyro_pac2m._runtime.interrupts import Scope
 from pyro_pac2m._runtime.tensors import tensors_in
 
 _CPU = torch.device("cpu")
+#: By random operation, a function of its arguments and a ``generator`` that draws in its place.
+Samplers = Mapping[Any, Callable[..., Tensor]]
 
 
 class TorchState:
@@ -61,11 +64,15 @@ class OtherState:
 class PrivateStream(Scope, DispatchMode):
     """Gives this thread's random operations generators of their own.
 
-    They begin at ``start``, which is a seed or a state, by default the current one.
+    :param start: A seed or a state, at which the generators begin. By default the current state.
+    :param samplers: They take the place of some of torch's own.
     """
 
-    def __init__(self, start: TorchState | int | None = None) -> None:
+    def __init__(
+        self, start: TorchState | int | None = None, samplers: Samplers | None = None
+    ) -> None:
         DispatchMode.__init__(self)
+        self._samplers = samplers or {}
         self.reseed(TorchState() if start is None else start)
 
     def __enter__(self) -> Any:
@@ -100,7 +107,7 @@ class PrivateStream(Scope, DispatchMode):
             return op(*args, **kwargs)
         generator = self.generator(torch.empty(0, device=device).device)  # with its index
         if form := with_generator(op):
-            return form(*args, **kwargs | {"generator": generator})
+            return self._samplers.get(op, form)(*args, **kwargs | {"generator": generator})
         before = _get_global(device)  # such an operation borrows the global generator
         try:
             _set_global(device, generator.get_state())

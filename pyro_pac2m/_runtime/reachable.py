@@ -30,6 +30,7 @@ _INSTALLED = tuple(
 _FRAMEWORKS = {"torch", "pyro", "pyro_pac2m", "builtins"}
 #: The attribute in which a guide carries what it was trained on. No model reads it.
 ORIGIN_ATTRIBUTE = "_pac2m_origin"
+_CONTAINERS = (dict, list, deque, set)
 SCALARS = (bool, int, float, complex, str, bytes, np.generic, type(None))
 _OPAQUE = (
     *SCALARS,
@@ -117,7 +118,7 @@ class Reachable:
             if _is_opaque(type(item)) or id(item) in seen:
                 continue
             seen[id(item)] = item
-            if isinstance(item, dict | list | deque | set):
+            if isinstance(item, _CONTAINERS):
                 self.containers.append(item)
                 if not item:  # as most of a module's dicts are
                     continue
@@ -128,10 +129,16 @@ class Reachable:
                     self.skipped.append(slot)
                 else:
                     self.slots.append(slot)
-                    pending.append(slot.value)
+                    if not _is_opaque(type(slot.value)):
+                        pending.append(slot.value)
             pending += _parts(item, self._is_users)
         self.is_complete = not pending
         self.objects = list(seen.values())
+
+    @classmethod
+    def of(cls, roots: Any) -> "Reachable":
+        """The walk from ``roots``, unless they are the result of one already."""
+        return roots if isinstance(roots, cls) else cls([roots])
 
     def _is_users(self, module: str | None) -> bool:
         package = (module or "").partition(".")[0]
@@ -206,7 +213,7 @@ def _packages(root: Any) -> Iterator[str]:
 
 def _slots(item: Any, is_users: Callable[[Any], bool]) -> Iterator[Slot]:
     if isinstance(item, dict) and has_slots(item):
-        yield from (Slot(item, k, value) for k, value in list(item.items()) if not _is_note(k))
+        yield from [Slot(item, k, value) for k, value in list(item.items()) if not _is_note(k)]
     elif isinstance(item, list | deque) and has_slots(item):
         yield from (Slot(item, key, value) for key, value in enumerate(list(item)))
     elif isinstance(item, type) and is_users(item.__module__):

@@ -11,22 +11,26 @@ from torch import Tensor
 
 from pyro_pac2m._runtime.dispatch import traits_of, without_dispatch_modes
 from pyro_pac2m._runtime.interrupts import Restoring, Scope
-from pyro_pac2m._runtime.random_state import PrivateStream, TorchState
+from pyro_pac2m._runtime.random_state import PrivateStream, Samplers, TorchState
 from pyro_pac2m._runtime.reachable import Reachable
 from pyro_pac2m._runtime.tensors import tensors_in
 
 
 @contextmanager
-def sandbox(roots: Any, start: TorchState | int | None = None) -> Iterator[None]:
+def sandbox(
+    roots: Any, start: TorchState | int | None = None, samplers: Samplers | None = None
+) -> Iterator[None]:
     """Run quietly on a private random stream, and then undo what this thread did to tensors.
 
     Python's own objects, such as counters and lists, stay as the run left them. Nothing tells
     this thread's changes to those from another thread's.
 
-    :param roots: The model and whatever else may hold a running statistic.
+    :param roots: The model and whatever else may hold a running statistic, or a walk from them
+        since which nothing has run.
+    :param start: As for :class:`PrivateStream`, like ``samplers``.
     """
-    slots = [slot for slot in Reachable([roots]).slots if type(slot.value) is Tensor]
-    journal = _Journal(start)
+    slots = [slot for slot in Reachable.of(roots).slots if type(slot.value) is Tensor]
+    journal = _Journal(start, samplers)
     try:
         with Restoring(), Quiet(), journal:
             yield
@@ -64,8 +68,8 @@ class Quiet(Scope):
 class _Journal(PrivateStream):
     """Notes which memory this thread allocates, and saves any other that it overwrites."""
 
-    def __init__(self, start: TorchState | int | None) -> None:
-        super().__init__(start)
+    def __init__(self, start: TorchState | int | None, samplers: Samplers | None) -> None:
+        super().__init__(start, samplers)
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self._made: set[int] = set()
 
@@ -82,7 +86,10 @@ class _Journal(PrivateStream):
                         self.overwritten.append((tensor, tensor.detach().clone()))
         result = super().perform(op, args, kwargs) if traits.is_random else op(*args, **kwargs)
         if traits.allocates:
-            self._made.update(map(_address, tensors_in(result)))
+            if isinstance(result, Tensor):  # as nearly always, and this runs on every operation
+                self._made.add(_address(result))
+            else:
+                self._made.update(map(_address, tensors_in(result)))
         return result
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pyro_pac2m.points.points import Points, per_point
 from pyro_pac2m.points.sites import Site
-from pyro_pac2m.scoring.outcomes import KeptDraws, Moments, quantiles
+from pyro_pac2m.scoring.kept_draws import KeptDraws, quantiles
+from pyro_pac2m.scoring.outcomes import Moments
 from pyro_pac2m.scoring.stream import Chunk
 
 _LEVELS = torch.linspace(0, 1, 21, dtype=torch.float64, device="cpu")
@@ -23,8 +24,8 @@ Sums = dict[str, Tensor]
 class Calibration:
     """Reduces the replicates to sums over the observed elements, and to each element's errors."""
 
-    def __init__(self) -> None:
-        self._sites: dict[str, _Replicates] = defaultdict(_Replicates)
+    def __init__(self, num_samples: int) -> None:
+        self._sites: dict[str, _Replicates] = defaultdict(lambda: _Replicates(num_samples))
         self._errors: dict[str, list[Tensor]] = defaultdict(list)
         self.sums: Sums = {}
 
@@ -40,7 +41,7 @@ class Calibration:
         for name, site in self._sites.items():
             is_counted, found = site.observed.isfinite(), torch.full_like(site.observed, math.nan)
             median, crps = found, found.clone()
-            for cells, draws in site.draws.in_order() if site.draws.count else ():
+            for cells, draws in site.draws.sorted_blocks():
                 kept = is_counted[cells]
                 draws = draws if kept.all() else draws[kept]
                 scores = self._add_numbers(site.observed[cells][kept], draws)
@@ -118,8 +119,8 @@ class Calibration:
 class _Replicates:
     """One site's, over the chunks of a batch."""
 
-    def __init__(self) -> None:
-        self.draws, self.moments = KeptDraws(), Moments()
+    def __init__(self, num_samples: int) -> None:
+        self.draws, self.moments = KeptDraws(num_samples), Moments()
         self.probs: Any = 0.0
 
     def add(self, site: Site, chunk: Chunk) -> None:

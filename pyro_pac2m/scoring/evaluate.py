@@ -256,7 +256,8 @@ def score(
 
 def scored(stream: Stream) -> Evaluation:
     """The evaluation of the stream's batches."""
-    scores, calibration, subjects = Scores(stream), _CalibrationWithoutFactors(), Subjects()
+    scores, subjects = Scores(stream), Subjects()
+    calibration = _CalibrationWithoutFactors(stream.num_samples)
     stream.feed(scores, calibration, subjects)
     pointwise, mcse, bias = scores.summary()
     found: dict[str, Any] = metrics(calibration.sums)

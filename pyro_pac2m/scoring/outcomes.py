@@ -1,16 +1,12 @@
 """Takes an outcome out of a run, and reduces its draws to moments and quantiles."""
 
 import math
-import weakref
-from collections.abc import Iterator, Sequence
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
-import numpy as np
+import pyro.distributions as dist
 import torch
-from pyro.distributions import DirichletMultinomial
 from torch import Tensor
-from torch.distributions import Bernoulli, Multinomial, OneHotCategorical
+from torch.distributions import Bernoulli, Categorical, Multinomial, OneHotCategorical
 
 from pyro_pac2m._runtime.tensors import tensor_of
 from pyro_pac2m.points.distributions import core
@@ -24,9 +20,6 @@ from pyro_pac2m.points.outcomes import (
 )
 from pyro_pac2m.points.run import add_particle_dim
 from pyro_pac2m.points.sites import Lift
-
-# Draws beyond this many bytes wait in a temporary file, and so many of them are sorted at a time.
-_MOST_BYTES, _BLOCK = 64_000_000, 2_000_000
 
 
 def read(message: Any, lift: Lift, draws: bool = True, observes: bool = True) -> dict[str, Tensor]:
@@ -44,13 +37,18 @@ def read(message: Any, lift: Lift, draws: bool = True, observes: bool = True) ->
             f"'{message['name']}' is an angle, whose mean and quantiles depend on where the circle "
             "is cut. Call predict, and average the sine and cosine of its draws."
         )
-    shape = torch.broadcast_shapes(fn.batch_shape + fn.event_shape, value.shape)
+    shape = fn.batch_shape + fn.event_shape
+    if shape != value.shape:
+        shape = torch.broadcast_shapes(shape, value.shape)
+    cache_class_probs(fn)
     probs, known, event_dims = class_probs(fn), moments(fn), len(fn.event_shape)
     found = dict(zip(("mean", "variance"), known or (), strict=False))
     if probs is None and (draws or not known):
         check_sampler(fn)
         drawn = found["draw"] = fresh_draw(fn, value) if message["is_observed"] else value
-        found = {"mean": 1.0 * drawn, "variance": torch.zeros(()).to(1.0 * drawn)} | found
+        if not known:
+            found["mean"] = 1.0 * drawn
+            found["variance"] = torch.zeros((), dtype=found["mean"].dtype, device=drawn.device)
     if observes and message["is_observed"]:
         found["observed"] = (1.0 * value).where(counted(message | {"value": value}), math.nan)
     if isinstance(core(fn), OneHotCategorical):
@@ -63,6 +61,17 @@ def read(message: Any, lift: Lift, draws: bool = True, observes: bool = True) ->
     return found
 
 
+def cache_class_probs(fn: Any) -> None:
+    """Give a Categorical that was made from logits its ``probs``, as it would itself when asked.
+
+    Torch's softmax is ten times slower than this on the CPU if there are only a few classes.
+    """
+    fn = core(fn)
+    if type(fn) in (Categorical, dist.Categorical) and "probs" not in vars(fn):
+        weights = fn.logits.exp()  # the logits have been normalised, so this cannot overflow
+        fn.probs = weights / weights.sum(-1, keepdim=True)
+
+
 def can_draw(message: Any, as_given: bool) -> bool:
     """Whether the site can draw values, and if ``as_given``, values to hold against its own."""
     inner, value = core(message["fn"]), message["value"]
@@ -72,7 +81,7 @@ def can_draw(message: Any, as_given: bool) -> bool:
         observed = read(message, add_particle_dim)["observed"]
     except (RuntimeError, AttributeError, AssertionError, TypeError, ValueError):
         return False
-    if isinstance(inner, Multinomial | DirichletMultinomial):  # log_prob ignores total_count
+    if isinstance(inner, Multinomial | dist.DirichletMultinomial):  # log_prob ignores total_count
         return bool((value.sum(-1) == inner.total_count).all())
     has_fractions = isinstance(inner, Bernoulli) and bool((observed.nan_to_num().frac() != 0).any())
     return observed.numel() > 0 and not has_fractions
@@ -111,43 +120,3 @@ class Moments:
         variance = (square - shift.square()).clamp(min=0).where(has_variance, math.inf)
         mean = self._origin.cpu() + shift
         return mean.where(has_mean, math.nan), variance.where(has_mean, math.nan)
-
-
-class KeptDraws:
-    """All draws of some cells, to be read back a block of cells at a time, in bounded memory."""
-
-    def __init__(self) -> None:
-        self._file = SpooledTemporaryFile(_MOST_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self.count = 0
-
-    def add(self, draws: Tensor) -> None:
-        """Take in ``[draws, cells]``."""
-        is_wide = draws.element_size() > 4
-        array = (
-            draws.detach().cpu().to(torch.double if is_wide else torch.float).contiguous().numpy()
-        )
-        self._file.write(array.data)
-        self.count, self._cells, self._dtype = self.count + len(array), array.shape[1], array.dtype
-
-    def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Some of the cells, and their draws as ``[cells, draws]``."""
-        size, file = max(1, _BLOCK // self.count), self._file
-        for start in range(0, self._cells, size):
-            block = np.empty((self.count, min(size, self._cells - start)), self._dtype)
-            for number, part in enumerate([block] if size >= self._cells else block):
-                file.seek((number * self._cells + start) * block.itemsize)
-                part.data.cast("B")[:] = file.read(part.nbytes)
-            yield slice(start, start + size), np.ascontiguousarray(block.T)
-
-    def in_order(self) -> Iterator[tuple[slice, Tensor]]:
-        """The blocks, with each cell's draws sorted."""
-        for cells, block in self.blocks():
-            block.sort()  # several times as fast as torch
-            yield cells, torch.from_numpy(block)
-
-
-def quantiles(in_order: Tensor, levels: Sequence[float]) -> Tensor:
-    """``[levels, cells]``: the least value that at least this share of a cell's draws reach."""
-    ranks = [max(1, math.ceil(level * in_order.shape[1] - 1e-9)) - 1 for level in levels]
-    return in_order[:, ranks].T.double()

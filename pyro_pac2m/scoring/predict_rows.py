@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import pandas as pd
@@ -15,7 +16,8 @@ from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.data.table import Table
 from pyro_pac2m.points.sites import Lift, Site
-from pyro_pac2m.scoring.outcomes import KeptDraws, Moments, quantiles, read
+from pyro_pac2m.scoring.kept_draws import KeptDraws, quantiles
+from pyro_pac2m.scoring.outcomes import Moments, read
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Chunk, Function
@@ -65,21 +67,27 @@ def predict_rows(
     The other arguments are those of :func:`predict`.
     """
     tail, outcome = tail_of(prob), _Outcome()
-    wishes = {"replicates": False, "keep": outcome, "eval_mode": eval_mode}
+    wishes = {"replicates": False, "draws_classes": False, "keep": outcome, "eval_mode": eval_mode}
     request = Request.of(local, data_plates, data_sites, from_prior, **wishes)
     index = Table(batches := batches_for(guide, data, convert))
     with Restoring(), Seeded(seed):
         stream = prediction_stream(model, guide, batches, num_samples, request, past, convert)
         outcome.choose(stream.plan, site)
-        stream.feed(table := _Table(outcome, tail))
+        stream.feed(table := _Table(outcome, tail, stream.num_samples))
     columns = {name: torch.cat([part[name] for part in table.parts]) for name in table.parts[0]}
     count, width = next(iter(columns.values())).shape
     rows = index.index(count)
-    frame = pd.DataFrame({name: column.flatten().numpy() for name, column in columns.items()})
-    if width == 1:
-        return frame.set_axis(rows)
-    elements = pd.Index(list(range(width)) * count, name="element")
-    return frame.set_axis(rows.repeat(width)).set_index(elements, append=True)
+    if width > 1:
+        elements = pd.Index(list(range(width)) * count, name="element")
+        rows = pd.DataFrame(index=rows.repeat(width)).set_index(elements, append=True).index
+    numbers = torch.stack([column.flatten() for column in columns.values()]).numpy()
+    return pd.DataFrame(numbers.T, index=rows, columns=_header(tuple(columns)).copy())
+
+
+@lru_cache(16)
+def _header(names: tuple[str, ...]) -> pd.Index:
+    """Cached, since pandas takes as long for an index of strings as for all the rest of a frame."""
+    return pd.Index(names)
 
 
 @dataclass
@@ -130,14 +138,16 @@ class _Outcome:
 class _Table:
     """Reduces each batch to its columns, each ``[rows, elements]``."""
 
-    def __init__(self, outcome: _Outcome, tail: float) -> None:
+    def __init__(self, outcome: _Outcome, tail: float, num_samples: int) -> None:
+        self._num_samples = num_samples
         self._outcome, self._levels = outcome, {"median": 0.5, "lower": tail, "upper": 1 - tail}
         self.parts: list[dict[str, Tensor]] = []
 
     def add(self, chunk: Chunk) -> None:
         kept = self._outcome.of(chunk)
         if chunk.draws.start == 0:
-            self._moments, self._entropy, self._draws = Moments(), Moments(), KeptDraws()
+            self._moments, self._entropy = Moments(), Moments()
+            self._draws = KeptDraws(self._num_samples)
         if "probs" in kept:
             self._moments.add(kept["probs"], None)
             self._entropy.add(_entropy(kept["probs"]), None)
@@ -149,7 +159,7 @@ class _Table:
         mean, variance = self._moments.result()
         if self._draws.count:
             ends = mean.new_empty(len(self._levels), mean.numel())
-            for cells, draws in self._draws.in_order():
+            for cells, draws in self._draws.sorted_blocks():
                 ends[:, cells] = quantiles(draws, list(self._levels.values()))
             columns = {"mean": mean, "sd": variance.sqrt()}
             columns |= zip(self._levels, ends.reshape(-1, *mean.shape), strict=True)

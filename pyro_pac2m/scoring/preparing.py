@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 import pyro
 from pyro.infer.autoguide import AutoGuide
@@ -62,7 +61,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 def in_training(roots: Any) -> list[nn.Module]:
     """The modules within reach that are in training mode."""
-    found = Reachable([roots]).objects
+    found = Reachable.of(roots).objects
     return [item for item in found if isinstance(item, nn.Module) and item.training]
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,7 @@ from pyro.distributions.torch_distribution import TorchDistributionMixin
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
+from torch.distributions import Bernoulli, Categorical, OneHotCategorical
 
 from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.pyro_runtime import on_known_sites
@@ -21,7 +22,6 @@ from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.distributions import core
 from pyro_pac2m.points.outcomes import (
     check_sampler,
-    class_probs,
     fresh_draw,
     is_discrete,
     support_of,
@@ -46,6 +46,8 @@ from pyro_pac2m.scoring.splicing import Splice, StandIns
 Given = Callable[[Tensor | int], dict[str, Tensor]]
 # In single precision, the log-prob of a count this large is off by about 0.01.
 _LARGE_COUNT = 10_000
+#: The families whose probabilities can be listed, even for a subclass that cannot be drawn.
+_CLASSES = (Bernoulli, Categorical, OneHotCategorical)
 
 
 def row_of(table: Tensor, index: Tensor | int) -> Tensor:
@@ -103,6 +105,7 @@ class Replay(TraceMaker):
                 call.model,
                 call,
                 self.draws and self.draws.around(in_guide=False),
+                _Classes(plan.outcomes, request.draws_classes) if plan.outcomes else None,
                 self.held and _Holding(self.held(current_particles())),
                 ReplayWhatFits(kept, is_strict=self.draws is not None and not past_call),
                 StandIns(past, request.redraws_future) if is_filled else None,
@@ -146,7 +149,7 @@ class Replay(TraceMaker):
             is_plain = is_whole and site.value is not None and not site.enum_ids
             as_given = not request.predicts
             replicated = is_plain and request.replicates and outcomes.can_draw(message, as_given)
-        if request.predicts and site.name in plan.outcomes and class_probs(message["fn"]) is None:
+        if site.name in plan.outcomes and not isinstance(core(message["fn"]), _CLASSES):
             check_sampler(message["fn"])
         if "stand_ins" in message:
             site.varies = False
@@ -187,6 +190,25 @@ class _Holding(Messenger):
     def _pyro_sample(self, msg: Any) -> None:
         if msg["name"] in self._values:
             msg["value"], msg["done"] = self._values[msg["name"]], True
+
+
+class _Classes(Messenger):
+    """Spares the categorical sites among ``names`` the slow part of their draws.
+
+    :param draws: If False, they all take the first class, since nothing will read their values.
+    """
+
+    def __init__(self, names: Collection[str], draws: bool) -> None:
+        super().__init__()
+        self._names, self._draws = names, draws
+
+    def _pyro_sample(self, msg: Any) -> None:
+        fn = msg["fn"]
+        if msg["name"] in self._names and msg["value"] is None and type(fn) is dist.Categorical:
+            outcomes.cache_class_probs(fn)
+            if not self._draws:
+                first = torch.zeros(fn.batch_shape, dtype=torch.long, device=fn.probs.device)
+                msg["value"], msg["done"] = first, True
 
 
 def _has_large_counts(site: Site, message: Any) -> bool:

@@ -49,6 +49,8 @@ class Request:
     replicates: bool = True
     #: Whether to keep every site's value. The model then need not observe anything.
     predicts: bool = False
+    #: Whether to draw a categorical outcome that nothing reads. Its probabilities need no draws.
+    draws_classes: bool = True
     #: Whether all values after the past are stand-ins, and not only NaN.
     redraws_future: bool = False
     #: Whether every module runs as under ``eval()``, and so without dropout.

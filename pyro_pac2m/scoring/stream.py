@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pyro_pac2m._runtime.arguments import checked_count
 from pyro_pac2m._runtime.messages import warn
+from pyro_pac2m._runtime.reachable import Reachable
 from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m._runtime.tensors import leaves_in
 from pyro_pac2m.data.advice import advising
@@ -33,6 +34,7 @@ from pyro_pac2m.scoring.handlers import SharedDraws
 from pyro_pac2m.scoring.invalid_draws import InvalidDraws
 from pyro_pac2m.scoring.plan import Plan, scored_layout
 from pyro_pac2m.scoring.planning import make_plan
+from pyro_pac2m.scoring.poisson import draw_poisson
 from pyro_pac2m.scoring.preparing import in_eval_mode, in_training, set_up
 from pyro_pac2m.scoring.quiet import NoNoise, QuietNoise
 from pyro_pac2m.scoring.recording import record
@@ -49,6 +51,8 @@ _INDEPENDENT_SETS = 10
 _MOST_KEPT_PLANS = 32
 #: Stands among a stream's past warnings for the one on invalid draws, whose number may change.
 _INVALID = "invalid draws"
+#: They draw from the same laws as torch's own, but sooner.
+_QUICK_SAMPLERS = {torch.ops.aten.poisson.default: draw_poisson}
 
 
 class Chunk(NamedTuple):
@@ -81,7 +85,7 @@ def planned(call: Call, request: Request, given: Given | None = None) -> tuple[P
     """The plan of a call, and the setup that follows it. Raises if no score would be fair."""
     if request.past is not None and given is None:
         check_past(Call(call.model, call.guide, *request.past), request)
-    with in_eval_mode(in_training(call[:2]), request):
+    with in_eval_mode(in_training(call), request):
         seen = record(call, request, given)
     plan = make_plan(seen, request)
     return plan, replace(
@@ -160,9 +164,12 @@ class Stream:
         self._held: Given | None = None
         self._warns_of_invalid = warns_of_invalid
         self._runners: dict[Plan, tuple[ParticleRunner, SharedDraws]] = {}
-        self._modules = in_training((model, guide))
+        reachable = Reachable.of(Call(model, guide, *batch))
+        self._modules = in_training(reachable)
         self._prepared = self._kept_by_fit(batch)
         self._is_from_earlier = bool(self._prepared)
+        # With a kept plan nothing runs before the first chunk, so that needs no second walk.
+        self._reachable = reachable if self._is_from_earlier else None
         with advising(model, self.batches):
             set_up(Call(model, guide, *(request.past or batch)), request)
             #: The first batch's.
@@ -224,7 +231,7 @@ class Stream:
 
     def _varied(self, **attributes: Any) -> "Stream":
         other = copy.copy(self)
-        vars(other).update(attributes, _runners={}, _unread=None)
+        vars(other).update(attributes, _runners={}, _unread=None, _reachable=None)
         return other
 
     def _kept_by_fit(self, batch: Batch) -> dict[Any, _Prepared]:
@@ -288,7 +295,8 @@ class Stream:
     @contextmanager
     def _running(self, call: Call, seed: int) -> Iterator[None]:
         needs_autograd = self._prepared[call.shapes()].plan.needs_autograd
-        with sandbox(call, seed), torch.set_grad_enabled(needs_autograd):
+        roots, self._reachable = self._reachable or call, None
+        with sandbox(roots, seed, _QUICK_SAMPLERS), torch.set_grad_enabled(needs_autograd):
             with in_eval_mode(self._modules, self.request):
                 yield
 

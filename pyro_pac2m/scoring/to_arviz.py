@@ -171,7 +171,8 @@ def _plain(tensor: Tensor, is_whole: bool) -> Tensor:
     tensor = tensor.cpu()
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.float()
-    return tensor.long() if is_whole and bool((tensor.double().frac() == 0).all()) else tensor
+    has_fractions = is_whole and tensor.is_floating_point() and bool(tensor.frac().any())
+    return tensor.long() if is_whole and not has_fractions else tensor
 
 
 def _spelled(name: str) -> str:

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 from pyro_pac2m import evaluate, predict
-from pyro_pac2m.scoring import outcomes
+from pyro_pac2m.scoring import kept_draws
 from pyro_pac2m.scoring.predict_rows import predict_rows
 from regressions import line, regression, solved_guide
 
@@ -32,7 +32,7 @@ NORMAL = model_of(lambda mean: dist.Normal(mean, 1.0))
 
 @pytest.mark.parametrize("room", [10**7, 100], ids=["in memory", "in a file"])
 def test_a_normal_matches_its_closed_form(room, monkeypatch):
-    monkeypatch.setattr(outcomes, "_MOST_BYTES", room)
+    monkeypatch.setattr(kept_draws, "_MOST_BYTES_IN_MEMORY", room)
     x = torch.tensor([0.0, 1.0, -4.0])
     table = predict_rows(NORMAL, guide, (x,), prob=0.8, num_samples=4000)
     sd = (1 + (0.5 * x) ** 2).sqrt()
@@ -43,15 +43,20 @@ def test_a_normal_matches_its_closed_form(room, monkeypatch):
 
 
 @pytest.mark.parametrize("block", [10**6, 7000])
-@pytest.mark.parametrize("law", [stats.poisson(0.07), stats.cauchy(1e6, 3)])
-def test_quantiles_are_exact_in_any_blocks(law, block, monkeypatch):
-    monkeypatch.setattr(outcomes, "_MOST_BYTES", 1000)
-    monkeypatch.setattr(outcomes, "_BLOCK", block)
+@pytest.mark.parametrize(
+    "law",  # these fit into one byte, only at times into one or two, and into neither
+    [stats.poisson(0.07), stats.poisson(215), stats.poisson(64_800), stats.cauchy(1e6, 3)],
+)
+def test_kept_draws_come_back_whole_in_any_blocks(law, block, monkeypatch):
+    monkeypatch.setattr(kept_draws, "_MOST_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(kept_draws, "_DRAWS_IN_A_BLOCK", block)
     draws, levels = law.rvs((1000, 50), random_state=0), [0.05, 0.5, 0.95]
-    kept = outcomes.KeptDraws()
+    kept = kept_draws.KeptDraws(1000)
     for chunk in torch.tensor(draws).split(24):
         kept.add(chunk)
-    found = torch.cat([outcomes.quantiles(part, levels) for _, part in kept.in_order()], 1)
+    in_order = torch.cat([part for _, part in kept.sorted_blocks()])
+    assert np.array_equal(in_order, np.sort(draws.T))
+    found = kept_draws.quantiles(in_order, levels)
     assert np.array_equal(found, np.quantile(draws, levels, 0, method="inverted_cdf"))
 
 
