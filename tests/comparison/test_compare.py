@@ -471,3 +471,18 @@ def test_after_ctrl_c_the_finished_runs_can_be_had():
         quick(make, (data(),), (-data(),), losses=TWINS | {"c": interrupted})
     finished = quick(make, (data(),), (-data(),), losses=TWINS)
     pd.testing.assert_frame_equal(caught.value.comparison.pointwise, finished.pointwise)
+
+
+def test_a_rows_result_does_not_depend_on_the_rows_whose_optimum_it_shares():
+    losses = {
+        "tempered": PAC2Bayes(4, variance_weight=0, kl_weight=20),
+        "ELBO": PAC2Bayes(4, variance_weight=0),
+        "ours": PAC2Bayes(4),
+    }
+    train, test = (3 + data(),), (2 + data(),)
+    forward = compare(make, train, test, losses=losses)
+    backward = compare(make, train, test, losses=dict(reversed(losses.items())))
+    for name in losses:
+        assert forward.pointwise[name].equals(backward.pointwise[name])
+    notes = [forward.fits[name].stages.loc["optimum", "note"] for name in losses]
+    assert ["shared" in note for note in notes] == [False, False, True]

@@ -287,3 +287,14 @@ def test_the_history_and_the_verdict_speak_for_all_batches(num_steps, monkeypatc
     want = result.evaluate((y,), seed=0).mlpd
     assert last["log_predictive"] == pytest.approx(want, abs=0.1)
     assert last.get("log_predictive_se", 0) == 0
+
+
+@pytest.mark.parametrize("route", ["a few calls", "whole passes"])
+def test_a_prior_inside_the_batchs_scale_counts_once(route, monkeypatch):
+    class AllInside(Case):
+        def __call__(self, *rows):
+            with poutine.scale(scale=self.num_rows / len(rows[0])):
+                super().__call__(*rows)
+
+    force(route, monkeypatch)
+    assert_closed_form(AllInside(60, 5, False, "none", batch_size=20), "list", elbo())

@@ -288,3 +288,18 @@ def test_where_the_elbo_underfits_a_network_only_the_total_is_held():
     before = fit(model, guide, train, keep_means=False, seed=0).evaluate(test, seed=0).rmse
     assert keep_means(model, guide, train)
     assert evaluate(model, guide, test, seed=0).rmse < 1.02 * before
+
+
+def test_a_short_batch_counts_in_a_total_by_its_rows(monkeypatch):
+    def model(offset, y):
+        level = pyro.sample("level", dist.Normal(0.0, 10.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Bernoulli(logits=level + offset), obs=y)
+
+    monkeypatch.setattr(joining, "MOST_BYTES_PER_CALL", 1)
+    offset = torch.tensor([-3.0] * 400 + [3.0] * 20)
+    y = torch.tensor([1.0] * 20 + [0.0] * 380 + [1.0] * 19 + [0.0])
+    guide = widened(model, offset, y, scale=1.5)
+    assert keep_means(model, guide, [(offset[:400], y[:400]), (offset[400:], y[400:])])
+    levels = guide.locs.level + guide.scales.level * torch.randn(20_000, 1)
+    assert (levels + offset).sigmoid().mean(0).sum().item() == pytest.approx(39, rel=0.04)

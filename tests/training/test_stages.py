@@ -1,6 +1,7 @@
 """A fit says what each stage did, and never reports a success that it has not checked."""
 
 import pickle
+import traceback
 
 import pyro
 import pyro.distributions as dist
@@ -243,3 +244,29 @@ def test_a_search_does_not_leave_the_domain_where_the_density_is_still_finite():
     guide = AutoNormal(model, init_loc_fn=autoguide.init_to_mean)
     fit(model, guide, (x, 5 * (1 - x)), seed=0)
     assert 0 < sum(guide.median().values()) < 1
+
+
+def test_an_error_that_only_the_search_meets_is_raised():
+    def model(y):
+        level = pyro.sample("level", dist.Normal(0.0, 10.0))
+        if whole_passes_are_running():
+            raise KeyError("the user's own")
+        observe(dist.Normal(level, 1.0), y)
+
+    def whole_passes_are_running():
+        return any(frame.name == "minimise" for frame in traceback.extract_stack())
+
+    with pytest.raises(KeyError, match="the user's own"):
+        fit(model, AutoNormal(model), (data(),), seed=0)
+
+
+def test_an_optimum_that_fits_only_its_frozen_draws_is_not_trusted(float32):
+    def network(x, y):
+        first = pyro.sample("first", dist.Normal(0.0, 1.0).expand([10, 100]).to_event(2))
+        second = pyro.sample("second", dist.Normal(0.0, 1.0).expand([100]).to_event(1))
+        observe(dist.Normal((x @ first).tanh() @ second, 0.1), y)
+
+    x, guide = torch.randn(150, 10), AutoNormal(network)
+    stop = {"callback": lambda step, loss: True, "loss": elbo()}
+    result = fit(network, guide, (x, x[:, 0].sin()), seed=0, **stop)
+    assert "overfit their frozen draws" in result.stages.loc["optimum", "note"]
