@@ -30,6 +30,8 @@ class Stepper:
     def __init__(self, objective: Objective, settings: Settings) -> None:
         self.summands: Summands | None = None
         self.has_advised = False
+        #: How many steps so far have left out a particle at which the model is invalid.
+        self.num_pushed_steps = 0
         self.compiler: Compiler | None = None
         self._runners = RunnerCache()
         self._steps = 0
@@ -78,6 +80,7 @@ class Stepper:
             with Restoring():
                 estimate = self._on_finite_particles(call, estimate)
             value = self._read(estimate)
+        self.num_pushed_steps += bool(estimate.num_invalid)
         if self.compiler is not None and (estimate.num_invalid or not math.isfinite(value)):
             self.compiler.excuse_step()
         if math.isnan(value):

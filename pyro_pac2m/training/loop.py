@@ -75,6 +75,8 @@ class Loop:
         most_parts = max(_LEAST_CHECKPOINT_PARTS, self._interval // _STEPS_PER_CHECKPOINT_PART)
         self.history = History(self.problem, most_parts)
         self._drift = Drift()
+        #: The loss's count of pushed steps when the training began.
+        self._num_pushed_steps = self.problem.num_pushed_steps
         #: That of the check at which "auto" ended, if it has ended at one.
         self._verdict: Verdict | None = None
 
@@ -109,6 +111,15 @@ class Loop:
             verdict = check_slopes(self.problem, self._final_sample(), space, late, [late - early])
         if verdict.has_converged is not False:
             return verdict
+        has_come_to_rest = self._verdict or (not self._auto and has_settled(self.history.curve))
+        if has_come_to_rest and self.problem.num_pushed_steps > self._num_pushed_steps:
+            # The rare pushes balance the slope, but the check's few draws have met none.
+            return Verdict(
+                None,
+                "it has come to rest at the edge of the values at which the model is valid, where "
+                "no slope can tell. A link such as exp or softplus has no edge, and often predicts "
+                "better.",
+            )
         cure = 'Try num_steps="auto", which needs no learning rate and stops by itself.'
         cure = "Call fit again, to go on from here." if self._auto else cure
         return Verdict(

@@ -91,6 +91,11 @@ class Problem:
         return Objective(Bound()) if type(self.loss) in _ELBOS else None
 
     @property
+    def num_pushed_steps(self) -> int:
+        """How often the loss has pushed the guide back from where the model is invalid."""
+        return self.loss.stepper.num_pushed_steps if isinstance(self.loss, PointwiseLoss) else 0
+
+    @property
     def loss_is_elbo(self) -> bool:
         """Whether the ELBO's optimum is the loss's too."""
         return bool((known := self.objective) and known.is_elbo and known.kl_weight > 0)

@@ -111,7 +111,9 @@ class Validation:
         return float(scores.summary()[0].mean())
 
     def _new_stream(self, call: Call, batches: Batches) -> Stream:
-        stream = partial(Stream, call.model, call.guide, batches, _DRAWS, seed=0)
+        stream = partial(
+            Stream, call.model, call.guide, batches, _DRAWS, seed=0, warns_of_invalid=False
+        )
         if (latent := needs_past(call, self._request)) is None:
             return stream(self._request)
         try:

@@ -2,6 +2,7 @@
 
 import pickle
 import traceback
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -270,3 +271,16 @@ def test_an_optimum_that_fits_only_its_frozen_draws_is_not_trusted(float32):
     stop = {"callback": lambda step, loss: True, "loss": elbo()}
     result = fit(network, guide, (x, x[:, 0].sin()), seed=0, **stop)
     assert "overfit their frozen draws" in result.stages.loc["optimum", "note"]
+
+
+def test_a_guide_that_the_domains_edge_holds_is_not_called_unfinished():
+    def model(y, link=lambda rate: rate):
+        observe(dist.Poisson(link(pyro.sample("rate", dist.Normal(5.0, 5.0)))), y)
+
+    y = torch.poisson(5 * dist.Gamma(0.7, 0.7).sample([100]))
+    guide = AutoNormal(model, init_loc_fn=autoguide.init_to_mean)
+    with pytest.warns(PAC2Warning, match="edge of the values.*softplus"):
+        assert fit(model, guide, (y,), seed=0).converged is None
+    pyro.clear_param_store()
+    cured = partial(model, link=torch.nn.functional.softplus)
+    assert fit(cured, AutoNormal(cured), (y,), seed=0).converged
