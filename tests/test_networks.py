@@ -651,3 +651,33 @@ def test_predict_rows_gives_each_rows_exact_mean_and_deviation():
     deviation = (1 + 0.25 * (x.square().sum(1) + 1)).sqrt()
     assert table["mean"].tolist() == pytest.approx(mean.tolist(), abs=0.12)
     assert table["sd"].tolist() == pytest.approx(deviation.tolist(), rel=0.05)
+
+
+def replicas_of(module, monkeypatch):
+    """What nn.DataParallel makes of the module for two devices, with the CPU for both."""
+
+    def broadcast(tensors, devices, detach=False):
+        return [[tensor.clone() for tensor in tensors] for _ in devices]
+
+    source = sys.modules["torch.nn.parallel.replicate"]
+    monkeypatch.setattr(source, "_broadcast_coalesced_reshape", broadcast)
+    return nn.parallel.replicate(module, [0, 1])
+
+
+@pytest.mark.parametrize("only_head", [False, True])
+def test_data_parallel_is_refused_and_its_cures_for_serving_work(only_head, monkeypatch):
+    net, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(6, 3)
+    to_bayesian(net[2] if only_head else net)
+    with pytest.raises(ValueError, match=r"DistributedDataParallel.*DataParallel\(to_torch"):
+        replicas_of(net, monkeypatch)
+
+    plain = to_torch(net)
+    expected, (first, second) = plain(x), replicas_of(plain, monkeypatch)
+    nn.init.zeros_(plain[2].weight)  # a replica must compute with its own copies
+    torch.testing.assert_close(torch.cat([first(x[:3]), second(x[3:])]), expected)
+
+    served = to_torch(net, num_samples=5)
+    with pytest.raises(ValueError, match="along dim 1"):
+        replicas_of(served, monkeypatch)
+    parts = [copy.deepcopy(served).to("cpu")(rows) for rows in x.chunk(2)]
+    torch.testing.assert_close(torch.cat(parts, 1), served(x))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import pyro.distributions as dist
@@ -179,7 +180,9 @@ class Mixture(dist.TorchDistribution, HasNoiseForm):
         """The value for these standard normal numbers, in the component that ``[..., 1]`` names."""
         # A product rather than an index, whose backward pass is slow under vmap.
         picked = (component == torch.arange(len(self.locs), device=noise.device)).to(noise)
-        with torch.autocast(noise.device.type, enabled=False):
+        device = noise.device.type
+        has_autocast = torch.amp.is_autocast_available(device)
+        with torch.autocast(device, enabled=False) if has_autocast else nullcontext():
             return picked @ self.locs + noise * (picked @ self.scales)
 
     def log_prob(self, value: Tensor) -> Tensor:

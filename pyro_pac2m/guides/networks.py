@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 import pyro
@@ -290,6 +290,15 @@ class BayesianLinear(Stored, nn.Linear):
     def _restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.__class__ = _bayesian_class(self.plain_class)
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        """A replica would call the original's ``forward``, from a thread of its own."""
+        raise ValueError(
+            "nn.DataParallel cannot copy a network from to_bayesian to several devices, since its "
+            "threads would mix up the sites of one Pyro model. To train on several devices, wrap "
+            "loss(model, guide) in DistributedDataParallel. To serve the mean weights, use "
+            "nn.DataParallel(to_torch(net))."
+        )
 
     def _flipped(self, input: Tensor, output: Tensor, run: _Run) -> Tensor:
         """A batch norm cancels the noise that all rows share, so training would not see it.

@@ -1,7 +1,7 @@
 """Turns a Bayesian network back into plain torch."""
 
 import copy
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -79,6 +79,13 @@ class DrawnNetwork(Stored, nn.Module):
             with _PlainBatchNorm():
                 return torch.vmap(run)(stacks)
         return vmap.over_stacks(self.module, list(stacks.values()), args, kwargs)
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise ValueError(
+            "nn.DataParallel would join the devices' outputs along dim 0, which holds the draws of "
+            "to_torch(net, num_samples=...) and not the rows. Give each device a copy, as in "
+            "copy.deepcopy(served).to(device), and join their outputs along dim 1."
+        )
 
 
 class _PlainBatchNorm(TorchFunctionMode):

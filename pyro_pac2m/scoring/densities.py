@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from pyro_pac2m._runtime.devices import moved_to
 from pyro_pac2m.scoring.stream import Chunk, Stream
 
 
@@ -54,8 +55,7 @@ class Scores(Matrix):
         if not sums.shape[1]:
             raise ValueError("Every point of these data is masked or past, so there is no score.")
         pointwise, count = sums.logsumexp(0) - math.log(sum(sizes)), len(sizes)
-        dtype = torch.float32 if self._device.type == "mps" else torch.float64
-        elpd, pointwise = pointwise.sum(), pointwise.to(dtype).to(self._device)
+        elpd, pointwise = pointwise.sum(), moved_to(self._device, pointwise)
         if count == 1:
             return pointwise, math.nan, math.nan
         others = (torch.cat([sums[:group], sums[group + 1 :]]) for group in range(count))

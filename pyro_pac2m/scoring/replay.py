@@ -1,6 +1,5 @@
 """Runs a trained guide and its model on new data, as a plan says."""
 
-import copy
 import math
 from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
@@ -16,15 +15,12 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, OneHotCategorical
 
-from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.pyro_runtime import on_known_sites
 from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.distributions import core
 from pyro_pac2m.points.outcomes import (
     check_sampler,
     fresh_draw,
-    is_discrete,
-    support_of,
 )
 from pyro_pac2m.points.recorder import Recorder
 from pyro_pac2m.points.run import Context, TraceMaker, current_particles, traced
@@ -38,14 +34,13 @@ from pyro_pac2m.scoring.handlers import (
     SharedDraws,
     WholePlates,
 )
+from pyro_pac2m.scoring.large_counts import has_large_counts, precise_log_prob
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.splicing import Splice, StandIns
 
 #: In place of a guide: from the index of the particles to the latents' values.
 Given = Callable[[Tensor | int], dict[str, Tensor]]
-# In single precision, the log-prob of a count this large is off by about 0.01.
-_LARGE_COUNT = 10_000
 #: The families whose probabilities can be listed, even for a subclass that cannot be drawn.
 _CLASSES = (Bernoulli, Categorical, OneHotCategorical)
 
@@ -130,12 +125,8 @@ class Replay(TraceMaker):
         plan, request, is_whole, mask = self.plan, self.request, True, site.present
         site.has_past = message["past"] is not None
         message["fn"] = message.pop("own_fn", message["fn"])
-        if site.log_prob is not None and _has_large_counts(site, message):
-            precise = message | {
-                "fn": _in_double(message["fn"]),
-                "value": message["value"].double(),
-            }
-            site.log_prob = read_site(precise, False, lift).log_prob.float()  # type: ignore[union-attr]
+        if has_large_counts(site, message):
+            site.log_prob = precise_log_prob(message, lift)
         is_given = site.kind in (Kind.OBSERVED, Kind.FACTOR)
         if is_given and site.has_past and message["past"]["is_observed"]:
             past = read_site(message["past"], False, lift)
@@ -209,29 +200,6 @@ class _Classes(Messenger):
             if not self._draws:
                 first = torch.zeros(fn.batch_shape, dtype=torch.long, device=fn.probs.device)
                 msg["value"], msg["done"] = first, True
-
-
-def _has_large_counts(site: Site, message: Any) -> bool:
-    """Their log-prob is a small difference of large terms."""
-    fn, value = core(message["fn"]), site.value
-    if value is None or site.varies or "stand_ins" in message or not value.numel():
-        return False
-    assert site.log_prob is not None
-    if site.log_prob.dtype is not torch.float32 or value.device.type not in ("cpu", "cuda"):
-        return False
-    if not is_discrete(support_of(fn)):
-        return False
-    is_bounded = isinstance(fn, dist.BetaBinomial | torch.distributions.Binomial)
-    largest = fn.total_count if is_bounded and not vmap.is_batched(fn.total_count) else value
-    return bool((largest > _LARGE_COUNT).any())
-
-
-def _in_double(item: Any) -> Any:
-    """A copy of a distribution, in double precision."""
-    if isinstance(item, torch.distributions.Distribution):
-        item = copy.copy(item)
-        vars(item).update({name: _in_double(part) for name, part in vars(item).items()})
-    return item.double() if isinstance(item, Tensor) and item.is_floating_point() else item
 
 
 def _values(message: Any, lift: Lift, redraws: bool) -> dict[str, Tensor]:

@@ -138,9 +138,9 @@ def _is_past(past: Tensor, new: Tensor, name: str) -> Tensor:
 def _with_known_groups(new: Tensor, guided: Any, groups: NewGroups) -> Tensor:
     """The draw from the prior for the new groups, and the guide's values for the others."""
     known, size = guided["value"], new.shape[groups.dim]
-    is_new = torch.zeros(size, dtype=torch.bool, device=new.device)
-    is_new[list(groups.positions)] = True
-    picks = torch.arange(size, device=new.device).clamp(max=known.shape[groups.dim] - 1)
+    every = torch.arange(size, device=new.device)
+    is_new = torch.isin(every, torch.tensor(groups.positions, dtype=torch.long, device=new.device))
+    picks = every.clamp(max=known.shape[groups.dim] - 1)
     return torch.where(widen(is_new, -1 - groups.dim), new, known.index_select(groups.dim, picks))
 
 

@@ -1,6 +1,5 @@
 """The reports and the diagnosis give the CPU's answer for data on an accelerator."""
 
-import traceback
 from contextlib import nullcontext
 
 import pandas as pd
@@ -8,12 +7,10 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from accelerator import accelerator
 
 from pyro_pac2m import diagnose, predict_totals, summary
-from pyro_pac2m.points import tape
-from pyro_pac2m.scoring.densities import Scores
 from pyro_pac2m.tools.reports import method
+from stand_in_device import stand_in_device
 
 GROUPS = 40
 
@@ -47,11 +44,6 @@ def answer(name, data):
     return predict_totals(model, guide, batches, train=batches, by=labels % 2, num_samples=100)
 
 
-def is_scoring():
-    """A score's pointwise values are doubles on any device but MPS."""
-    return any(frame.f_code is Scores.summary.__code__ for frame, _ in traceback.walk_stack(None))
-
-
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:More draws")
 @pytest.mark.parametrize("is_default", [False, True])
@@ -61,12 +53,11 @@ def is_scoring():
 )
 def test_data_on_a_device_without_float64(name, is_sparse, is_default, float32, monkeypatch):
     monkeypatch.setattr(method, "ALWAYS_FULL", 0 if is_sparse else 500)
-    monkeypatch.setattr(tape, "without_dispatch_modes", nullcontext)  # which the device is
     group, x = torch.arange(200) % GROUPS, torch.randn(200)
     link = 0.5 + x * (0.5 + 0.4 * torch.randn(200)) + 0.6 * torch.randn(GROUPS)[group]
     data = group, x, torch.poisson(link.exp())
     expected = answer(name, data)
-    with accelerator(is_scoring) as device, torch.device(device) if is_default else nullcontext():
+    with stand_in_device() as device, torch.device(device) if is_default else nullcontext():
         found = answer(name, tuple(part.to(device) for part in data))
     tolerance = 0.3 if name == "diagnose" else 0.03  # its large site stays at the guide's centre
     pd.testing.assert_frame_equal(found, expected, rtol=tolerance, atol=0.01)

@@ -1,34 +1,16 @@
 """Scoring beside an accelerator, as far as that can be shown without one."""
 
-from functools import partial
 from types import SimpleNamespace
 
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from pyro_pac2m import diagnose, evaluate, predict
+from pyro_pac2m import diagnose, evaluate
 from pyro_pac2m._runtime import random_state
 from pyro_pac2m.scoring.replay import row_of
-from zoo import data, location, location_guide
-
-
-class WithoutDoubles(TorchDispatchMode):
-    """As on MPS."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        assert getattr(result, "dtype", None) is not torch.float64
-        return result
-
-
-def test_a_forecast_needs_no_float64(float32):
-    with WithoutDoubles():
-        options = {"past": (data()[:4],), "num_samples": 2}
-        guide = partial(location_guide)  # a new one, which knows no training data
-        assert predict(location, guide, [(data(),)], **options)["y"].shape == (2, 6)
+from zoo import data
 
 
 def test_a_particles_row_is_picked_on_the_tables_device():

@@ -24,9 +24,10 @@ from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.distributions import factorise, widen
 from pyro_pac2m.points.outcomes import support_of
 from pyro_pac2m.points.run import Context, TraceMaker, current_particles, traced
-from pyro_pac2m.points.sites import Lift, Site, read_site
+from pyro_pac2m.points.sites import Lift, Site
 from pyro_pac2m.scoring.handlers import OriginalObservations
-from pyro_pac2m.scoring.replay import _has_large_counts, _in_double, row_of
+from pyro_pac2m.scoring.large_counts import has_large_counts, precise_log_prob
+from pyro_pac2m.scoring.replay import row_of
 from pyro_pac2m.tools.joint.coordinates import bijection_onto, bounds_of
 
 #: The keys of what the tracers add to a site's ``extras``: the site's value, the log-determinant
@@ -205,8 +206,8 @@ class FromTable(TraceMaker):
         if self.asked.names:
             site.extras[VALUE] = lift(message["value"], 0)
             return
-        if site.log_prob is not None and _has_large_counts(site, message):
-            site.log_prob = _precise_log_prob(message, lift)
+        if has_large_counts(site, message):
+            site.log_prob = precise_log_prob(message, lift)
         if _is_one_number(message["scale"], site, lift):
             site.scale = float(message["scale"])
         if LOG_DET not in message:
@@ -221,14 +222,6 @@ class FromTable(TraceMaker):
                 mask, scale = widen(message["mask"], freed), widen(message["scale"], freed)
                 log_prob = scale_and_mask(elements.log_prob(message["value"]), scale, mask)
                 site.extras[ELEMENTS] = lift(log_prob, 0)
-
-
-def _precise_log_prob(message: Any, lift: Lift) -> Tensor:
-    """That of large counts is a small difference of large terms, which is taken as in a score."""
-    precise = message | {"fn": _in_double(message["fn"]), "value": message["value"].double()}
-    log_prob = read_site(precise, False, lift).log_prob
-    assert log_prob is not None
-    return log_prob.float()
 
 
 def _is_one_number(scale: Any, site: Site, lift: Lift) -> bool:
