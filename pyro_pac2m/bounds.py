@@ -10,10 +10,13 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 #: How far the stand-in for the likelihood's maximum lies above the best particle.
 MARGIN = 0.1
+#: Nearer to zero than this, the formula of ``h(α)`` loses digits, and its series takes over.
 _SERIES_RADIUS = 0.3
+#: At that radius, so many terms are exact in double precision.
 _SERIES_TERMS = 14
 
 
@@ -27,7 +30,7 @@ class Bound:
     log_max: float | None = field(default=None, kw_only=True)
 
     def __call__(self, log_lik: Tensor) -> Tensor:
-        return log_lik.sum(0) / len(log_lik)  # Tensor.mean's backward pass divides all K rows
+        return log_lik.sum(0) / log_lik.shape[0]  # Tensor.mean's backward pass divides all K rows
 
     def advantage(self, log_lik: Tensor) -> Tensor:
         """``[K, N]``: how much each particle adds to the bound, which discrete guides need.
@@ -177,11 +180,13 @@ def variance_term(
     """``h(α) · var(r)`` if ``tight``, else ``½ · var(r)``, where ``r = exp(l - M)``."""
     best = log_lik.detach().amax(0).clamp(min=torch.finfo(log_lik.dtype).min)
     ratio = (log_lik - best).exp_()
-    # Spelled out, because Tensor.var is several times slower along the first dimension, and so
-    # that the backward pass divides and negates sums rather than all K rows.
-    minus_mean = ratio.sum(0) / -len(log_lik)
-    coefficient = _coefficient(best, -minus_mean.detach(), len(log_lik), tight, log_max)
-    return (ratio + minus_mean).square().sum(0) * (coefficient / (len(log_lik) - ddof))
+    # Spelled out, because Tensor.var is several times slower along the first dimension. mse_loss
+    # subtracts and squares in one pass, also in its gradient.
+    count = log_lik.shape[0]
+    mean = ratio.sum(0) / count
+    squares = mse_loss(ratio, mean.expand_as(ratio), reduction="none")
+    coefficient = _coefficient(best, mean.detach(), count, tight, log_max)
+    return squares.sum(0) * (coefficient / (count - ddof))
 
 
 def variance_term_without_each(
@@ -211,29 +216,33 @@ def _coefficient(
     finite where ``r`` would underflow and ``h`` overflow. M and h get no gradient: the method
     depends on that.
     """
-    if log_max is None and not tight:
-        return 0.5 * math.exp(-2 * MARGIN)
-    gap = -MARGIN if log_max is None else (best - log_max).clamp(max=0)
-    if not tight:
-        return 0.5 * torch.as_tensor(2 * gap).exp()
     mean_ratio = mean_ratio.clamp(min=1 / count)  # acts only where all likelihoods are zero
-    alpha = mean_ratio.log() + gap
     if log_max is None:
-        return _scaled_h(alpha) * math.exp(-MARGIN) / mean_ratio
-    return _scaled_h_near_zero_too(alpha) * torch.as_tensor(gap).exp() / mean_ratio
+        return _coefficient_at_margin(mean_ratio) if tight else 0.5 * math.exp(-2 * MARGIN)
+    gap = (best - log_max).clamp(max=0)
+    if not tight:
+        return 0.5 * (2 * gap).exp()
+    return _scaled_h(mean_ratio.log() + gap) * gap.exp() / mean_ratio
+
+
+def _coefficient_at_margin(mean_ratio: Tensor) -> Tensor:
+    """``h(α) · exp(2 · gap)`` for ``gap = -MARGIN``, in few operations, since most steps need it.
+
+    With ``u = exp(-α) - 1``, the paper's ``h(α)`` is ``(u - log(1 + u)) / (1 - exp(α))²``.
+    """
+    shortfall = math.exp(MARGIN) - mean_ratio
+    u = shortfall / mean_ratio
+    return (u - u.log1p()) / (shortfall * shortfall)
 
 
 def _scaled_h(alpha: Tensor) -> Tensor:
-    """``h(α) · exp(α)``, which lies between ½ and 1. Accurate for ``α ≤ -MARGIN``."""
+    """``h(α) · exp(α)`` for ``α ≤ 0``, which lies between ½ and 1."""
     expm1 = alpha.expm1()
-    return (alpha * alpha.exp() - expm1) / expm1.square()
-
-
-def _scaled_h_near_zero_too(alpha: Tensor) -> Tensor:
+    far_from_zero = (alpha * alpha.exp() - expm1) / expm1.square()
     # Numerator and denominator both vanish like α², so each is divided by it as a series.
     small = alpha.clamp(min=-_SERIES_RADIUS)
     numerator = root = torch.zeros_like(alpha)
     for power in reversed(range(_SERIES_TERMS)):
         numerator = numerator * small + (power + 1) / math.factorial(power + 2)
         root = root * small + 1 / math.factorial(power + 1)
-    return torch.where(alpha > -_SERIES_RADIUS, numerator / root.square(), _scaled_h(alpha))
+    return torch.where(alpha > -_SERIES_RADIUS, numerator / root.square(), far_from_zero)

@@ -81,6 +81,8 @@ class Chooser:
         self._has_reported_loop = False
         self._failures = self._checked_at = 0
         self._checked_forms: set[Hashable] = set()
+        self._first_generators: OtherState | None = None
+        self._generators_are_used = False
 
     def choose(self, setup: RunSetup, call: Call) -> Choice:
         """Check the engines on this call, and keep the first that passes."""
@@ -90,6 +92,16 @@ class Chooser:
         self.choice = None if choice is UNDECIDED else choice
         return choice
 
+    def generators_before_step(self) -> OtherState:
+        """The state of Python's and NumPy's generators, for :meth:`still_trusts` to compare.
+
+        Reading it is slow. So until anything draws from them, the first reading serves all steps.
+        """
+        if self._generators_are_used:
+            return OtherState()
+        self._first_generators = self._first_generators or OtherState()
+        return self._first_generators
+
     def still_trusts(
         self, setup: RunSetup, call: Call, run: ModelRun, step: int, before: OtherState
     ) -> bool:
@@ -97,12 +109,15 @@ class Chooser:
         assert self.choice is not None
         engine = self.choice.engine
         is_due = step >= 2 * self._checked_at and before.has_moved()
+        # Since the first reading, the user's own loop may have drawn. That postpones no check.
+        postpones = self._generators_are_used or not is_due
+        self._generators_are_used |= is_due
         if isinstance(engine, ParticlePlate):
             # Particles that a model mixes may agree at the start, or mix at some sizes only.
             is_new = self._form(call, run) not in self._checked_forms
             is_due |= is_new or step & (step - 1) == 0
         if is_due:
-            self._checked_at = step
+            self._checked_at = step if postpones else self._checked_at
             if self.choose(setup, call).engine != engine:
                 return False
             self.note_checked(call, run)

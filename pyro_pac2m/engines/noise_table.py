@@ -22,7 +22,7 @@ from torch.distributions import (
 )
 
 from pyro_pac2m._runtime import vmap
-from pyro_pac2m.engines import normal
+from pyro_pac2m.engines import shortcuts
 from pyro_pac2m.points.run import current_particles
 
 
@@ -80,7 +80,9 @@ class NoiseTable(Messenger):
         noise = noise.to(form.like.device, form.like.dtype)
         if not is_vmapped:
             msg["value"], msg["done"] = form.value_of(noise.reshape(form.shape)), True
-        elif not normal.draw_from(msg, noise := noise.reshape(noise.shape[0], *form.shape)):
+        elif not shortcuts.draw_normal_from(
+            msg, noise := noise.reshape(noise.shape[0], *form.shape)
+        ):
             msg["value"], msg["done"] = form.value_of(vmap.batch(noise)), True
 
 

@@ -198,11 +198,13 @@ class ParticleRunner:
             lists = lists or may_have_locals(run.sites)
         elif self._steps == 1:
             check_same_data(run, request.call)
-        self._setup = replace(run.setup, lists_operations=lists)
+        self._setup = run.setup
+        if lists != run.setup.lists_operations:
+            self._setup = replace(run.setup, lists_operations=lists)
 
     def _as_before(self, engine: Engine, request: _Request) -> _Result | None:
         """The result, or None if the engine can no longer be trusted with this model."""
-        other = None if isinstance(engine, Loop) else OtherState()
+        other = None if isinstance(engine, Loop) else self._chooser.generators_before_step()
         try:
             result = self._run_on(engine, request)
         except Exception as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from pyro.distributions import Delta
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS, UnderVmap
 from pyro_pac2m._runtime.sandbox import Quiet
-from pyro_pac2m.engines import normal
+from pyro_pac2m.engines import shortcuts
 from pyro_pac2m.engines.engine import Engine, NoNewParams
 from pyro_pac2m.engines.escapes import Escapes
 from pyro_pac2m.engines.failed_checks import FailedChecks
@@ -57,7 +58,7 @@ class Vmap(Engine):
     ) -> ModelRun:
         writes = None if self.has_written == {False} else Writes(len(numbers.particles))
         noise = FreshNoise(numbers, True, writes)
-        shortcut = normal.log_prob if self.has_shortcuts else None
+        shortcut = shortcuts.log_prob if self.has_shortcuts else None
 
         def run_batch(index: Tensor) -> ModelRun:
             with ExitStack() as contexts:
@@ -94,9 +95,10 @@ class _Sampler(NoNewParams):
     def _pyro_sample(self, msg: Any) -> None:
         if msg["value"] is not None or site_is_subsample(msg):
             return
-        if self._engine.has_shortcuts and normal.draw(msg, self._noise):
+        if self._engine.has_shortcuts and shortcuts.draw_normal(msg, self._noise):
             return
-        with nullcontext() if self._engine.has_substitutes else self._noise:
+        is_mode_needed = not self._engine.has_substitutes and type(msg["fn"]) is not Delta
+        with self._noise if is_mode_needed else nullcontext():
             msg["value"], msg["done"] = msg["fn"](*msg["args"], **msg["kwargs"]), True
 
     def __enter__(self) -> "_Sampler":

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS
+from pyro_pac2m._runtime.tensors import tensors_in
 from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import ReplayGuide
 from pyro_pac2m.points.sites import PARTICLE_PLATE, Kind, Lift, Shortcut, Site, read_site
@@ -294,6 +295,8 @@ class Operations(TorchFunctionMode):
         # A single index is left out, since it is how a loop picks its rows from a minibatch.
         if name in _MOVES_CELLS and not (name.startswith("__") and type(args[1]) is int):
             self._listed.append(_numbers([args, kwargs and list(kwargs.values())]))
+            if name == "roll":  # it wraps around, so some sizes leave each cell in its place
+                self._listed.append(next(tensors_in([args, kwargs])).shape)
         return func(*args, **(kwargs or {}))
 
 

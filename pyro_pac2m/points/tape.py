@@ -43,6 +43,8 @@ class Tape(DispatchMode):
         self.sources: dict[Hashable, Tensor] = {}
         #: How many random operations have run.
         self.num_draws = 0
+        #: The keys for which an answer of :meth:`reach` could have differed under other labels.
+        self.steered_by_labels: set[Hashable] = set()
 
     def follow(self, key: Hashable, tensor: Tensor) -> None:
         """From here on, record what reads ``tensor``."""
@@ -69,6 +71,8 @@ class Tape(DispatchMode):
         with torch.no_grad(), without_dispatch_modes():
             marks.add(self.sources[key], marked)
             for entry in _leading_to(targets, self._entries[key]):
+                if entry.picks_by_label and not _all_picks_are_alike(entry, marks):
+                    self.steered_by_labels.add(key)
                 found = _pass_on(entry, marks)
                 if is_lenient and "batch_norm" in traits_of(entry.op).name:
                     found = [marks.of(entry.arguments["input"])]
@@ -154,6 +158,15 @@ def _leading_to(targets: Sequence[Tensor], entries: list[_Entry]) -> list[_Entry
             needed.update(map(_memory, tensors_in(entry.arguments)))
             kept.append(entry)
     return kept[::-1]
+
+
+def _all_picks_are_alike(entry: _Entry, marks: _Marks) -> bool:
+    """Whether any label would pick the same marks, as a class does among its own row's logits."""
+    name, (table, *_) = traits_of(entry.op).name, entry.arguments.values()
+    if name not in ("gather", "nll_loss_forward"):
+        return False
+    flags, dim = marks.of(table), entry.arguments.get("dim", -1)
+    return torch.equal(flags.any(dim), flags.all(dim))
 
 
 def _pass_on(entry: _Entry, marks: _Marks) -> list[Tensor] | None:

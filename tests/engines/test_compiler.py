@@ -332,6 +332,22 @@ def test_a_smaller_last_batch_and_a_tensor_argument_stay_compiled():
     assert twins.compiled_steps == 7
 
 
+def test_batches_of_many_sizes_compile_only_the_usual_one():
+    def model(y):
+        mu = standard("mu")
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+    loss = PAC2Bayes(4, compile=True)
+    with pytest.warns(PAC2Warning, match="keeps changing"):
+        for size in 2 * list(range(2, 14)):
+            loss.loss_and_grads(model, location_guide, data(size))
+    assert compiled_steps(loss) == 0
+    for _ in range(12):
+        loss.loss_and_grads(model, location_guide, data(5))
+    assert compiled_steps(loss) > 0
+
+
 def test_a_tensor_argument_inside_a_list_stays_compiled():
     twins = Twins(shifted(lambda shift: torch.tensor([shift, 10.0]).prod()))
     for step in range(7):

@@ -86,6 +86,10 @@ def if_needed(z, rho):
     return moving_average(z, rho) if rho else z
 
 
+def gathered(z, index):
+    return z.gather(0, index)
+
+
 ROWS = torch.arange(N)
 #: Pairs of calls, as (y, mean, its argument, seen). Only the second has a latent that is not local.
 CALLS = {
@@ -93,6 +97,10 @@ CALLS = {
     "a branch": ((data(), if_needed, 0.0, True), (data(), if_needed, 0.9, True)),
     "a lag": ((data(), torch.roll, 0, True), (data(), torch.roll, 1, True)),
     "indices": ((data(), torch.take, ROWS, True), (data(), torch.take, ROWS.flip(0), True)),
+    "gathered": (
+        (data(), gathered, ROWS, True),
+        (data(), gathered, ROWS.flip(0), True),
+    ),
     "all masked": (
         (data(), moving_average, 0.9, ROWS < 0),
         (data(), moving_average, 0.9, ROWS >= 0),
@@ -113,6 +121,45 @@ def test_a_used_loss_gives_what_a_fresh_one_gives(name, vectorize):
     used = PACmBayes(4, vectorize_particles=vectorize)
     for call in 2 * CALLS[name]:
         assert seeded(used, *call) == seeded(PACmBayes(4, vectorize_particles=vectorize), *call)
+
+
+#: Each keeps the cells apart at some sizes, and mixes them at others.
+BY_SIZE = {
+    "beyond a threshold": lambda z: torch.cat([z[:8], z[8:].cumsum(0)]),
+    "a season": lambda z: z.roll(12),
+}
+
+
+@pytest.mark.parametrize("name", BY_SIZE)
+def test_a_role_that_depends_on_the_size_is_that_of_a_fresh_loss(name):
+    used, roles = PACmBayes(4), set()
+    for size in (4, 12, 8, 16, 9, 10, 6, 14):
+        found, fresh = (
+            loss.explain(series, shock_guide, data(size), BY_SIZE[name]).sites["role"]["shock"]
+            for loss in (used, PACmBayes(4))
+        )
+        assert found == fresh
+        roles.add(found)
+    assert roles == {"local", "parameter"}
+
+
+def test_sizes_between_known_ones_and_new_class_labels_need_no_further_run():
+    runs = []
+
+    def model(y):
+        runs.append(len(y))
+        with pyro.plate("time", len(y)):
+            logits = standard("shock")[:, None] * torch.arange(3.0)
+            pyro.sample("y", dist.Categorical(logits=logits), obs=y)
+
+    loss = PAC2Bayes(4)
+    for size in (5, 5, 40):
+        loss.loss(model, shock_guide, torch.randint(3, (size,)))
+    runs.clear()
+    sizes = [17, 5, 33, 40, 6]
+    for size in sizes:
+        loss.loss(model, shock_guide, torch.randint(3, (size,)))
+    assert runs == sizes
 
 
 def test_a_reader_that_appears_later_changes_the_role():

@@ -70,7 +70,8 @@ _OWN_OPERATIONS = torch.library.Library("pyro_pac2m", "FRAGMENT")
 def _left_to_torch(name: str, function: Callable[[Tensor], Tensor]) -> Any:
     """The elementwise function as an operation of our own, which inductor calls as it is.
 
-    It would compute a normal's quantiles one number at a time, and anew wherever they are read.
+    Inductor computes an elementwise function anew wherever it is read. That would be the counts'
+    ``lgamma`` once for each particle, and a normal's quantiles one number at a time.
     """
     if not hasattr(torch.ops.pyro_pac2m, name):  # it has, if this module is loaded again
         _OWN_OPERATIONS.define(f"{name}(Tensor x) -> Tensor")
@@ -79,6 +80,7 @@ def _left_to_torch(name: str, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 _REWRITES: Any = {
+    torch.ops.aten.lgamma.default: _left_to_torch("lgamma", torch.lgamma),
     torch.ops.aten.erfinv.default: _left_to_torch("erfinv", torch.erfinv),
     torch.ops.aten.special_ndtri.default: _left_to_torch("ndtri", torch.special.ndtri),
     torch.ops.aten.bernoulli.default: _bernoulli,

@@ -1,5 +1,6 @@
 """Finds the graph that fits a call, makes one when that pays, and otherwise says why not."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +38,8 @@ class Compiler:
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
+        #: The entries of the latest calls.
+        self._recent: deque[_Entry] = deque(maxlen=2 * _MAX_GRAPHS)
         self._num_graphs = self._misses = 0
         self._is_closed = self._has_warned = False
         #: How many steps have run compiled.
@@ -113,6 +116,7 @@ class Compiler:
     def _find(self, signature: list[Any]) -> tuple[Graph | None, _Entry | None]:
         """The graph that fits, or else the entry to compile for, or neither."""
         entry = next((entry for entry in self._entries if entry.signature == signature), None)
+        self._recent.append(entry or _Entry(signature))
         change: str | None = "the shape or value of an argument"
         for graph in entry.graphs if entry else ():
             change = graph.change()
@@ -125,10 +129,19 @@ class Compiler:
             self._warn(f"{change} keeps changing (pass what changes as a tensor argument)")
             self._is_closed = self._misses > _GIVE_UP or self._num_graphs == _MAX_GRAPHS
         if entry is None:  # its first step is eager, and initialises and checks the model
-            self._entries.append(_Entry(signature))
+            self._entries.append(self._recent[-1])
             unused = [entry for entry in self._entries if not entry.graphs]
             self._entries = [e for e in self._entries if e.graphs or e in unused[-_GIVE_UP:]]
-        return None, None if self._is_closed else entry
+        is_due = entry is not None and not self._is_closed and self._recurs_enough(entry)
+        return None, entry if is_due else None
+
+    def _recurs_enough(self, entry: _Entry) -> bool:
+        """False among more signatures than there can be graphs, unless this is the usual one.
+
+        Batches of random sizes repeat a size now and then. Its graph would serve too few steps.
+        """
+        are_few = len(set(self._recent)) <= _MAX_GRAPHS
+        return are_few or 2 * self._recent.count(entry) >= len(self._recent)
 
     def _compile(
         self,
