@@ -27,6 +27,8 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 @contextmanager
 def stand_in_device():
     """Inside this, ``tensor.to(DEVICE)`` keeps its values."""
+    with torch.device(CPU):  # torch lists its factories on first use, and must not see ours
+        torch.empty(0)
     with ExitStack() as contexts:
         for name in ("tensor", "as_tensor"):
             contexts.enter_context(mock.patch.object(torch, name, _by_way_of_cpu(name)))
@@ -101,7 +103,7 @@ def _by_way_of_cpu(name):
     make = getattr(torch, name)
 
     def made(data, dtype=None, device=None, **options):
-        if torch.is_tensor(data) or torch.device(device or torch.get_default_device()) != DEVICE:
+        if torch.is_tensor(data) or torch.device(device or torch.empty(0).device) != DEVICE:
             return make(data, dtype=dtype, device=device, **options)
         requires_grad = options.pop("requires_grad", False)
         tensor = make(data, dtype=dtype, device=CPU).to(DEVICE)
