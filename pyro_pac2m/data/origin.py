@@ -35,7 +35,7 @@ def recall(guide: Any) -> Origin:
 
 
 @contextmanager
-def lent(guide: Any, origin: Origin) -> Iterator[None]:
+def using_origin(guide: Any, origin: Origin) -> Iterator[None]:
     """In the block, the guide is that of an earlier fit, whose columns the data must have."""
     latest = recall(guide)
     try:

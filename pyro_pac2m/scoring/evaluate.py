@@ -220,7 +220,7 @@ def evaluate(
     request = request.with_past(past, guide, convert)
     with Restoring(), Seeded(seed):
         stream = Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
-        result = scored(stream)
+        result = evaluate_stream(stream)
     result.parameter_digests = {name: digest(p) for name, p in stream.plan.parameters.items()}
     result.is_of_training_data = _is_of_training_data(stream)
     result.observed_elsewhere = tuple(sorted(stream.plan.observed_elsewhere))
@@ -251,10 +251,10 @@ def score(
 ) -> Evaluation:
     """:func:`evaluate` for a request that is already checked, and without its warnings."""
     with Restoring(), Seeded(seed):
-        return scored(Stream(model, guide, data, num_samples, request))
+        return evaluate_stream(Stream(model, guide, data, num_samples, request))
 
 
-def scored(stream: Stream) -> Evaluation:
+def evaluate_stream(stream: Stream) -> Evaluation:
     """The evaluation of the stream's batches."""
     scores, subjects = Scores(stream), Subjects()
     calibration = _CalibrationWithoutFactors(stream.num_samples)

@@ -18,10 +18,10 @@ from pyro_pac2m.points.outcomes import defines, support_of
 from pyro_pac2m.points.roles import Layout, Role
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring import sources, splicing
-from pyro_pac2m.scoring.following import grown_sites, locate, row_dims
 from pyro_pac2m.scoring.plan import Measure, Plan, scored_layout
 from pyro_pac2m.scoring.recording import Recording
 from pyro_pac2m.scoring.request import Request, Rows
+from pyro_pac2m.scoring.row_tracking import grown_sites, locate, row_dims
 
 # What one chunk may allocate in all. Little of it is alive at one time.
 _CHUNK_BYTES = 200_000_000

@@ -12,7 +12,7 @@ from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.points.sites import Kind, Site
-from pyro_pac2m.scoring.joint import Sharing, drawn, mixed
+from pyro_pac2m.scoring.joint_draws import Sharing, drawn, mixed
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.scoring.values import prediction_stream

@@ -60,7 +60,7 @@ def _untrained(call: Call, hidden: frozenset[str]) -> list[str]:
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def in_training(roots: Any) -> list[nn.Module]:
+def modules_in_training(roots: Any) -> list[nn.Module]:
     """The modules within reach that are in training mode."""
     found = Reachable.of(roots).objects
     return [item for item in found if isinstance(item, nn.Module) and item.training]

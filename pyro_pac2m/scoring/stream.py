@@ -35,11 +35,11 @@ from pyro_pac2m.scoring.invalid_draws import InvalidDraws
 from pyro_pac2m.scoring.plan import Plan, scored_layout
 from pyro_pac2m.scoring.planning import make_plan
 from pyro_pac2m.scoring.poisson import draw_poisson
-from pyro_pac2m.scoring.preparing import in_eval_mode, in_training, set_up
-from pyro_pac2m.scoring.quiet import NoNoise, QuietNoise
+from pyro_pac2m.scoring.preparing import in_eval_mode, modules_in_training, set_up
 from pyro_pac2m.scoring.recording import record
 from pyro_pac2m.scoring.replay import Given, Replay
 from pyro_pac2m.scoring.request import Keep, Request, Rows
+from pyro_pac2m.scoring.sobol_noise import NoNoise, SobolNoise
 
 Function = Callable[..., Any]
 # The most draws in a chunk, unless one call runs under vmap. A later batch may be larger than the
@@ -81,11 +81,11 @@ class Reducer(Protocol):
         """The batch has had all its draws."""
 
 
-def planned(call: Call, request: Request, given: Given | None = None) -> tuple[Plan, RunSetup]:
+def plan_call(call: Call, request: Request, given: Given | None = None) -> tuple[Plan, RunSetup]:
     """The plan of a call, and the setup that follows it. Raises if no score would be fair."""
     if request.past is not None and given is None:
         check_past(Call(call.model, call.guide, *request.past), request)
-    with in_eval_mode(in_training(call), request):
+    with in_eval_mode(modules_in_training(call), request):
         seen = record(call, request, given)
     plan = make_plan(seen, request)
     return plan, replace(
@@ -96,7 +96,7 @@ def planned(call: Call, request: Request, given: Given | None = None) -> tuple[P
 def _training_plan(train: Call, request: Request) -> Plan:
     request = replace(request, past=None, new_groups={}, may_lack_names=True, locates=False)
     set_up(train, request)
-    return planned(train, replace(request, rows=Rows.TRAINING))[0]
+    return plan_call(train, replace(request, rows=Rows.TRAINING))[0]
 
 
 def needs_past(train: Call, request: Request) -> str | None:
@@ -165,7 +165,7 @@ class Stream:
         self._warns_of_invalid = warns_of_invalid
         self._runners: dict[Plan, tuple[ParticleRunner, SharedDraws]] = {}
         reachable = Reachable.of(Call(model, guide, *batch))
-        self._modules = in_training(reachable)
+        self._modules = modules_in_training(reachable)
         self._prepared = self._kept_by_fit(batch)
         self._is_from_earlier = bool(self._prepared)
         # With a kept plan nothing runs before the first chunk, so that needs no second walk.
@@ -222,7 +222,7 @@ class Stream:
     def plan_of(self, call: Call) -> tuple[Plan, RunSetup]:
         """Batches of one shape share a plan, so its ``located`` is that of the first of them."""
         if (key := call.shapes()) not in self._prepared:
-            self._prepared[key] = _Prepared(*planned(call, self.request, self._given))
+            self._prepared[key] = _Prepared(*plan_call(call, self.request, self._given))
         plan = self._prepared[key].plan
         for message in (message for message in plan.warnings if message not in self._warned):
             self._warned.add(message)
@@ -304,7 +304,7 @@ class Stream:
         """The first runner also sets the size of the chunks."""
         prepared, request = self._prepared[call.shapes()], self.request
         plan, draws = prepared.plan, SharedDraws(prepared.plan.shared)
-        noise = QuietNoise(self.sets, self._seed, plan.shared)
+        noise = SobolNoise(self.sets, self._seed, plan.shared)
         noise = NoNoise(plan.shared) if self._is_centred else noise
         trace_maker = Replay(plan, request, self._given, None, draws, noise, self._held)
         setup = replace(prepared.setup, trace_maker=trace_maker, lists_operations=False)

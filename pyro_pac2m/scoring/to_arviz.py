@@ -18,7 +18,7 @@ from pyro_pac2m._runtime.tensors import tensor_of
 from pyro_pac2m.points.distributions import widen
 from pyro_pac2m.points.outcomes import is_discrete
 from pyro_pac2m.points.sites import Kind, Site
-from pyro_pac2m.scoring.joint import Sharing, drawn, mixed
+from pyro_pac2m.scoring.joint_draws import Sharing, drawn, mixed
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.replay import rows_of
 from pyro_pac2m.scoring.request import Request, Rows

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.stored import Stored
 from pyro_pac2m._runtime.tensors import default_dtype
-from pyro_pac2m.data.origin import Origin, lent, remember
+from pyro_pac2m.data.origin import Origin, remember, using_origin
 from pyro_pac2m.scoring.evaluate import Evaluation, evaluate
 from pyro_pac2m.scoring.predict import predict
 from pyro_pac2m.scoring.predict_rows import predict_rows
@@ -114,7 +114,7 @@ class Fit(Stored):
             self._place_parameters(self._parameters.as_opened)
         model, guide = unwrapped(self.model), unwrapped(self.guide)
         parameters = self._parameters.in_use() if self._parameters else nullcontext()
-        with default_dtype(self._dtype), lent(guide, self._origin), parameters:
+        with default_dtype(self._dtype), using_origin(guide, self._origin), parameters:
             yield model, guide
 
     def __copy__(self) -> "Fit":
@@ -133,7 +133,10 @@ class Fit(Stored):
     def _call(self, function: Any, data: Any, options: dict[str, Any]) -> Any:
         plates, sites = self._selection
         options = {"data_plates": plates, "data_sites": sites, "convert": self.convert} | options
-        with self.in_use() as pair, lent(pair[1], self._origin | {"plans": (pair[0], self._plans)}):
+        with (
+            self.in_use() as pair,
+            using_origin(pair[1], self._origin | {"plans": (pair[0], self._plans)}),
+        ):
             try:
                 return function(*pair, data, **options)
             except StalePlan:

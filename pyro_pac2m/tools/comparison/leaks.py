@@ -22,9 +22,9 @@ from pyro_pac2m.points.run import RunSetup, TraceMaker
 from pyro_pac2m.points.sites import Kind, Site, aligned
 from pyro_pac2m.points.tape import MANY, NONE
 from pyro_pac2m.scoring.cells import data_of_points, elements_by_cell, point_of_each_cell
-from pyro_pac2m.scoring.following import RowSpans, shown_by
 from pyro_pac2m.scoring.handlers import WholePlates
 from pyro_pac2m.scoring.plan import Located, Plan
+from pyro_pac2m.scoring.row_tracking import RowSpans, shown_by
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.tools.comparison.data_tape import DataTape
 from pyro_pac2m.tools.comparison.masks import Masks

@@ -10,7 +10,7 @@ import pyro
 from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.messages import NotConverged, first_line
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.data.origin import lent, recall, remember
+from pyro_pac2m.data.origin import recall, remember, using_origin
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.evaluate import Evaluation, score
 from pyro_pac2m.tools.comparison.folds import Fold
@@ -79,7 +79,7 @@ def fresh_fit(
     with started(row.make, train, seed) as (model, guide, _):
         masked_model, masked_guide = masks.on_model(model), masks.on_guide(guide)
         # A guide that is a plain function is shared by all runs, and keeps no trace of this one.
-        with lent(masked_guide, {}):
+        with using_origin(masked_guide, {}):
             loss = copy.deepcopy(row.loss)
             job = Job(masked_model, masked_guide, train, loss, steps, seed, training.keep_means)
             job.known_starts = {} if known_starts is None else known_starts

@@ -21,10 +21,10 @@ from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.rows import longest, taken
 from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.sites import Kind
-from pyro_pac2m.scoring.following import grown_sites
 from pyro_pac2m.scoring.handlers import WholePlates
-from pyro_pac2m.scoring.preparing import in_eval_mode, in_training
+from pyro_pac2m.scoring.preparing import in_eval_mode, modules_in_training
 from pyro_pac2m.scoring.request import Request
+from pyro_pac2m.scoring.row_tracking import grown_sites
 from pyro_pac2m.scoring.separable import are_separable
 from pyro_pac2m.tools.comparison.data_tape import have_equal_values
 from pyro_pac2m.tools.comparison.folds import Fold, Places
@@ -109,7 +109,7 @@ def _is_separable(model: Any, guide: Any, both: Batches, fold: Fold, whole: Surv
     together, *parts = (
         Call(unsubsampled, guide, *batches.first(0)) for batches in (both, fold.train, fold.test)
     )
-    with in_eval_mode(in_training((model, guide)), fold.request):
+    with in_eval_mode(modules_in_training((model, guide)), fold.request):
         return are_separable(together, parts, of_rows=latents - whole.plan.shared)
 
 

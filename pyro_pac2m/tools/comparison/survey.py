@@ -9,7 +9,7 @@ from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.points import Points, assemble
 from pyro_pac2m.scoring.plan import Located, Plan, scored_layout
 from pyro_pac2m.scoring.planning import make_plan
-from pyro_pac2m.scoring.preparing import in_eval_mode, in_training
+from pyro_pac2m.scoring.preparing import in_eval_mode, modules_in_training
 from pyro_pac2m.scoring.recording import Recording, record
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.stream import Function
@@ -32,7 +32,7 @@ class Survey(NamedTuple):
 def survey(model: Function, guide: Function, data: Batches, request: Request, seed: int) -> Survey:
     """Run the first batch as a score would. This raises whatever the score would refuse."""
     request = replace(request, locates=True, replicates=False)
-    with advising(model, data), in_eval_mode(in_training((model, guide)), request):
+    with advising(model, data), in_eval_mode(modules_in_training((model, guide)), request):
         recording = record(Call(model, guide, *data.in_order().first(seed)), request)
         plan = make_plan(recording, request)
     assert plan.located is not None

@@ -16,11 +16,11 @@ from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.points.labels import check_labelled_sites
 from pyro_pac2m.points.outcomes import is_discrete
 from pyro_pac2m.scoring.calibration import curve
-from pyro_pac2m.scoring.evaluate import scored
+from pyro_pac2m.scoring.evaluate import evaluate_stream
 from pyro_pac2m.scoring.plan import Plan
-from pyro_pac2m.scoring.preparing import in_eval_mode, in_training
+from pyro_pac2m.scoring.preparing import in_eval_mode, modules_in_training
 from pyro_pac2m.scoring.request import Request, Rows
-from pyro_pac2m.scoring.stream import Function, Stream, planned
+from pyro_pac2m.scoring.stream import Function, Stream, plan_call
 from pyro_pac2m.tools.diagnosis import expansion
 from pyro_pac2m.tools.diagnosis.gains import gains
 from pyro_pac2m.tools.diagnosis.result import Diagnosis, Findings
@@ -88,7 +88,7 @@ def diagnose(
         stream = Stream(model, guide, whole, num_samples, request)
         check_labelled_sites(labels, stream.plan.supports)
         labels = batches.labels_in_order(labels)
-        evaluation = scored(stream)
+        evaluation = evaluate_stream(stream)
         scores = evaluation.pointwise.cpu().double()
         findings = Findings(len(scores), converged)
         try:
@@ -97,7 +97,7 @@ def diagnose(
                     f"the data form {len(scores)} points, and it needs {_LEAST_POINTS}"
                 )
             _note_model(stream.plan, findings)
-            with torch.enable_grad(), in_eval_mode(in_training(stream.pair), request):
+            with torch.enable_grad(), in_eval_mode(modules_in_training(stream.pair), request):
                 table, outliers = _test(Surface(stream), findings, labels)
         except (CannotApply, NotImplementedError) as error:
             findings.obstacle = first_line(error)
@@ -194,7 +194,7 @@ def _worst_points(stream: Stream, scores: Tensor, outliers: Tensor) -> pd.DataFr
     """The table of the worst points, by their rows if each has one, and else by their positions."""
     rows, offset, unit = [], 0, "row"
     for number, call in enumerate(stream.calls()):
-        plan = planned(call, stream.request)[0] if number else stream.plan
+        plan = plan_call(call, stream.request)[0] if number else stream.plan
         assert plan.located is not None
         found, count = plan.located.rows, plan.located.num_points
         rows.append(offset + (found[0] if found else torch.arange(count, device="cpu")))

@@ -18,7 +18,7 @@ from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.outcomes import is_discrete
 from pyro_pac2m.points.roles import Role, Selection
 from pyro_pac2m.scoring.request import Request, Rows
-from pyro_pac2m.scoring.stream import Function, planned
+from pyro_pac2m.scoring.stream import Function, plan_call
 from pyro_pac2m.tools.joint.joining import in_few_calls, kept
 from pyro_pac2m.tools.joint.log_joint import LogJoint, Piece, has_moving_bounds
 
@@ -59,7 +59,7 @@ class Density:
         with advising(model, given):
             joined = in_few_calls(model, guide, given)
             #: The plan of the first batch.
-            self.plan, _ = planned(Call(model, guide, *next(iter(joined))), self.request)
+            self.plan, _ = plan_call(Call(model, guide, *next(iter(joined))), self.request)
         nesting = getattr(loss, "max_plate_nesting", math.inf)
         self.joint = LogJoint(
             model, guide, joined, self.plan, selection, max_plate_nesting=nesting, validates=False
@@ -166,7 +166,7 @@ class Density:
         """Each point's first and last row, which are -1 if it has none, and the number of rows."""
         request, spans, count = replace(self.request, predicts=False, locates=True), [], 0
         for call in self.joint.calls():
-            plan, _ = planned(call, request)
+            plan, _ = plan_call(call, request)
             assert plan.located is not None
             span = torch.stack([plan.located.first_row, plan.located.last_row])
             spans.append((span + count).where(span >= 0, -1))

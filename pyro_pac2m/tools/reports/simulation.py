@@ -27,7 +27,7 @@ from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.replay import row_of
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.splicing import StandIns
-from pyro_pac2m.scoring.stream import Chunk, Function, Stream, planned
+from pyro_pac2m.scoring.stream import Chunk, Function, Stream, plan_call
 from pyro_pac2m.tools.joint.coordinates import bounds_of
 from pyro_pac2m.tools.joint.joining import batches_like, runs_of
 from pyro_pac2m.tools.joint.latents import Substitute
@@ -89,7 +89,7 @@ class Simulation:
         self.is_serial = self._request.past is not None or plan.has_site_for_each_row
         known = 0
         if self._request.past is not None:
-            known = planned(density.joint.call(self._request.past), density.request)[0].num_rows
+            known = plan_call(density.joint.call(self._request.past), density.request)[0].num_rows
         #: For each row, whether it comes after the past.
         self.is_future = torch.arange(len(values), device="cpu") >= known % len(values)
 

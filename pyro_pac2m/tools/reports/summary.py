@@ -22,7 +22,7 @@ from pyro_pac2m.points.labels import check_labelled_sites, element_labels
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Rows
-from pyro_pac2m.scoring.stream import Function, planned
+from pyro_pac2m.scoring.stream import Function, plan_call
 from pyro_pac2m.tools.joint.joining import kept
 from pyro_pac2m.tools.reports.clusters import ways_of
 from pyro_pac2m.tools.reports.density import Density
@@ -147,7 +147,7 @@ def _place(density: Density, guide: Function, at: Any, convert: bool) -> _Place:
         raise TypeError("The batches of at differ in more than their rows. Pass one tuple.")
     call = joint.call(whole)
     with advising(call.model, batches):
-        plan, _ = planned(call, replace(density.request, rows=Rows.NEW))
+        plan, _ = plan_call(call, replace(density.request, rows=Rows.NEW))
     joint.chunk = min(joint.chunk, plan.largest_chunk)
     return _Place(density, call, plan, frames.index(plan.num_rows), _of_no_point(density))
 

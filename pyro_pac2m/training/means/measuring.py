@@ -22,7 +22,7 @@ from pyro_pac2m.points.outcomes import class_probs, counted, moments, support_of
 from pyro_pac2m.points.roles import Role
 from pyro_pac2m.points.run import Context, RunSetup, TraceMaker, traced
 from pyro_pac2m.points.sites import Kind, Lift, Site
-from pyro_pac2m.scoring.quiet import QuietNoise
+from pyro_pac2m.scoring.sobol_noise import SobolNoise
 from pyro_pac2m.training.batching.joining import bytes_per_particle
 from pyro_pac2m.training.batching.parts import Part
 from pyro_pac2m.training.problem import Problem
@@ -90,7 +90,7 @@ class Meter:
         self._settings = replace(settings, allows_plate=False, on_invalid=OnInvalid.MARK)
         self._runners = {new: self._runner(new) for new in (frozenset[str](), *groups)}
         guide, counts = self._parts[0].call.guide, (MANY_DRAWS, SOME_DRAWS, FEW_DRAWS)
-        self._guides = {count: QuietNoise([count], 0)(guide) for count in counts}
+        self._guides = {count: SobolNoise([count], 0)(guide) for count in counts}
         with self._parts[0].running() as call:
             num_bytes = bytes_per_particle(call, estimate.particles.setup)
         most = min(_MOST_DRAWS_PER_RUN, self._settings.chunk or _MOST_DRAWS_PER_RUN)

@@ -18,7 +18,7 @@ from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.engines.runner import RunnerCache
 from pyro_pac2m.objective.objective import Estimate
 from pyro_pac2m.points.call import Call
-from pyro_pac2m.scoring.quiet import QuietNoise
+from pyro_pac2m.scoring.sobol_noise import SobolNoise
 from pyro_pac2m.training.batching.parts import Sample
 from pyro_pac2m.training.coordinates import Coordinates
 from pyro_pac2m.training.problem import Problem
@@ -29,7 +29,7 @@ _REMEMBERED = 4
 _LEAST_SET = 64
 
 
-class BalancedNoise(QuietNoise):
+class BalancedNoise(SobolNoise):
     """Normal noise in opposite pairs, whose columns are orthonormal in sets of half the draws.
 
     For up to that many latents, the ELBO of a normal posterior is then exact.

@@ -12,7 +12,7 @@ from pyro_pac2m._runtime.sandbox import Quiet
 from pyro_pac2m.engines.runner import RunnerCache
 from pyro_pac2m.engines.sifting import OnInvalid
 from pyro_pac2m.points.call import Call
-from pyro_pac2m.scoring.quiet import QuietNoise
+from pyro_pac2m.scoring.sobol_noise import SobolNoise
 from pyro_pac2m.training.auto import AutoUpdate
 from pyro_pac2m.training.coordinates import Coordinates
 from pyro_pac2m.training.curvature import Basis, measured_basis
@@ -134,7 +134,7 @@ class _QuietElbo:
         return self._elbo.estimate(self._runners.get(call, self._settings).run(call)).loss
 
 
-class _PairedNoise(QuietNoise):
+class _PairedNoise(SobolNoise):
     """Normal noise in opposite pairs, with one draw in each of as many equally likely strata.
 
     A scale's gradient is the location's times the noise. On one batch that product is large, and

@@ -13,7 +13,7 @@ from pyro_pac2m.engines.vmap import Vmap
 from pyro_pac2m.guides.mixture import Mixture
 from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.run import RunSetup, TraceMaker
-from pyro_pac2m.scoring.quiet import QuietNoise
+from pyro_pac2m.scoring.sobol_noise import SobolNoise
 
 
 def families():
@@ -41,7 +41,7 @@ def drawn(fn, sizes, particles, engine=None, seed=0):
         with pyro.plate("one", 1):
             pyro.sample("b", fn)
 
-    call = Call(both, QuietNoise(sizes, seed)(both), (), {})
+    call = Call(both, SobolNoise(sizes, seed)(both), (), {})
     run = (engine or Vmap(has_substitutes=True)).run(
         RunSetup(Values(), deepest_plate=1), call, RandomNumbers(particles)
     )

@@ -28,10 +28,10 @@ _LEAST_SLICES = 256
 _CELLS = 2**SobolEngine.MAXBIT
 
 
-class QuietNoise(NoiseTable):
+class SobolNoise(NoiseTable):
     """Draws a guide's normal sites from scrambled Sobol points, one for each particle.
 
-    Put it around the guide, as in ``QuietNoise([512], seed)(guide)``, and run that on any engine.
+    Put it around the guide, as in ``SobolNoise([512], seed)(guide)``, and run that on any engine.
     A particle has the same noise in every run. Sites of other families, and those for which no
     columns are left, are drawn as usual.
 
@@ -69,8 +69,8 @@ class QuietNoise(NoiseTable):
         return torch.cat(panels, 1).narrow(1, start % _PANEL, width)
 
 
-class NoNoise(QuietNoise):
-    """Holds the sites that :class:`QuietNoise` would draw at their centres."""
+class NoNoise(SobolNoise):
+    """Holds the sites that :class:`SobolNoise` would draw at their centres."""
 
     def __init__(self, names: Collection[str]) -> None:
         super().__init__([1], 0, names)
