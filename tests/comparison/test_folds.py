@@ -22,7 +22,13 @@ from pyro.infer.autoguide import (
     init_to_value,
 )
 from scipy import stats
-from sklearn.model_selection import GroupKFold, StratifiedKFold, TimeSeriesSplit
+from sklearn.model_selection import (
+    GroupKFold,
+    KFold,
+    ShuffleSplit,
+    StratifiedKFold,
+    TimeSeriesSplit,
+)
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -189,6 +195,22 @@ def test_one_model_that_needs_masks_does_not_change_the_others():
     np.testing.assert_allclose(both, np.c_[alone, alone], rtol=1e-6)
 
 
+@pytest.mark.parametrize("folds", [2, ShuffleSplit(2, test_size=4, random_state=0)], ids=type)
+def test_a_model_that_only_slices_can_serve_keeps_them_beside_one_that_needs_masks(folds):
+    x, y = rows(12)
+    makes = {"masks": maker(lambda x, y: scripts.dated(y)), "own": maker(with_prior_from_its_rows)}
+    both, alone = (quick(make, (x, y), folds=folds) for make in (makes, makes["own"]))
+    np.testing.assert_array_equal(both.pointwise["own with ELBO"], only(alone))
+    assert both.table.loc["own with ELBO", "crps"] == alone.table["crps"].item()
+
+
+def test_a_splitter_without_a_seed_gives_all_models_the_same_folds():
+    makes = {"plain": maker(of_arguments), "dated": maker(lambda x, y: scripts.dated(y))}
+    makes["again"] = makes["plain"]
+    scores = quick(makes, rows(12), folds=KFold(2, shuffle=True)).pointwise.to_numpy()
+    np.testing.assert_allclose(scores[:, 1:], scores[:, [0, 0]], rtol=1e-6)
+
+
 @pytest.mark.parametrize("engine", ["plate", "loop", "compiled"])
 @pytest.mark.parametrize("name", ["subsampled", "without_a_plate"])
 @pytest.mark.filterwarnings("ignore:The particles run")
@@ -240,6 +262,24 @@ def test_a_table_holds_out_cells_and_keeps_each_rows_latent(is_global):
     exact = dist.Normal(mean, (1 + variance).sqrt()).log_prob(answers).flatten()
     assert list(result.pointwise.index) == list(range(48))
     np.testing.assert_allclose(only(result), exact, atol=0.05)
+
+
+def test_a_table_that_could_be_sliced_holds_out_the_cells_that_another_model_needs():
+    def pooled(answers):
+        mu = standard("mu")
+        with pyro.plate("students", len(answers), dim=-2), pyro.plate("items", 3, dim=-1):
+            pyro.sample("answers", dist.Normal(mu, 1.0), obs=answers)
+
+    makes, answers = {"pooled": maker(pooled), "skills": maker(answers_of_students)}, data(4, 3)
+    both, alone = quick(makes, (answers,)), quick(makes["skills"], (answers,))
+    np.testing.assert_array_equal(both.pointwise["skills with ELBO"], only(alone))
+    assert np.isfinite(both.pointwise["pooled with ELBO"]).all()
+
+
+def test_a_whole_row_of_a_table_is_one_unit_in_the_errors():
+    result = quick(maker(answers_of_students), (2 * data(12, 1) + data(12, 5),), folds=KFold(2))
+    of_rows = only(result).to_numpy().reshape(12, 5).sum(1)
+    assert result.table["se"].item() == pytest.approx(of_rows.std(ddof=1) * math.sqrt(12))
 
 
 def test_groups_hold_out_whole_rows_of_a_table_and_no_row_borrows_a_latent():
@@ -573,6 +613,73 @@ def test_one_joint_likelihood_is_continued_by_folds_that_go_forward():
     result = quick(lambda: (model, lambda y: None), (y,), folds=[(range(5), [5])], **options)
     exact = dist.Normal(y[:5].sum() / 6, math.sqrt(1 + 1 / 6)).log_prob(y[5])
     assert only(result).item() == pytest.approx(float(exact))
+
+
+# Outcomes that reach the model as frames, arrays or lists
+
+
+def from_columns(x, y, prior_mean=0.0):
+    """It centres its feature, and so needs masks."""
+    x, y = (torch.tensor(np.array(column, float)) for column in (x, y))
+    mean = pyro.sample("level", dist.Normal(float(prior_mean), 1.0)) + standard("slope") * (
+        x - x.mean()
+    )
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+
+def frame_of_rows():
+    x, y = rows(8)
+    columns = {"x": x.flip(0).numpy(), "y": y.numpy(), "ward": pd.Categorical(list("ab") * 4)}
+    return pd.DataFrame(columns, index=list("stuvwxyz"))
+
+
+def with_a_zero_weight_on_the_wards_mean(frame):
+    ward_means = frame.groupby("ward", observed=True)["y"].transform("mean")
+    mean = standard("level") + standard_param() * torch.tensor(ward_means.to_numpy())
+    with pyro.plate("rows", len(frame)):
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=torch.tensor(frame["y"].to_numpy()))
+
+
+LEAKS_OUTSIDE_TORCH = {
+    "frame": (lambda f: from_columns(f.x, (f.y - f.y.mean()) / f.y.std()), lambda f: (f,)),
+    "series": (lambda x, y: from_columns(x, y, y.median()), lambda f: (f.x, f.y)),
+    "array": (lambda a: from_columns(*a.T, a[:, 1].max()), lambda f: (f[["x", "y"]].to_numpy(),)),
+    "list": (lambda x, y: from_columns(x, y, sum(y)), lambda f: (list(f.x), list(f.y))),
+    "zero weight": (with_a_zero_weight_on_the_wards_mean, lambda f: (f,)),
+}
+
+
+@pytest.mark.parametrize("name", LEAKS_OUTSIDE_TORCH)
+def test_a_leak_through_numpy_or_pandas_is_refused(name):
+    model, arguments = LEAKS_OUTSIDE_TORCH[name]
+    with pytest.raises(ValueError, match="'y', because code outside torch.*Give priors constants"):
+        quick(maker(model), arguments(frame_of_rows()), convert=False)
+
+
+@pytest.mark.parametrize(
+    "prepared",
+    [lambda f: f, lambda f: f.sort_values("x"), lambda f: f.dropna()],
+    ids=["as it is", "sorted", "without gaps"],
+)
+def test_folds_hold_out_the_rows_of_a_frame_wherever_the_model_moves_them(prepared):
+    def model(frame):
+        frame = prepared(frame)
+        from_columns(frame["x"], frame["y"])
+
+    frame = frame_of_rows().assign(note=[None, *"abcdefg"])
+    changed = frame.assign(y=frame["y"] + [0, 0, 0, 0, 0, 3, -2, 4])
+    options = {"folds": [(range(5), range(5, 8))], "convert": False}
+    first, second = (quick(maker(model), (each,), **options) for each in (frame, changed))
+    assert torch.equal(learned(first.fits["ELBO"]), learned(second.fits["ELBO"]))
+    assert list(first.pointwise.index) == [5, 6, 7] and (only(first) != only(second)).all()
+
+
+def test_the_cells_of_a_frame_are_held_out_as_those_of_a_tensor():
+    answers = data(4, 3)
+    model = maker(lambda frame: answers_of_students(torch.tensor(frame.to_numpy())))
+    got = quick(model, (pd.DataFrame(answers.numpy()),), convert=False).pointwise
+    pd.testing.assert_frame_equal(got, quick(maker(answers_of_students), (answers,)).pointwise)
 
 
 # Devices

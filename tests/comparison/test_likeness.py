@@ -2,6 +2,7 @@
 
 import pickle
 from functools import partial
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -14,6 +15,7 @@ from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from pyro.optim import Adam
+from scipy import stats
 
 from comparison.scripts import of_arguments, rows
 from pyro_pac2m import Comparison, PAC2Bayes, PAC2Warning, PACmBayes, compare, evaluate, fit
@@ -207,6 +209,21 @@ def test_probabilities_of_bins_can_be_ranked_against_a_count_model(binned):
     assert (result.pointwise < 0).all().all() and len(result.table) == 2
 
 
+def test_the_recipe_that_the_refusal_names_is_exact_far_into_the_tails():
+    with pytest.raises(ValueError, match="recipe 'A continuous model of counts'"):
+        by_evaluations({"Poisson": poisson, "Normal": normal}, COUNTS)
+    recipes = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+    code = recipes.split("## A continuous model of counts")[1].split("```python")[1]
+    names = {}
+    exec(code.split("def rounded_visits")[0], names)
+    y = torch.tensor([0.0, 1, 6, 12, 30], dtype=torch.float32)
+    mean = torch.zeros_like(y, requires_grad=True)
+    got = names["log_probability_of_bin"](mean, 1.0, y)
+    exact = np.log(stats.norm.sf(y.double() - 0.5) - stats.norm.sf(y.double() + 0.5))
+    np.testing.assert_allclose(got.detach(), exact, rtol=1e-5)
+    assert torch.autograd.grad(got.sum(), mean)[0].isfinite().all()
+
+
 def test_evaluate_warns_of_an_infinite_density_and_it_wins_nothing():
     spiked = with_likelihood(lambda rate: dist.Gamma(0.3, rate))
     waits = torch.linspace(0, 3, 40).roll(7)
@@ -249,6 +266,29 @@ def test_the_training_data_or_their_outcomes_are_refused_as_test_data():
     for model in (poisson, binned_normal):
         with pytest.raises(ValueError, match="same arguments as train.*other rows as test"):
             compare(maker(model), (COUNTS,), (COUNTS.clone(),), losses=ELBO, **QUICK)
+
+
+@pytest.mark.parametrize("convert", [True, False])
+@pytest.mark.parametrize(
+    ("kept", "held"),
+    [(slice(None), slice(None, None, -1)), (slice(None), slice(15)), (slice(15), slice(None))],
+    ids=["in another order", "all the rows train", "all the rows are tested"],
+)
+def test_test_rows_that_also_train_are_refused(kept, held, convert):
+    frame = pd.DataFrame(torch.stack(rows(30), 1).numpy())
+    make = maker(
+        lambda table: of_arguments(*(table if convert else torch.tensor(table.values.copy())).T)
+    )
+    options = {"losses": ELBO, "convert": convert, **QUICK}
+    with pytest.raises(ValueError, match="is also a row of.*other rows as test"):
+        compare(make, (frame[kept],), (frame[held],), **options)
+    assert len(compare(make, (frame[:15],), (frame[15:],), **options).pointwise) == 15
+
+
+def test_counts_that_have_all_been_seen_in_training_are_held_out():
+    train, test = torch.poisson(torch.full((2000,), 20.0)), torch.arange(12.0, 28.0)
+    assert torch.isin(test, train).all()
+    assert len(compare(maker(poisson), (train,), (test,), losses=ELBO, **QUICK).pointwise) == 16
 
 
 def test_evaluations_of_outcomes_that_were_not_passed_in_get_a_caveat():

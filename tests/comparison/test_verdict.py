@@ -170,7 +170,9 @@ def test_a_score_of_plus_infinity_wins_nothing_and_its_point_is_named(spiked):
 
 def test_a_reference_with_an_infinite_density_is_not_the_row_to_ship():
     reference = noise().index_fill(0, torch.tensor([3]), math.inf)
-    assert comparison(ELBO=reference, a=noise() - 1).best == "a"
+    result = comparison(ELBO=reference, a=noise() - 1)
+    assert result.best == "a"
+    assert result.verdict.startswith("ELBO has no usable score, and a ranks first of the others.")
 
 
 @pytest.mark.parametrize(

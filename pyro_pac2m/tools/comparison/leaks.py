@@ -9,26 +9,21 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-import pyro
 import torch
 from torch import Tensor
 
 from pyro_pac2m.data.batches import Batches
-from pyro_pac2m.points.call import Call
-from pyro_pac2m.points.enumeration import sum_out
-from pyro_pac2m.points.points import assemble
-from pyro_pac2m.points.roles import Placement, Selection, assign_roles
-from pyro_pac2m.points.run import RunSetup, TraceMaker
-from pyro_pac2m.points.sites import Kind, Site, aligned
+from pyro_pac2m.points.roles import Placement, Selection
+from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.points.tape import MANY, NONE
 from pyro_pac2m.scoring.cells import data_of_points, elements_by_cell, point_of_each_cell
-from pyro_pac2m.scoring.handlers import WholePlates
 from pyro_pac2m.scoring.plan import Located, Plan
 from pyro_pac2m.scoring.row_tracking import RowSpans, shown_by
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.tools.comparison.data_tape import DataTape
 from pyro_pac2m.tools.comparison.masks import Masks
-from pyro_pac2m.tools.comparison.starting import Make, started
+from pyro_pac2m.tools.comparison.starting import Make
+from pyro_pac2m.tools.comparison.whole_run import whole_run
 
 _FOR_A_SERIES = (
     "For a series, let each fold's test rows directly follow its training rows, as "
@@ -63,14 +58,12 @@ class WatchedRun:
             self._tape.take_as_data()  # it may have simulated the data
             return pair
 
-        with self._tape.recording(), started(watched_make, data, seed) as (model, guide, _):
-            model, guide = (WholePlates(plan.whole_plates)(part) for part in (model, guide))
-            setup = RunSetup(TraceMaker(validates=False), lists_operations=False)
-            #: The guide's sites, and then the model's.
-            self.sites = setup.run_until_known(Call(model, guide, *data.first(seed))).sites
-            self._parameters = dict(pyro.get_param_store().named_parameters())
-        summed = sum_out(aligned(self.sites), 1)
-        self.points = assemble(assign_roles(summed, plan.description, selection), 1)
+        with self._tape.recording():
+            run = whole_run(watched_make, data, plan, seed)
+        #: The guide's sites, and then the model's.
+        self.sites = run.sites
+        self._parameters = run.parameters
+        self.points = run.points(plan, selection)
         self._data = data_of_points(self.sites, self.points)
         self._origins = self._find_origins()
 
@@ -116,7 +109,7 @@ class WatchedRun:
             leaking = [
                 site
                 for site, density, scale in zip(readers, densities, scales, strict=True)
-                if any((cells & _counted_cells(site, masks)).any() for cells in (density, scale))
+                if any((cells & counted_cells(site, masks)).any() for cells in (density, scale))
             ]
             if leaking:
                 raise self._leak(leaking, key, is_secret)
@@ -175,7 +168,7 @@ class WatchedRun:
             shape = self._tape.sources[key].shape
             is_secret = found.setdefault(key, torch.zeros(shape, dtype=torch.bool, device="cpu"))
             by_cell = [elements_by_cell(placement.site, index) for index in indices]
-            _mark(is_secret, [index[is_held_cell.expand(index.shape[:-1])] for index in by_cell])
+            mark(is_secret, [index[is_held_cell.expand(index.shape[:-1])] for index in by_cell])
         with_copies: dict[int, Tensor] = {}
         for key, is_secret in found.items():
             for copy in self._tape.copies_of(key):
@@ -212,8 +205,8 @@ class WatchedRun:
         else:
             reader = f"'{site.name}', at points that train,"
             cure = (
-                "If the model centres or scales the outcomes, do that beforehand with constants. "
-                f"{_FOR_A_SERIES}"
+                "If the model centres, scales or sorts the outcomes, do that beforehand with "
+                f"constants. {_FOR_A_SERIES}"
             )
         return ValueError(
             f"{reader} reads values that a fold holds out, so their score would not be held-out. "
@@ -221,7 +214,7 @@ class WatchedRun:
         )
 
 
-def _mark(flags: Tensor, indices: list[Tensor]) -> None:
+def mark(flags: Tensor, indices: list[Tensor]) -> None:
     """Set the flags at these indices, and all along a dim on which some element reads MANY."""
     if not indices:
         flags.fill_(True)
@@ -242,7 +235,7 @@ def _scale(site: Site) -> Tensor:
     return site.scale if isinstance(site.scale, Tensor) else _density(site)
 
 
-def _counted_cells(site: Site, masks: Masks) -> Tensor:
+def counted_cells(site: Site, masks: Masks) -> Tensor:
     """Where the site's density counts in the fold's training."""
     counts = torch.ones((), dtype=torch.bool, device="cpu")
     if site.present is not None:

@@ -1,14 +1,19 @@
 """Refuses to rank scores that are not of the same held-out points, or not of the same kind."""
 
+from collections import Counter
 from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_pac2m._runtime.containers import digest
+from pyro_pac2m._runtime.containers import arrays_in, digest, map_arrays
 from pyro_pac2m._runtime.tensors import leaves_in
+from pyro_pac2m.data.batches import Batches
+from pyro_pac2m.data.rows import longest
 from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring.cells import elements_by_cell, present_cells
 from pyro_pac2m.scoring.evaluate import Evaluation
@@ -20,6 +25,9 @@ from pyro_pac2m.tools.comparison.survey import Survey
 # Two models may compute the same values in other ways, and so round them differently in single
 # precision. This is relative to the values' size.
 _ROUNDING = 1e-5
+# Rows that coincide prove nothing unless this share of them are unique, since the estimate of a
+# small share is rough, and unless chance would give that only once in a million comparisons.
+_LEAST_UNIQUE, _NO_CHANCE = 0.5, 1e-6
 
 
 def check_alike(surveys: Mapping[Any, Survey]) -> None:
@@ -45,8 +53,9 @@ def check_same_subject(subjects: Mapping[Any, Subject]) -> None:
             raise ValueError(
                 f"'{dense}' scores a density and '{discrete}' a probability, first at point "
                 f"{point}. A density has units and can exceed one, so the two cannot be ranked. "
-                f"Let '{dense}' score the probability of each value's bin, as in "
-                "pyro.factor(name, (fn.cdf(y + 0.5) - fn.cdf(y - 0.5)).log()) inside its plate."
+                f"Let '{dense}' score the probability of each value's bin, in a pyro.factor inside "
+                "its plate. A plain difference of two cdfs rounds to zero in the tails, so take "
+                "the form in the manual's recipe 'A continuous model of counts'."
             )
 
 
@@ -73,6 +82,24 @@ def check_outcomes_are_new(train: Survey, test: Survey) -> None:
     ours, theirs = (list(map(digest, leaves_in(s.recording.call[2:]))) for s in (train, test))
     if ours == theirs and None not in ours:
         raise _not_held_out("test holds the same arguments as train")
+
+
+def check_rows_are_new(train: Batches, test: Batches, tested: Subject) -> None:
+    """Refuse test rows that all train too, in any order, or that include all the training rows.
+
+    :param tested: What the test data are scored on. Labels may coincide throughout by design, as on
+        one grid of doses, so this judges only outcomes that take many values.
+    """
+    outcomes = tested.values[~tested.values.isnan()]
+    if train.single is None or test.single is None or len(outcomes.unique()) < LEAST_UNITS:
+        return
+    (train_rows, settings), (test_rows, test_settings) = map(_rows_and_settings, (train, test))
+    if settings != test_settings:  # such an argument may choose among the rows
+        return
+    if _is_drawn_from(test_rows, train_rows):
+        raise _not_held_out("Every row of test is also a row of train")
+    if _is_drawn_from(train_rows, test_rows):
+        raise _not_held_out("Every row of train is also a row of test")
 
 
 def check_evaluations(evaluations: Mapping[Any, Evaluation]) -> None:
@@ -142,6 +169,39 @@ def _are_measurements(site: Site) -> bool:
     """Whether most of the site's values differ, so that no chance could give them twice."""
     assert site.value is not None
     return len(site.value.cpu().unique()) >= max(LEAST_UNITS, site.value.numel() / 2)
+
+
+def _rows_and_settings(data: Batches) -> tuple[list[Any], list[str | None]]:
+    """A digest of each row of one call's longest arrays, and of each of its other arguments."""
+    num_rows = longest(data.single)
+    hashes = [_row_hashes(array) for array in arrays_in(data.single) if len(array) == num_rows]
+    others = map_arrays(lambda array: None if len(array) == num_rows else array, data.single)
+    return list(zip(*hashes, strict=True)), list(map(digest, leaves_in(others)))
+
+
+def _row_hashes(array: Any) -> list[Any]:
+    if isinstance(array, Tensor) and array.layout is torch.strided:
+        rows = array.detach().cpu()[..., None].flatten(1)
+        rows = rows.clone(memory_format=torch.contiguous_format)
+        return [hash(row.tobytes()) for row in rows.view(torch.uint8).numpy()]
+    if isinstance(array, pd.DataFrame | pd.Series):
+        array = array.to_numpy()
+    if isinstance(array, np.ndarray | list):
+        return [digest(row) or object() for row in array]
+    return [object() for _ in range(len(array))]  # rows that cannot be read equal no others
+
+
+def _is_drawn_from(rows: list[Any], pool: list[Any]) -> bool:
+    """Whether all the rows are in the pool, where new rows could not all be so by chance.
+
+    By Good and Turing's rule, a new row is unlike all of the pool about as often as the pool's own
+    rows are unlike all its others.
+    """
+    counts, distinct = Counter(pool), set(rows)
+    if not distinct or not distinct <= counts.keys():
+        return False
+    share_of_unique = sum(count == 1 for count in counts.values()) / len(pool)
+    return share_of_unique >= _LEAST_UNIQUE and (1 - share_of_unique) ** len(distinct) < _NO_CHANCE
 
 
 def _not_held_out(why: str) -> ValueError:

@@ -16,6 +16,7 @@ from pyro_pac2m.data.rows import longest
 from pyro_pac2m.points.points import Points
 from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring.cells import parts_of_points, point_of_each_cell
+from pyro_pac2m.scoring.plan import Located
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.tools.comparison.folds import Fold, Places
 from pyro_pac2m.tools.comparison.leaks import WatchedRun
@@ -23,6 +24,7 @@ from pyro_pac2m.tools.comparison.masks import Masks, SiteMask
 from pyro_pac2m.tools.comparison.splitting import Split, Splitting
 from pyro_pac2m.tools.comparison.starting import Make, started
 from pyro_pac2m.tools.comparison.survey import Survey, survey
+from pyro_pac2m.tools.comparison.unconverted import UnconvertedOutcomes
 
 
 class _Sides(NamedTuple):
@@ -60,11 +62,17 @@ def masked_folds(
     }
     for name, run in runs.items():
         _check_same_points(run, surveys[name])
+    unconverted = {
+        name: UnconvertedOutcomes(make, data, surveys[name], request.selection, seed)
+        for name, make in makes.items()
+    }
     first = next(iter(makes))
-    sides = _sides_of_folds(runs[first], surveys[first], longest(data.single), splitting)
+    in_arguments = unconverted[first].located()
+    sides = _sides_of_folds(runs[first], in_arguments, surveys[first], data, splitting)
     folds = {}
     for name, make in makes.items():
-        folds[name] = [_fold(data, request, runs[name], surveys[name], each) for each in sides]
+        checked = runs[name], unconverted[name], surveys[name]
+        folds[name] = [_fold(data, request, *checked, each) for each in sides]
         with started(make, data, seed) as (model, guide, _):  # for what a score would refuse
             survey(folds[name][0].test_masks.on_model(model), guide, data, request, seed)
     return folds
@@ -81,9 +89,12 @@ def _check_same_points(run: WatchedRun, whole: Survey) -> None:
 
 
 def _sides_of_folds(
-    run: WatchedRun, whole: Survey, num_argument_rows: int, splitting: Splitting
+    run: WatchedRun, in_arguments: Located, whole: Survey, data: Batches, splitting: Splitting
 ) -> list[_Sides]:
-    """Which points each fold trains on, and which it scores."""
+    """Which points each fold trains on, and which it scores.
+
+    :param in_arguments: The rows of the arguments that each point reads.
+    """
     is_free = run.can_be_held_out()
     if not is_free.any():
         raise ValueError(
@@ -92,7 +103,7 @@ def _sides_of_folds(
             "series, pass it as an argument, and let each fold's test rows directly follow its "
             "training rows. Otherwise pass test data in place of folds."
         )
-    rows = _rows_of_points(run, whole, is_free, num_argument_rows)
+    rows = _rows_of_points(run, in_arguments, is_free, longest(data.single))
     has_row = rows.first >= 0
     has_one_point_per_row = has_row.all() and len(np.unique(rows.first)) == len(rows.first)
     if splitting.refers_to_rows or has_one_point_per_row:
@@ -120,10 +131,10 @@ def _sides_of_folds(
 
 
 def _rows_of_points(
-    run: WatchedRun, whole: Survey, is_free: Tensor, num_argument_rows: int
+    run: WatchedRun, in_arguments: Located, is_free: Tensor, num_argument_rows: int
 ) -> _PointRows:
     """The rows are those of the arguments, or of the outcomes if the model keeps them elsewhere."""
-    for located, num_rows in ((whole.located, num_argument_rows), run.rows_of_outcomes()):
+    for located, num_rows in ((in_arguments, num_argument_rows), run.rows_of_outcomes()):
         first, last = located.first_row[is_free].numpy(), located.last_row[is_free].numpy()
         if (first >= 0).any():
             return _PointRows(first, last, num_rows)
@@ -151,7 +162,14 @@ def _points_on_each_side(rows: _PointRows, split: Split) -> tuple[np.ndarray, np
     return is_kept | (rows.first < 0), is_held
 
 
-def _fold(data: Batches, request: Request, run: WatchedRun, whole: Survey, sides: _Sides) -> Fold:
+def _fold(
+    data: Batches,
+    request: Request,
+    run: WatchedRun,
+    unconverted: UnconvertedOutcomes,
+    whole: Survey,
+    sides: _Sides,
+) -> Fold:
     """One model's fold, if it does not leak."""
     counted = whole.located.is_counted
     is_kept, is_held = torch.ones_like(counted), torch.zeros_like(counted)
@@ -160,6 +178,7 @@ def _fold(data: Batches, request: Request, run: WatchedRun, whole: Survey, sides
     known = frozenset(site.name for site in (*run.sites, *modelled))
     train_masks = _masks(run.sites, run.points, is_kept, known)
     run.check_no_leak(is_held, train_masks)
+    unconverted.check_no_leak(is_held, train_masks)
     test_masks = _masks(modelled, whole.points, is_held, known)
     return Fold(data, data, request, sides.places, train_masks, test_masks)
 

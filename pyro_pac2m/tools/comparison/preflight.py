@@ -4,11 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.rows import longest
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.tools.comparison.folds import Fold
-from pyro_pac2m.tools.comparison.likeness import check_alike, check_outcomes_are_new
+from pyro_pac2m.tools.comparison.likeness import (
+    check_alike,
+    check_outcomes_are_new,
+    check_rows_are_new,
+)
 from pyro_pac2m.tools.comparison.masking import masked_folds
 from pyro_pac2m.tools.comparison.slicing import sliced_folds
 from pyro_pac2m.tools.comparison.splitting import Splitting
@@ -51,14 +57,34 @@ def folds_of_models(
 def _cross_validation(
     makes: Mapping[Any, Make], data: Batches, splitting: Splitting, request: Request, seed: int
 ) -> dict[Any, list[Fold]]:
-    """Slices if they leave every model as it is, and otherwise masks."""
+    """Slices for each model that they leave as it is, and masks for the others.
+
+    So a model's folds do not depend on its company, unless its slices would hold out other points
+    than the masks do, as when those hold out the single cells of a table.
+    """
     of_all_rows = replace(for_training_rows(request), num_rows=longest(data.single) or None)
     surveys = _surveys(makes, data, data, of_all_rows, seed)
     check_alike(surveys)
-    sliced = sliced_folds(makes, data, surveys, splitting, request, seed)
-    if sliced is not None:
-        return dict.fromkeys(makes, sliced)
-    return masked_folds(makes, data, surveys, splitting, request, seed)
+    sliced = {}
+    for name, make in makes.items():
+        if folds := sliced_folds(make, data, surveys[name], splitting, request, seed):
+            sliced[name] = folds
+    unsliced = {name: make for name, make in makes.items() if name not in sliced}
+    if not unsliced:
+        return sliced
+    masked = masked_folds(unsliced, data, surveys, splitting, request, seed)
+    common = next(iter(masked.values()))
+    if apart := {n: makes[n] for n, own in sliced.items() if not _hold_out_alike(own, common)}:
+        masked = masked_folds(unsliced | apart, data, surveys, splitting, request, seed)
+    return sliced | masked
+
+
+def _hold_out_alike(sliced: list[Fold], masked: list[Fold]) -> bool:
+    """Whether each fold scores the same rows in the same order both ways."""
+    return len(sliced) == len(masked) and all(
+        np.array_equal(ours.places.rows, theirs.places.rows)  # type: ignore[arg-type]
+        for ours, theirs in zip(sliced, masked, strict=True)
+    )
 
 
 def _fold_of_test_data(
@@ -79,6 +105,8 @@ def _fold_of_test_data(
     check_alike(tested)
     for name in makes:
         check_outcomes_are_new(trained[name], tested[name])
+    if request.past is None:
+        check_rows_are_new(train, test, next(iter(tested.values())).subject)
     return Fold(train, test, request)
 
 

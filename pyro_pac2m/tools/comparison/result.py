@@ -224,8 +224,8 @@ class Comparison(Stored):
             self.pointwise = self.pointwise.set_axis(rows).iloc[order]
         if groups is not None:
             self._units, self._unit = groups[order], "groups"
-        elif sum(len(np.unique(own)) for own in rows_of_folds) > num_rows:
-            self._units, self._unit = rows, "rows"  # the folds test some rows more than once
+        elif num_rows < len(rows):  # a row has several points, or several folds test it
+            self._units, self._unit = rows, "rows"
 
     def _ranked_table(self) -> pd.DataFrame:
         table = pd.DataFrame.from_dict({name: self._row(name) for name in self._runs}, "index")

@@ -4,7 +4,6 @@ That is quicker than masking, and the held-out values are out of the model's rea
 only if the model reads a row the same whatever other rows come with it, which is checked exactly.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -28,30 +27,24 @@ from pyro_pac2m.scoring.row_tracking import grown_sites
 from pyro_pac2m.scoring.separable import are_separable
 from pyro_pac2m.tools.comparison.data_tape import have_equal_values
 from pyro_pac2m.tools.comparison.folds import Fold, Places
-from pyro_pac2m.tools.comparison.likeness import check_alike
 from pyro_pac2m.tools.comparison.splitting import Split, Splitting
 from pyro_pac2m.tools.comparison.starting import Make, started
 from pyro_pac2m.tools.comparison.survey import Survey, survey
 
 
 def sliced_folds(
-    makes: Mapping[Any, Make],
-    data: Batches,
-    surveys: Mapping[Any, Survey],
-    splitting: Splitting,
-    request: Request,
-    seed: int,
+    make: Make, data: Batches, whole: Survey, splitting: Splitting, request: Request, seed: int
 ) -> list[Fold] | None:
-    """The folds that all the models share, or None if slices would change any of the models.
+    """One model's folds, or None if slices would change the model.
 
-    :param surveys: Those of the models on all the data.
+    :param whole: Its survey on all the data.
     """
-    num_rows, first = longest(data.single), next(iter(surveys.values()))
-    if not (num_rows and all(map(_data_follow_the_rows, surveys.values()))):
+    num_rows = longest(data.single)
+    if not (num_rows and _data_follow_the_rows(whole)):
         return None
-    splits = splitting.splits(num_rows, _rows_of_points(first, np.arange(num_rows)), first.subject)
+    splits = splitting.splits(num_rows, _rows_of_points(whole, np.arange(num_rows)), whole.subject)
     # A latent that runs through time, or one joint likelihood, can only be continued.
-    continues = any(each.plan.of_rows or each.located.num_points == 1 for each in surveys.values())
+    continues = bool(whole.plan.of_rows) or whole.located.num_points == 1
     if continues and not all(map(_is_continued, splits)):
         return None
 
@@ -60,14 +53,10 @@ def sliced_folds(
         tested_rows = np.concatenate(split) if continues else split.held
         train, test = taken(data, split.kept), taken(data, tested_rows)
         fold = Fold(train, test, replace(request, past=train.single if continues else None))
-        tested = {}
-        for name, make in makes.items():
-            tested[name] = _tried_slices(make, data, surveys[name], split, fold, seed)
-        found = {name: each for name, each in tested.items() if each is not None}
-        if len(found) < len(makes):
+        tested = _tried_slices(make, data, whole, split, fold, seed)
+        if tested is None:
             return None
-        check_alike(found)
-        folds.append(replace(fold, places=_places(next(iter(found.values())), tested_rows, codes)))
+        folds.append(replace(fold, places=_places(tested, tested_rows, codes)))
     return folds
 
 

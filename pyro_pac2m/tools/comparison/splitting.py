@@ -36,6 +36,9 @@ class Splitting:
         # A generator can be read only once, and masks may be needed after slices were tried.
         self._folds: Any = list(folds) if is_pairs else folds
         self._groups, self._data = groups, data
+        # By the number of rows. A splitter may shuffle anew in each call, and all models need the
+        # same folds.
+        self._given_splits: dict[int, list[Split]] = {}
 
     @property
     def refers_to_rows(self) -> bool:
@@ -58,6 +61,8 @@ class Splitting:
             if codes is None:
                 return self.at_random(np.arange(num_rows), "rows")
             return self.at_random(codes, "groups")
+        if num_rows in self._given_splits:
+            return self._given_splits[num_rows]
         pairs = self._folds
         if self._is_splitter:
             values = self._values_of_rows(num_rows, point_rows, subject)
@@ -65,6 +70,7 @@ class Splitting:
         splits = [_checked_split(pair, fold, num_rows) for fold, pair in enumerate(pairs)]
         if not splits:
             raise ValueError("folds gives no pair of train and test rows. Has it been used up?")
+        self._given_splits[num_rows] = splits
         return splits
 
     def at_random(self, units: np.ndarray, plural: str) -> list[Split]:
@@ -121,7 +127,8 @@ def _checked_split(pair: Any, fold: int, num_rows: int) -> Split:
         raise ValueError(f"Fold {fold} of folds needs a list of rows to train, and one to test.")
     if len(shared := np.intersect1d(kept, held)):
         raise ValueError(f"Fold {fold} of folds has row {shared[0]} in both train and test.")
-    return Split(kept.copy(), held.copy())  # torch cannot take a view that runs backwards
+    # Torch cannot take a view that runs backwards. Masks score the rows in the data's order.
+    return Split(kept.copy(), np.sort(held))
 
 
 def _as_numpy(array: Any) -> np.ndarray:

@@ -39,7 +39,7 @@ class Verdict:
     harms: dict[Any, Harm]
     #: The rows whose predicted total is clearly off.
     levels: dict[Any, Level]
-    #: If the best row is a winner: its RMSE over the reference's, and its level.
+    #: If the best row is not the reference: its RMSE over the reference's, and its level.
     means: tuple[float, Level] | None
     undercoverage: Undercoverage | None
     #: By row, the reference included: how many points have a score of -inf, and the labels of
@@ -57,6 +57,9 @@ class Verdict:
 
     def _finding(self) -> list[str]:
         reference, differences = self.reference, self.differences
+        own = differences.get(self.best)
+        if self.best != reference and not (own and own.is_clear_gain):
+            return [f"{reference} has no usable score, and {self.best} ranks first of the others"]
         if not differences:
             return ["There is nothing to compare"]
         count = next(iter(differences.values())).num_units
