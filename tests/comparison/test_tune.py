@@ -12,10 +12,10 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 
 from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, compare, tune
+from pyro_pac2m.tools.comparison import runs
 from pyro_pac2m.tools.comparison.evidence import paired
 from pyro_pac2m.tools.comparison.runs import Row
 from pyro_pac2m.tools.comparison.tune import _choose
-from pyro_pac2m.training import loop
 from zoo import standard
 
 QUICK = {"num_steps": 50, "lr": 0.2, "final_lr": 0.02, "num_samples": 200, "folds": 2}
@@ -79,16 +79,16 @@ def test_a_robust_loss_and_its_rivals_are_ranked_on_the_same_points():
 
 @pytest.mark.slow
 def test_by_default_it_makes_19_fits_and_the_last_on_all_rows(monkeypatch):
-    runs, run = [], loop.Training.run
+    sizes, run_job = [], runs.run_job
 
-    def noted(self, batches):
-        trained = run(self, batches)
-        runs.append(len(self.loss.stepper.summands.weight))
-        return trained
+    def noted(job, *options):
+        result = run_job(job, *options)
+        sizes.append(len(result.loss.stepper.summands.weight))
+        return result
 
-    monkeypatch.setattr(loop.Training, "run", noted)
+    monkeypatch.setattr(runs, "run_job", noted)
     tune(make, line(1.0, 30), num_steps=1, num_samples=10)
-    assert runs == [20] * 18 + [30]
+    assert sizes == [20] * 18 + [30]
 
 
 def test_it_names_bad_arguments():

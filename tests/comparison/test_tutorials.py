@@ -64,7 +64,10 @@ def test_a_coin_whose_tosses_are_a_list_of_numbers():
 
     folds = [(range(8), range(8, 16))]
     exact = 0.75 * math.log(16 / 28) + 0.25 * math.log(12 / 28)
-    assert_near(scores(lambda: (model, guide), (tosses,), folds=folds), exact, 0.02)
+    found = scores(lambda: (model, guide), (tosses,), folds=folds)
+    assert found["Trace_ELBO"] == pytest.approx(exact, abs=0.02)
+    # The prior pulls towards a fair coin, so a loss may beat the posterior, but not the true coin.
+    assert found.max() < 0.75 * math.log(0.75) + 0.25 * math.log(0.25)
 
 
 def test_a_regression_that_is_a_module_with_priors_on_its_layer():
