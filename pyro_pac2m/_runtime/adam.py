@@ -8,4 +8,5 @@ from typing import Any
 
 import torch
 
+#: None if this version of torch lacks it.
 fused_adam: Any = getattr(torch, "_fused_adam_", None)

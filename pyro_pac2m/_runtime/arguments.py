@@ -1,4 +1,4 @@
-"""Checks on arguments, with errors that name them."""
+"""Checks on public arguments. Each takes the argument's name, for its error, and its value."""
 
 import math
 from collections.abc import Iterable
@@ -6,12 +6,17 @@ from numbers import Integral
 from typing import Any
 
 #: Counts above these are slips, which would otherwise hang or exhaust the memory.
-LIMITS = {"num_particles": 10**6, "num_members": 10**4, "num_samples": 10**7}
-LIMITS |= {"num_steps": 10**8, "seeds": 10**4}
+LIMITS = {
+    "num_particles": 10**6,
+    "num_members": 10**4,
+    "num_samples": 10**7,
+    "num_steps": 10**8,
+    "seeds": 10**4,
+}
 
 
 def checked_count(name: str, value: Any, least: int = 1) -> int:
-    """An integer from ``least`` up to the argument's limit, if it has one."""
+    """The value as an integer, from ``least`` up to the argument's limit, if it has one."""
     if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     if name in LIMITS and int(value) > LIMITS[name]:
@@ -20,7 +25,7 @@ def checked_count(name: str, value: Any, least: int = 1) -> int:
 
 
 def checked_names(name: str, value: Any, least: int = 1) -> tuple[str, ...] | None:
-    """None, one name or several, as None or a tuple."""
+    """None, one name or several, as None or a tuple of at least ``least`` names."""
     if value is None:
         return None
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
@@ -30,10 +35,10 @@ def checked_names(name: str, value: Any, least: int = 1) -> tuple[str, ...] | No
 
 
 def checked_number(name: str, value: Any) -> float:
-    """A finite number."""
+    """The value as a float, which must be finite."""
     try:
         number = math.nan if isinstance(value, str) else float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError):  # it is no number, and is refused below
         number = math.nan
     if not math.isfinite(number):
         raise ValueError(f"{name} must be a finite number, not {value!r}.")
@@ -41,7 +46,7 @@ def checked_number(name: str, value: Any) -> float:
 
 
 def checked_weight(name: str, value: Any) -> float:
-    """A finite number that is not negative."""
+    """The value as a float, which must be finite and not negative."""
     weight = checked_number(name, value)
     if weight < 0:
         raise ValueError(f"{name} must be zero or more, not {value!r}.")
@@ -49,7 +54,7 @@ def checked_weight(name: str, value: Any) -> float:
 
 
 def checked_share(name: str, value: Any) -> float:
-    """A number from 0 to 1."""
+    """The value as a float from 0 to 1."""
     share = checked_number(name, value)
     if not 0 <= share <= 1:
         raise ValueError(f"{name} must lie between 0 and 1, not {value!r}.")
@@ -57,7 +62,7 @@ def checked_share(name: str, value: Any) -> float:
 
 
 def tail_of(prob: Any) -> float:
-    """The probability on each side of a central interval."""
+    """The probability on each side of a central interval, from the public argument ``prob``."""
     if not 0 < checked_number("prob", prob) < 1:
         raise ValueError(f"prob must lie between 0 and 1, such as 0.9, not {prob!r}.")
     return (1 - float(prob)) / 2

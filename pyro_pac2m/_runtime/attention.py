@@ -12,9 +12,10 @@ from torch import Tensor
 
 
 def opened(function: Any) -> Any:
-    """A function of ``torch.nn.functional`` that runs its body under a mode, as if there were none.
+    """A copy of a function of ``torch.nn.functional`` whose inner calls a function mode can see.
 
-    ``torch.overrides.redispatch_function`` does the same, but torch 2.6 lacks it.
+    Such a function begins by handing itself to the mode as a whole. In the copy, that check finds
+    no mode. ``torch.overrides.redispatch_function`` does the same, but torch 2.6 lacks it.
     """
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     names = function.__globals__ | dict.fromkeys(checks, lambda *tensors: False)
@@ -22,7 +23,12 @@ def opened(function: Any) -> Any:
 
 
 def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-    """What ``scaled_dot_product_attention`` multiplies the values by, before dropout."""
+    """What ``scaled_dot_product_attention`` multiplies the values by, before dropout.
+
+    :param mask: Its ``attn_mask``.
+    :param options: Its other keywords, such as ``is_causal``.
+    """
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, query.new_zeros(()), -torch.inf)
-    return torch._scaled_dot_product_attention_math(query, key, key[..., :1], mask, **options)[1]
+    values = key[..., :1]  # any will do, since only the weights are kept
+    return torch._scaled_dot_product_attention_math(query, key, values, mask, **options)[1]

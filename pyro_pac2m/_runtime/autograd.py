@@ -36,12 +36,15 @@ def is_in_function() -> bool:
 
 
 def has_hooks(tensor: Tensor) -> bool:
-    """Whether the user has registered a gradient hook on it."""
+    """Whether the user has registered a gradient hook on the tensor."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def quiet_gradients(output: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """``torch.autograd.grad``, without the inputs' hooks, and with the graph kept."""
+    """The gradient of ``output`` in each of the ``inputs``, which is zero where it is unused.
+
+    The inputs' hooks do not fire, and the graph is kept.
+    """
     with without_hooks(inputs):
         return torch.autograd.grad(output, inputs, retain_graph=True, materialize_grads=True)
 

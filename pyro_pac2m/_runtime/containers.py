@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 def is_array(value: Any) -> bool:
-    """Whether it has rows: a tensor, an array, a frame or column, or a list of plain values."""
+    """Whether the value has rows: a tensor, array, frame or column, or a list of plain values."""
     if isinstance(value, list):
         return bool(value) and (type(value[0]) is list or not arrays_in(value[0]))
     return hasattr(value, "__array__") and len(getattr(value, "shape", ())) > 0
@@ -61,11 +61,12 @@ def concatenated(parts: Sequence[Any]) -> Any:
         return [row for part in parts for row in part]
     if isinstance(first, np.ndarray):
         return np.concatenate(parts)
-    return sys.modules[type(first).__module__.partition(".")[0]].concat(parts)  # as polars has
+    library = sys.modules[type(first).__module__.partition(".")[0]]
+    return library.concat(parts)  # as polars has
 
 
 def column_digests(array: Any) -> Iterator[bytes]:
-    """A hash of each column of numbers, which is the same in any container and precision."""
+    """A hash of each of the array's columns of numbers, the same in any container and precision."""
     if hasattr(array, "columns"):
         for name in dict.fromkeys(array.columns):
             column = array[name]
@@ -73,6 +74,7 @@ def column_digests(array: Any) -> Iterator[bytes]:
         return
     table = _numbers(array)
     if table is not None and table.ndim and table.size:
+        # Single precision, so that a column has the same hash after it has become a tensor.
         columns = table.reshape(len(table), -1).T.astype(np.float32, order="C")
         yield from (hashlib.sha256(column.data).digest() for column in columns)
 
@@ -118,7 +120,7 @@ class _Contents(pickle.Pickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.fast = True
+        self.fast = True  # which writes a shared object out each time
 
     def persistent_id(self, item: Any) -> str | None:
         return digest(item) if isinstance(item, Tensor) else None

@@ -27,7 +27,7 @@ class DispatchMode(TorchDispatchMode):
         return self.perform(op, args, kwargs or {})
 
     def perform(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The operation's result."""
+        """Return the result of ``op(*args, **kwargs)``. A subclass watches or changes it."""
         return op(*args, **kwargs)
 
     @classmethod
@@ -55,24 +55,27 @@ class Traits(NamedTuple):
 
 @cache
 def traits_of(op: Any) -> Traits:
-    """Cached, since a mode asks on every operation."""
+    """The traits of an operation that a dispatch mode is given. Cached, since modes ask often."""
     name, schema = op.__name__.partition(".")[0], op._schema
     writes = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
     if "batch_norm" in name and "backward" not in name:  # its schema omits them
         writes = ("running_mean", "running_var")
     is_view = name == "_unsafe_view" or any(result.alias_info for result in schema.returns)
     return Traits(
-        name,
-        tuple(argument.name for argument in schema.arguments),
-        () if torch.Tag.inplace_view in op.tags else writes,
-        name == "lift_fresh" or not is_view,
-        torch.Tag.nondeterministic_seeded in op.tags,
-        torch.Tag.pointwise in op.tags,
+        name=name,
+        argument_names=tuple(argument.name for argument in schema.arguments),
+        writes=() if torch.Tag.inplace_view in op.tags else writes,
+        allocates=name == "lift_fresh" or not is_view,  # that one brings in a new torch.tensor()
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        is_pointwise=torch.Tag.pointwise in op.tags,
     )
 
 
 def with_generator(op: Any) -> Any:
-    """The form of a random operation that takes a generator. None if a graph would keep that."""
+    """The overload of a random operation that takes a ``generator``.
+
+    It is None if there is none, or while a graph is traced, since that would keep the generator.
+    """
     is_tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     return None if is_tracing else _generator_form(op)
 
@@ -85,5 +88,5 @@ def _generator_form(op: Any) -> Any:
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that this one is a view of."""
+    """The tensor that this one is a view of, or None if it is no view."""
     return tensor._base

@@ -17,6 +17,8 @@ from torch.utils import _python_dispatch, checkpoint
 
 
 class _OpenScopes(threading.local):
+    """Each thread's open scopes, the outermost first."""
+
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
 
@@ -25,7 +27,11 @@ _open = _OpenScopes()
 
 
 class Scope:
-    """A context that :class:`Restoring` can close. ``end`` may run twice, or on half a start."""
+    """A context that :class:`Restoring` closes if Ctrl-C has kept it from closing itself.
+
+    A subclass defines :meth:`begin` and :meth:`end`. Its ``end`` must be safe to run twice, and
+    after a ``begin`` that got only half way.
+    """
 
     def begin(self) -> None:
         """Make the change."""
@@ -52,9 +58,16 @@ class RestoringSavedTensorHooks(Scope):
     """Drops the hooks that an interrupted checkpoint leaves on, which would break all gradients.
 
     Torch does not tell how many hooks are on, so this adds one as a mark, and pops down to it.
+
+    Put it outside the :class:`Restoring` around the checkpoint. That one closes the checkpoint's
+    half-finished generators, which then pop their own hooks. If this had popped those first, they
+    would pop a second time, and take the user's hooks. It is no part of :class:`Restoring` because
+    the mark is itself a hook: autograd would call Python for each tensor that any step saves, and
+    ``torch.func.grad`` refuses to run under hooks.
     """
 
     _is_marked = False
+    _has_packed = False
 
     def begin(self) -> None:
         """Add the mark. Without gradients a checkpoint has no hooks."""
@@ -77,9 +90,15 @@ class RestoringSavedTensorHooks(Scope):
 
 
 class Restoring:
-    """After any exception in its block, the thread's state is as it was before the block."""
+    """After any exception in its block, the thread's state is as it was before the block.
+
+    That covers Pyro's handlers and plates, torch's function and dispatch modes, the grad mode, and
+    each open :class:`Scope`. If Ctrl-C has led to another error, the interrupt is raised in its
+    place.
+    """
 
     def __enter__(self) -> None:
+        #: The exception that the caller was handling already, if any.
         self._handled = sys.exc_info()[1]
         self._handlers, self._dims = list(_PYRO_STACK), list(_DIM_ALLOCATOR._stack)
         self._scopes, self._grad = len(_open.scopes), torch.is_grad_enabled()
@@ -89,14 +108,20 @@ class Restoring:
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         if error is None:
             return
-        interrupt = error
-        while interrupt not in (None, self._handled) and isinstance(interrupt, Exception):
-            interrupt = interrupt.__context__  # type: ignore[assignment]
-        is_interrupted = isinstance(interrupt, KeyboardInterrupt) and interrupt is not self._handled
-        _finish_generators(interrupt if is_interrupted else error)
+        interrupt = self._interrupt_behind(error)
+        _finish_generators(interrupt or error)
         self._restore()
-        if is_interrupted and interrupt is not error:
+        if interrupt is not None and interrupt is not error:
             raise interrupt from None  # some __exit__ tripped over the disorder, and hid it
+
+    def _interrupt_behind(self, error: BaseException) -> KeyboardInterrupt | None:
+        """The Ctrl-C in this block that is the error, or during whose handling that was raised."""
+        cause: BaseException | None = error
+        while isinstance(cause, Exception) and cause is not self._handled:
+            cause = cause.__context__
+        return (
+            cause if isinstance(cause, KeyboardInterrupt) and cause is not self._handled else None
+        )
 
     def _restore(self) -> None:
         while len(_open.scopes) > self._scopes:
@@ -105,7 +130,7 @@ class Restoring:
             torch._C._pop_torch_function_stack()
         while torch._C._len_torch_dispatch_stack() > self._dispatch_modes:
             torch._C._pop_torch_dispatch_stack(None)
-        if not self._dispatch_modes:
+        if not self._dispatch_modes:  # torch also notes in globals that some mode is on
             flags = [n for n, v in vars(_python_dispatch).items() if v is True and "_is_in_" in n]
             vars(_python_dispatch).update(dict.fromkeys(flags, False))
         _PYRO_STACK[:], _DIM_ALLOCATOR._stack[:] = self._handlers, self._dims
@@ -113,10 +138,15 @@ class Restoring:
 
 
 def _finish_generators(error: BaseException) -> None:
-    """A context in a generator that was left halfway would clean up whenever it is collected."""
+    """Close the contexts that the error has left half way through their generators.
+
+    They would otherwise clean up whenever they are collected, in the middle of other work.
+    """
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_code.co_filename in (contextlib.__file__, checkpoint.__file__):
             for value in frame.f_locals.values():
                 if inspect.isgenerator(generator := getattr(value, "gen", value)):
+                    # Its clean-up may trip over the disorder in any way. The caller puts the
+                    # stacks in order next, and the first error is the one to show.
                     with contextlib.suppress(Exception):
                         generator.close()

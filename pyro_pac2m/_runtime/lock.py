@@ -11,7 +11,7 @@ _LOCK = threading.RLock()
 
 
 def exclusive(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Only one thread at a time is inside any such function."""
+    """A decorator: only one thread at a time is inside any function that has it."""
 
     @functools.wraps(function)
     def locked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:

@@ -1,4 +1,4 @@
-"""The package's warning, and how it is raised."""
+"""The package's warnings, and helpers that word messages and tell errors apart."""
 
 import inspect
 import os
@@ -10,11 +10,15 @@ from typing import Any
 import pyro
 import torch
 
+#: The folders of this package, of Pyro and of torch.
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep
     for path in (os.path.dirname(__file__), pyro.__file__, torch.__file__)
 )
+#: The modules through which a call passes on its way to a function mode.
 _RELAYS = ("pyro_pac2m.", "torch.overrides", "torch._tensor", "torch.utils._device", "torch.fx.")
+#: An error that is quoted in a message is cut after so many characters.
+_LONGEST_QUOTE = 200
 
 
 class PAC2Warning(UserWarning):
@@ -35,7 +39,7 @@ class MeansNotKept(PAC2Warning):
 
 
 class NotCompilable(Exception):
-    """Why a step must run eagerly."""
+    """A step cannot be compiled, and must run eagerly. The message says why."""
 
 
 def is_library(frame: FrameType) -> bool:
@@ -61,26 +65,27 @@ def calling_module() -> str:
 
 
 def listed(names: Iterable[Any]) -> str:
-    """As in "a, b and c". Names that hold commas are set apart by semicolons."""
+    """The names in a phrase, as in "a, b and c". If one holds a comma, semicolons part them."""
     *most, last = map(str, names)
     separator = "; " if any("," in name for name in (*most, last)) else ", "
     return f"{separator.join(most)} and {last}" if most else last
 
 
 def first_line(error: BaseException) -> str:
-    """An error in a few words, for use inside a reason."""
+    """The first line of an error's message, cut short, to be quoted in another message."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return (lines[0] if lines else type(error).__name__)[:200].rstrip(".:")
+    return (lines[0] if lines else type(error).__name__)[:_LONGEST_QUOTE].rstrip(".:")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On the CPU, torch raises a plain RuntimeError for that."""
+    """Whether the error says that memory has run out, on any device."""
     is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    # The CPU's allocator says "can't" or "cannot", in a plain RuntimeError.
     return is_typed or (isinstance(error, RuntimeError) and "t allocate memory" in str(error))
 
 
 def pyplot() -> Any:
-    """Imported when asked for, since it is an extra."""
+    """``matplotlib.pyplot``, which is imported only when it is asked for, since it is an extra."""
     try:
         import matplotlib.pyplot as plt
     except ImportError as error:

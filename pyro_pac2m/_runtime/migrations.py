@@ -13,12 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 
+#: The number of the format that is written today.
 FORMAT = 5
+#: An object's attributes, as they are pickled.
 State = dict[str, Any]
+#: Format 2 called a fit converged only if its check found at most this gain, in nats per point.
+_SHORTFALL_OF_FORMAT_2 = 0.003
 
 
 def migrated(cls: type, state: State, number: int) -> State:
-    """The state of an instance of ``cls`` that was stored in format ``number``."""
+    """The state of an instance of ``cls`` in today's format, from that in format ``number``."""
     for old in range(number, FORMAT):
         for base in cls.__mro__:
             if base.__module__.startswith("pyro_pac2m.") and (base.__name__, old) in _STEPS:
@@ -77,7 +81,10 @@ def _fit_2(state: State) -> State:
     """Convergence, the origin and the parameters lay among loose details."""
     details = state.pop("_details")
     store = getattr(state["guide"], "own_store", None) or details.get("params")
-    is_level = _had_settled(state["history"]) and not details.get("shortfall", 0.0) > 0.003
+    is_level = (
+        _had_settled(state["history"])
+        and not details.get("shortfall", 0.0) > _SHORTFALL_OF_FORMAT_2
+    )
     return state | {
         "converged": details.get("stopped_early") or is_level,
         "_origin": details.get("origin") or {"convert": True, "columns": {}},
@@ -99,7 +106,11 @@ def _fit_4(state: State) -> State:
 
 
 def _had_settled(history: Any) -> bool:
-    """Formats 1 and 2 computed ``converged`` from the history, by this rule."""
+    """Whether formats 1 and 2 called a fit with this history converged.
+
+    This repeats their rule, so its numbers are not ours to tune. The last five checkpoints had to
+    lie within the range of the fifteen before, or near the five before.
+    """
     curve = history["log_predictive"].dropna().to_numpy()
     if len(curve) < 10:
         return not len(curve)
@@ -153,7 +164,10 @@ _MODULES_OF_FORMAT_1: dict[str, dict[str, Any]] = {
 
 
 def register_old_modules(find_class: Callable[[str], Any]) -> None:
-    """Let pickle find the classes of format 1 under the names that it stored."""
+    """Let pickle find the classes of format 1 under the names that it stored.
+
+    :param find_class: Gives today's class for a public name.
+    """
 
     def old_class(classes: dict[str, Any], name: str) -> Any:
         if name not in classes:

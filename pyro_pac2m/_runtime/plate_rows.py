@@ -25,6 +25,7 @@ def set_plate_rows(message: Any, indices: Tensor) -> None:
             self.__class__ = cls
             self.subsample_size, self._indices = len(indices), indices
 
+    # For the rest of its constructor, the plate has a class that sees the assignment of _indices.
     plate.__class__ = type(cls.__name__, (cls,), {"_indices": property(None, finish)})
     placeholder = range(message["fn"].subsample_size or 1)
     message.update(value=placeholder, done=True, stop=True)

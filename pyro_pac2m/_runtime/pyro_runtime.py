@@ -13,7 +13,6 @@ from pyro.infer.autoguide.effect import AutoMessenger
 from pyro.ops.special import _SafeLog
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
-from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions.dirichlet import _Dirichlet
@@ -34,7 +33,7 @@ SAFE_LOG: Any = _SafeLog
 
 
 def mask_of(masked_distribution: Any) -> Tensor | bool:
-    """The argument of ``.mask(...)``."""
+    """The argument of the ``.mask(...)`` that made this distribution."""
     return masked_distribution._mask
 
 
@@ -44,7 +43,7 @@ def validates(distribution: Any) -> bool:
 
 
 def stored_param(name: str) -> Tensor:
-    """The unconstrained tensor, without the transform that ``pyro.param`` applies."""
+    """The store's unconstrained tensor of this name, without the transform of ``pyro.param``."""
     return pyro.get_param_store()._params[name]
 
 
@@ -68,6 +67,7 @@ def on_known_sites(guide: Any) -> Any:
     if not names:  # it has never been called, but its parameters may have been loaded
         stored = (name.removeprefix(f"{guide._pyro_name}.") for name in pyro.get_param_store())
         names = [name for name in stored if name.startswith("locs.")]
+    # A parameter is named after its site, as in locs.weight.
     known = {name.partition(".")[2] for name in names}
     if not known:
         return guide
@@ -82,7 +82,10 @@ def on_known_sites(guide: Any) -> Any:
 
 
 def copy_of_autoguide(guide: Any) -> Any:
-    """It shares the model. A deep copy alone would take the model from both guides."""
+    """A deep copy of an autoguide, which shares the original's model.
+
+    Pyro's ``__getstate__`` takes the model out of the guide that is copied, so that is undone here.
+    """
     parts = [part for part in guide.modules() if "_model" in vars(part)]
     links = [{"_model": part._model, "master": part.master} for part in parts]
     copies: dict[int, Any] = {}
@@ -111,29 +114,6 @@ def without_sites(guide: Any, names: Collection[str]) -> Iterator[None]:
             vars(part)["_model"] = model
 
 
-def widen_plate(message: Any, indices: Tensor) -> None:
-    """Make the plate that is sending ``message`` from its constructor cover just ``indices``.
-
-    The constructor checks a handler's indices against ``subsample_size``. So it gets some that
-    pass, and this one object is corrected by the constructor's last assignment.
-    """
-    frame: Any = inspect.currentframe()
-    while frame.f_code is not SubsampleMessenger.__init__.__code__:
-        frame = frame.f_back
-    plate = frame.f_locals["self"]
-    cls = type(plate)
-
-    def finish(self: Any, given: Tensor | None) -> None:
-        if given is not None:
-            self.__class__ = cls
-            self.size = self.subsample_size = len(indices)
-            self._indices = indices
-
-    plate.__class__ = type(cls.__name__, (cls,), {"_indices": property(None, finish)})
-    placeholder = range(message["fn"].subsample_size or 1)
-    message.update(value=placeholder, done=True, stop=True)
-
-
 class BeforeReparam(Messenger):
     """A handler that also sees each site just before a reparameteriser changes it."""
 
@@ -141,6 +121,7 @@ class BeforeReparam(Messenger):
         """Called with the site's message as the model wrote it."""
 
     def _pyro_get_init_messengers(self, msg: Any) -> None:
+        # Pyro's ReparamMessenger asks for these, and shows them the site before it changes it.
         listener: Any = Messenger()
         listener._process_message = self.before_reparam
         msg["value"] = [*(msg["value"] or ()), listener]
@@ -150,6 +131,9 @@ class UnderVmap(Scope):
     """Replaces an old-style autograd function, which vmap refuses and no mode can see.
 
     Only calls from inside our own vmap get the substitute, so other threads are not affected.
+
+    :param function: A subclass of ``torch.autograd.Function``.
+    :param substitute: It is called with the original ``apply``, and then with the arguments.
     """
 
     def __init__(self, function: Any, substitute: Callable[..., Tensor]) -> None:

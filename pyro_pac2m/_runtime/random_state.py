@@ -15,19 +15,29 @@ from pyro_pac2m._runtime.interrupts import Scope
 from pyro_pac2m._runtime.tensors import tensors_in
 
 _CPU = torch.device("cpu")
+#: NumPy's global generator takes only seeds below this.
+_NUM_SEEDS = 2**32
 #: By random operation, a function of its arguments and a ``generator`` that draws in its place.
 Samplers = Mapping[Any, Callable[..., Tensor]]
 
 
+def random_seed(generator: torch.Generator | None = None) -> int:
+    """A seed from this CPU generator, or from the global one. It leaves room to add a count."""
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+
+
 class TorchState:
-    """The state of the generators that torch draws from in this thread."""
+    """A snapshot of the generators that torch draws from in this thread.
+
+    Those are the innermost :class:`PrivateStream`'s, or else the global ones.
+    """
 
     def __init__(self) -> None:
         self._stream: PrivateStream | None = PrivateStream.innermost()
         self.states = {device: self._get(device) for device in _devices_in_use()}
 
     def restore(self) -> None:
-        """Rewind them."""
+        """Put the generators back to the snapshot."""
         for device, state in self.states.items():
             if self._stream is None:
                 _set_global(device, state)
@@ -35,7 +45,7 @@ class TorchState:
                 self._stream.generator(device).set_state(state)
 
     def has_moved(self) -> bool:
-        """Whether anything has drawn from them since."""
+        """Whether anything has drawn from the generators since the snapshot."""
         return not all(self._get(device).equal(state) for device, state in self.states.items())
 
     def _get(self, device: torch.device) -> Tensor:
@@ -43,20 +53,21 @@ class TorchState:
 
 
 class OtherState:
-    """The state of Python's and NumPy's global generators."""
+    """A snapshot of the global generators outside torch: Python's and NumPy's."""
 
     def __init__(self) -> None:
         self._python = random.getstate()
         self._numpy: Any = np.random.get_state()
 
     def restore(self) -> None:
-        """Rewind them."""
+        """Put the generators back to the snapshot."""
         random.setstate(self._python)
         np.random.set_state(self._numpy)
 
     def has_moved(self) -> bool:
-        """Whether anything, in any thread, has drawn from them since."""
+        """Whether anything, in any thread, has drawn from the generators since the snapshot."""
         now: Any = np.random.get_state()
+        # Its key is an array. The rest holds the position in that, and a cached normal number.
         same_numpy = now[2:] == self._numpy[2:] and now[1].tobytes() == self._numpy[1].tobytes()
         return not same_numpy or random.getstate() != self._python
 
@@ -127,10 +138,13 @@ class Seeded(Scope):
     """
 
     def __init__(self, seed: int | None, only_torch: bool = False) -> None:
-        self._seed = None if seed is None else checked_count("seed", seed, least=0) % 2**32
+        self._seed = None if seed is None else checked_count("seed", seed, least=0) % _NUM_SEEDS
         self._only_torch = only_torch
+        #: Where its own stream stood when it was last left.
         self._own: tuple[TorchState | OtherState, ...] = ()
+        #: Where the global generators stood when it was entered.
         self._outer: tuple[TorchState | OtherState, ...] = ()
+        #: The seed with which an accelerator that has not started would have begun.
         self._pending: int | None = None
 
     def begin(self) -> None:
@@ -164,7 +178,10 @@ class Seeded(Scope):
 
 
 def _devices_in_use() -> list[torch.device]:
-    """An accelerator that has not started holds no tensor, and asking for its state starts it."""
+    """The CPU, and each device of an accelerator that has started.
+
+    One that has not started holds no tensor, and asking for its state would start it.
+    """
     accelerator = _accelerator()
     if not accelerator or _unstarted_accelerator():
         return [_CPU]
@@ -173,6 +190,7 @@ def _devices_in_use() -> list[torch.device]:
 
 
 def _unstarted_accelerator() -> Any:
+    """The module of an accelerator that has yet to start, such as ``torch.cuda``, or None."""
     module = _accelerator() and torch.get_device_module(_accelerator())
     return None if getattr(module, "is_initialized", lambda: True)() else module
 

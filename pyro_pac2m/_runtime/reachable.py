@@ -20,8 +20,15 @@ import torch
 from pyro.params.param_store import ParamStoreDict
 from pyro.poutine import Trace
 
+#: A walk ends after so many slots, which take about as long as a step of a large model.
 _MAX_SLOTS = 50_000
+#: A longer container holds data rather than settings, and only its length is watched.
 _MAX_ITEMS = 1_000
+#: A global's attributes are followed through so many modules, as in ``project.config.beta``.
+_MODULE_DEPTH = 2
+#: The model and the guide come first among a call's four parts.
+_PARTS_OF_A_CALL = 4
+#: The folders of Python's own library and of installed packages.
 _INSTALLED = tuple(
     os.path.join(path, "")
     for path in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
@@ -32,6 +39,7 @@ _FRAMEWORKS = {"torch", "pyro", "pyro_pac2m", "builtins"}
 ORIGIN_ATTRIBUTE = "_pac2m_origin"
 _CONTAINERS = (dict, list, deque, set)
 SCALARS = (bool, int, float, complex, str, bytes, np.generic, type(None))
+#: The walk does not enter these. They hold data or a library's own state.
 _OPAQUE = (
     *SCALARS,
     *(torch.Tensor, np.ndarray, Trace, ParamStoreDict, logging.Logger),
@@ -48,12 +56,14 @@ class Slot(NamedTuple):
 
     @property
     def address(self) -> tuple[int, Any]:
-        """The same for the same slot, whenever it is found."""
+        """A key that is the same for the same slot, whenever it is found."""
         owner = self.container.owner if isinstance(self.container, _View) else self.container
         return id(owner), self.key
 
     def holds(self) -> bool:
-        """Whether it still has that value."""
+        """Whether the slot still has the value that it was found with, or an equal number or
+        string.
+        """
         now = self.now()
         is_same_scalar = isinstance(now, SCALARS) and type(now) is type(self.value)
         return now is self.value or bool(is_same_scalar and now == self.value)
@@ -62,16 +72,20 @@ class Slot(NamedTuple):
         """The current value, or None if the slot is gone."""
         try:
             return self.container[self.key]
-        except (LookupError, ValueError, AttributeError):
+        except (LookupError, ValueError, AttributeError):  # a key, a cell or an attribute is gone
             return None
 
 
 class _View:
+    """Lets a slot read and write something that is no container as if it were one."""
+
     def __init__(self, owner: Any) -> None:
         self.owner = owner
 
 
 class _Cell(_View):
+    """A closure's variable."""
+
     def __getitem__(self, key: str) -> Any:
         return self.owner.cell_contents
 
@@ -80,6 +94,8 @@ class _Cell(_View):
 
 
 class _Class(_View):
+    """A class's own attributes."""
+
     def __getitem__(self, key: str) -> Any:
         return vars(self.owner)[key]
 
@@ -88,7 +104,7 @@ class _Class(_View):
 
 
 class _Attributes(_View):
-    """Of an object with ``__slots__``."""
+    """The attributes of an object with ``__slots__``."""
 
     def __getitem__(self, key: str) -> Any:
         return getattr(self.owner, key, None)
@@ -105,14 +121,17 @@ class Reachable:
     """
 
     def __init__(self, roots: Iterable[Any], skip: Callable[[Slot], bool] | None = None) -> None:
+        #: Each place that holds a value and could be given another.
         self.slots: list[Slot] = []
+        #: The slots for which ``skip`` was true.
         self.skipped: list[Slot] = []
+        #: The dicts, lists, deques and sets.
         self.containers: list[Any] = []
         #: The global and attribute names in the user's own functions among them.
         self.names: set[str] = set()
         seen: dict[int, Any] = {}
         pending = deque(roots)
-        self._own = set(_packages(list(pending))) - _FRAMEWORKS
+        self._own_packages = set(_packages(list(pending))) - _FRAMEWORKS
         while pending and len(self.slots) < _MAX_SLOTS:
             item = pending.popleft()
             if _is_opaque(type(item)) or id(item) in seen:
@@ -131,8 +150,10 @@ class Reachable:
                     self.slots.append(slot)
                     if not _is_opaque(type(slot.value)):
                         pending.append(slot.value)
-            pending += _parts(item, self._is_users)
+            pending += _fixed_parts(item, self._is_users)
+        #: False if the walk was cut short.
         self.is_complete = not pending
+        #: All that was entered.
         self.objects = list(seen.values())
 
     @classmethod
@@ -142,11 +163,11 @@ class Reachable:
 
     def _is_users(self, module: str | None) -> bool:
         package = (module or "").partition(".")[0]
-        return package in self._own or not _is_installed(package)
+        return package in self._own_packages or not _is_installed(package)
 
 
 class Changes:
-    """Tells quickly what has changed among the reachable slots and containers."""
+    """Tells quickly what has changed among the slots and containers since they were found."""
 
     def __init__(self, reachable: Reachable) -> None:
         self._slots, self._containers = reachable.slots, reachable.containers
@@ -156,7 +177,7 @@ class Changes:
     def changed(self) -> list[Slot]:
         """The slots that hold another object now, other than an equal number or string."""
         containers, keys, values = self._columns
-        with suppress(LookupError, ValueError):
+        with suppress(LookupError, ValueError):  # a slot is gone, which the slow way below finds
             if all(map(is_, map(getitem, containers, keys), values)):
                 return []
         changed = [slot for slot in self._slots if not slot.holds()]
@@ -173,17 +194,16 @@ class Changes:
 
     def added(self) -> list[Slot]:
         """The slots at the end of the containers that have grown."""
-        return [
-            Slot(container, key, None)
-            for container, length in self.resized()
-            if not isinstance(container, set)
-            for key in (list(container) if isinstance(container, dict) else range(len(container)))[
-                length:
-            ]
-        ]
+        added = []
+        for container, old_length in self.resized():
+            if not isinstance(container, set):
+                keys = list(container) if isinstance(container, dict) else range(len(container))
+                added += [Slot(container, key, None) for key in keys[old_length:]]
+        return added
 
 
-_is_opaque: Any = functools.lru_cache(1024)(lambda cls: issubclass(cls, _OPAQUE))
+# The cache is bounded, since a model may make new classes in each run.
+_is_opaque: Callable[[type], bool] = functools.lru_cache(1024)(lambda cls: issubclass(cls, _OPAQUE))
 
 
 def has_slots(container: Any) -> bool:
@@ -201,19 +221,23 @@ def _is_installed(package: str) -> bool:
 
 
 def _packages(root: Any) -> Iterator[str]:
-    """Those in which the models and guides among the roots were written."""
+    """The packages in which the models and guides among the roots were written."""
     if isinstance(root, functools.partial):
         root = [root.func, *root.args]
     if isinstance(root, list | tuple):
-        for item in root[:4]:
+        for item in root[:_PARTS_OF_A_CALL]:
             yield from _packages(item)
     elif callable(root):
         yield (getattr(root, "__module__", None) or "").partition(".")[0]
 
 
 def _slots(item: Any, is_users: Callable[[Any], bool]) -> Iterator[Slot]:
+    """The slots of one object.
+
+    :param is_users: Tells by a module's name whether its code is the user's own.
+    """
     if isinstance(item, dict) and has_slots(item):
-        yield from [Slot(item, k, value) for k, value in list(item.items()) if not _is_note(k)]
+        yield from [Slot(item, k, value) for k, value in list(item.items()) if not _is_origin(k)]
     elif isinstance(item, list | deque) and has_slots(item):
         yield from (Slot(item, key, value) for key, value in enumerate(list(item)))
     elif isinstance(item, type) and is_users(item.__module__):
@@ -224,7 +248,7 @@ def _slots(item: Any, is_users: Callable[[Any], bool]) -> Iterator[Slot]:
             slot = Slot(_Cell(cell), name, None)
             yield slot._replace(value=slot.now())
         if is_users(item.__globals__.get("__name__")):
-            yield from _globals(item.__globals__, _names(item.__code__), depth=2)
+            yield from _globals(item.__globals__, _names(item.__code__), depth=_MODULE_DEPTH)
     elif hasattr(type(item), "__slots__"):
         view = _Attributes(item)
         for owner in (c for c in type(item).__mro__ if is_users(c.__module__)):
@@ -233,6 +257,7 @@ def _slots(item: Any, is_users: Callable[[Any], bool]) -> Iterator[Slot]:
 
 
 def _globals(namespace: dict[str, Any], names: set[str], depth: int) -> Iterator[Slot]:
+    """The slots of those globals that code with these ``names`` may read."""
     for name in names & namespace.keys():
         value = namespace[name]
         if not isinstance(value, types.ModuleType):
@@ -241,7 +266,7 @@ def _globals(namespace: dict[str, Any], names: set[str], depth: int) -> Iterator
             yield from _globals(vars(value), names, depth - 1)
 
 
-def _is_note(key: Any) -> bool:
+def _is_origin(key: Any) -> bool:
     return type(key) is str and key == ORIGIN_ATTRIBUTE
 
 
@@ -251,12 +276,13 @@ def _may_hold_settings(module: str) -> bool:
 
 
 def _names(code: types.CodeType) -> set[str]:
+    """The global and attribute names that the code uses, in its inner functions too."""
     inner = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
     return set(code.co_names).union(*inner)
 
 
-def _parts(item: Any, is_users: Callable[[Any], bool]) -> list[Any]:
-    """What ``item`` holds for good."""
+def _fixed_parts(item: Any, is_users: Callable[[Any], bool]) -> list[Any]:
+    """What ``item`` holds in places that cannot be given another value, such as a tuple's items."""
     if isinstance(item, tuple):
         return list(item[:_MAX_ITEMS])
     if isinstance(item, types.FunctionType):

@@ -38,14 +38,17 @@ def sandbox(
         torch.clear_autocast_cache()  # in torch 2.6, it would keep casts that have no gradient
         for tensor, copy in reversed(journal.overwritten):
             tensor.data.copy_(copy)
-        for slot in slots:
+        for slot in slots:  # as after self.total = self.total + x
             now = slot.now()
             if type(now) is Tensor and journal.has_made(now):
                 slot.container[slot.key] = slot.value
 
 
 class Quiet(Scope):
-    """Ignores this thread's warnings that begin with ``start``. Other threads keep theirs."""
+    """Ignores this thread's warnings that begin with ``start``, by default all.
+
+    ``warnings.catch_warnings`` would silence other threads too.
+    """
 
     def __init__(self, start: str = "") -> None:
         self._start, self._thread = start, threading.get_ident()
@@ -70,6 +73,7 @@ class _Journal(PrivateStream):
 
     def __init__(self, start: TorchState | int | None, samplers: Samplers | None) -> None:
         super().__init__(start, samplers)
+        #: Each tensor from outside that was written to, with a copy from before the write.
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self._made: set[int] = set()
 
@@ -94,6 +98,7 @@ class _Journal(PrivateStream):
 
 
 def _address(tensor: Tensor) -> int:
+    """Where the tensor's memory begins, which is the same for all its views."""
     try:
         return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
     except RuntimeError:  # it is sparse, or has no memory of its own

@@ -43,7 +43,12 @@ _blank.__module__ = "pyro_pac2m"
 
 
 def by_public_name(item: object, *fields: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The start of ``item.__reduce__()``. A user's subclass keeps its own name."""
+    """The function and arguments with which ``item.__reduce__()`` begins.
+
+    A user's subclass keeps its own name.
+
+    :param fields: The arguments of the class's ``__new__``, as a named tuple has them.
+    """
     cls = type(item)
     if cls.__module__.startswith("pyro_pac2m."):
         return _blank, (cls.__name__, *fields)
@@ -73,17 +78,20 @@ class Stored:
         self._restore(migrated(type(self), _unpacked(state), number))
 
     def _is_on_accelerator(self) -> bool:
+        """Whether it holds tensors on a device that the machine which opens it may lack."""
         return False
 
     def _stored_state(self) -> dict[str, Any]:
+        """The attributes to store, as plain data."""
         return vars(self)
 
     def _restore(self, state: dict[str, Any]) -> None:
+        """Take the attributes back from the state, which is in today's format."""
         vars(self).update(state)
 
 
 def _packed(state: dict[str, Any]) -> dict[str, Any]:
-    """In torch's own format, which unlike a plain pickle can be opened on another device."""
+    """The state in torch's own format, which unlike a plain pickle opens on another device."""
     file = io.BytesIO()
     try:
         torch.save(state, file)

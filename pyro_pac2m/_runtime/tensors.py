@@ -15,12 +15,14 @@ READS_VALUES = {
 
 
 def tensor_of(value: Any) -> Tensor:
-    """``torch.as_tensor`` would move a tensor to the default device."""
+    """The value as a tensor. Unlike ``torch.as_tensor``, this never moves one to the default
+    device.
+    """
     return value if isinstance(value, Tensor) else torch.as_tensor(value)
 
 
 def leaves_in(value: Any) -> Iterator[Any]:
-    """Each item that is no tuple, list or mapping, in order."""
+    """Each item inside the value that is no tuple, list or mapping, in order."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):
@@ -31,7 +33,10 @@ def leaves_in(value: Any) -> Iterator[Any]:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Each tensor, in order. It is spelled out, since the modes call it on every operation."""
+    """Each tensor inside tuples, lists and dicts, in order.
+
+    It does not use :func:`leaves_in`, which is slower, since the modes call it on every operation.
+    """
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, dict):
@@ -56,7 +61,7 @@ def map_tensors(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) 
 
 @contextmanager
 def default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
-    """Makes this torch's default, unless it is None."""
+    """In the block, this is torch's default dtype. None leaves the default as it is."""
     outer = torch.get_default_dtype()
     try:
         torch.set_default_dtype(dtype or outer)

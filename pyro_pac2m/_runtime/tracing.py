@@ -21,7 +21,10 @@ __all__ = ["compile_graph", "make_fx", "untraced"]
 def compile_graph(
     graph: GraphModule, inputs: list[Any], options: dict[str, Any]
 ) -> Callable[..., Sequence[Tensor]]:
-    """Machine code for inputs of exactly this layout."""
+    """Compile the graph to machine code for inputs of exactly the layout of ``inputs``.
+
+    :param options: Settings of Inductor. Those that this version of torch lacks are dropped.
+    """
     options = {name: value for name, value in options.items() if hasattr(config, name)}
     if not hasattr(torch._inductor, "standalone_compile"):  # as in torch 2.6
         return torch._inductor.compile(graph, inputs, options)

@@ -26,6 +26,7 @@ _NEEDED = (
 )
 _thread = threading.local()
 
+#: Whether a tensor that is seen under vmap differs between the particles.
 is_batched: Callable[[Tensor], bool] = getattr(_C, "is_batchedtensor", lambda tensor: False)
 
 
@@ -35,7 +36,7 @@ def missing_name() -> str | None:
     for path in [*paths, "_functorch.vmap.lazy_load_decompositions"]:
         try:
             attrgetter(path)(torch)
-        except AttributeError:
+        except AttributeError:  # which is the answer
             return f"torch.{path}"
     return None
 
@@ -46,7 +47,11 @@ def is_active() -> bool:
 
 
 def run(function: Callable[[Tensor], Any], index: Tensor) -> Any:
-    """Call ``function`` once for all of ``index``. It must not return batched tensors."""
+    """Call ``function`` once under vmap, with a batched scalar that holds each number of ``index``.
+
+    It must not return batched tensors. A random operation inside it is an error, unless it goes
+    through :func:`outside`.
+    """
     torch._functorch.vmap.lazy_load_decompositions()
     was_active, depth = is_active(), _C.get_dynamic_layer_stack_depth()
     try:
@@ -80,7 +85,7 @@ def unbatch(tensor: Tensor) -> Tensor:
 
 
 def batch(tensor: Tensor) -> Tensor:
-    """The inverse of :func:`unbatch`."""
+    """The tensor as vmap sees it, with its first dim hidden as that of the particles."""
     return _C._add_batch_dim(tensor, 0, _C.current_level())
 
 
@@ -105,9 +110,10 @@ def over_stacks(module: nn.Module, stacks: list[Any], args: Any, kwargs: Any) ->
         return _with_params(module, {id(stack): part(stack) for stack in stacks})(*args, **kwargs)
 
     def whole(output: Any) -> Any:
-        return (
-            None if output is None else (plain := unbatch(output)).expand(count, *plain.shape[1:])
-        )
+        if output is None:
+            return None
+        plain = unbatch(output)
+        return plain.expand(count, *plain.shape[1:])
 
     count = len(stacks[0])
     with suppress(RuntimeError, AttributeError):  # the loop runs anything, or shows the real fault
@@ -117,6 +123,7 @@ def over_stacks(module: nn.Module, stacks: list[Any], args: Any, kwargs: Any) ->
 
 
 def _with_params(module: Any, params: dict[int, Tensor]) -> Any:
+    """A shallow copy of the module, with ``params`` in place of the parameters with those ids."""
     twin = object.__new__(type(module))
     own = {key: params.get(id(param), param) for key, param in module._parameters.items()}
     parts = {key: m if m is None else _with_params(m, params) for key, m in module._modules.items()}
@@ -125,7 +132,10 @@ def _with_params(module: Any, params: dict[int, Tensor]) -> Any:
 
 
 def decomposed(kind: str, *args: Any) -> Any:
-    """``torch.gru(*args)`` for the kind "gru", and likewise "lstm", "rnn_tanh" and "rnn_relu"."""
+    """A recurrent layer such as ``torch.gru(*args)``, in plain operations that vmap can run.
+
+    :param kind: "gru", "lstm", "rnn_tanh" or "rnn_relu".
+    """
     is_packed = isinstance(args[1], Tensor) and not args[1].is_floating_point()
     if kind == "lstm" and not is_packed:
         return _lstm(*args)

@@ -12,6 +12,10 @@ from pyro_pac2m._runtime.messages import warn
 
 #: For each argument that was a frame, by its position or keyword: the frame's columns.
 Columns = dict[int | str, list[Any]]
+#: Single precision has only about a hundred values within this share of a number's size.
+_TOO_NARROW = 1e-5
+#: A column whose spread is below this share of its size is a constant, up to double's rounding.
+_ONLY_ROUNDING = 1e-13
 
 
 class Batch(NamedTuple):
@@ -22,7 +26,11 @@ class Batch(NamedTuple):
 
 
 def as_arguments(item: Any) -> Batch:
-    """A mapping holds keyword arguments, a tuple or list positional ones, and all else is one."""
+    """The arguments in one item of the user's data.
+
+    A mapping holds keyword arguments, and a tuple or list positional ones. All else is one
+    argument.
+    """
     if isinstance(item, Batch):
         return item
     if isinstance(item, Mapping):
@@ -31,7 +39,11 @@ def as_arguments(item: Any) -> Batch:
 
 
 def converted(batch: Batch, name: str, columns: Columns) -> Batch:
-    """The batch with tensors for its arrays. Frames are matched to ``columns``, or added to it."""
+    """The batch with tensors in place of its NumPy arrays and pandas objects.
+
+    :param name: What messages call the data.
+    :param columns: A frame is put in the order of its entry here. One that has none is added.
+    """
     named: dict[Any, Any] = {**dict(enumerate(batch.args)), **batch.kwargs}
     _check_indexes({f"{name}[{key!r}]": value for key, value in named.items()})
     # A frame may have been passed by position in training, and by keyword now.
@@ -47,6 +59,7 @@ def converted(batch: Batch, name: str, columns: Columns) -> Batch:
 
 
 def _check_indexes(named: dict[str, Any]) -> None:
+    """Refuse pandas objects of one length whose indexes differ, since tensors pair by position."""
     first: dict[int, tuple[str, pd.Index]] = {}
     for label, value in named.items():
         if isinstance(value, pd.DataFrame | pd.Series):
@@ -61,7 +74,11 @@ def _check_indexes(named: dict[str, Any]) -> None:
 
 def _claim(names: list[Any], unclaimed: list[list[Any]]) -> list[Any]:
     """Take the known columns that share most names with these. Without any, these are new."""
-    best = max(unclaimed, key=lambda k: (len({*k} & {*names}), -len(k)), default=[])
+
+    def likeness(known: list[Any]) -> tuple[int, int]:
+        return len({*known} & {*names}), -len(known)
+
+    best = max(unclaimed, key=likeness, default=[])
     if not {*best} & {*names}:
         return names
     unclaimed.remove(best)
@@ -69,6 +86,7 @@ def _claim(names: list[Any], unclaimed: list[list[Any]]) -> list[Any]:
 
 
 def _in_order(frame: pd.DataFrame, expected: list[Any], label: str) -> Any:
+    """The frame with the ``expected`` columns. Renamed ones only warn, and other changes raise."""
     names = list(frame.columns)
     if names != expected and set(names) == set(expected) and frame.columns.is_unique:
         return frame[expected]
@@ -86,7 +104,10 @@ def _in_order(frame: pd.DataFrame, expected: list[Any], label: str) -> Any:
 
 
 def _tensor(value: Any, name: str) -> Any:
-    """Frames and real numbers get torch's default dtype; integers and booleans keep their kind."""
+    """An array or a pandas object as a tensor, and any other value as it is.
+
+    Frames and real numbers get torch's default dtype. Integers and booleans keep their kind.
+    """
     if isinstance(value, pd.api.extensions.ExtensionArray) and is_numeric_dtype(value.dtype):
         value = pd.Series(value)
     columns = value.columns.tolist() if isinstance(value, pd.DataFrame) else None
@@ -115,7 +136,7 @@ def _check_precision(table: np.ndarray, name: str, columns: list[Any] | None) ->
     low, high = np.fmin.reduce(table), np.fmax.reduce(table)
     with np.errstate(all="ignore"):
         share = (high - low) / np.maximum(abs(low), abs(high))
-    for place in np.flatnonzero((share > 1e-13) & (share < 1e-5)):
+    for place in np.flatnonzero((share > _ONLY_ROUNDING) & (share < _TOO_NARROW)):
         exact = np.unique(table[:, place])
         if len(rounded := np.unique(exact.astype(np.float32))) < len(exact):
             where = f", column {columns[place] if columns else int(place)!r},"
@@ -128,6 +149,7 @@ def _check_precision(table: np.ndarray, name: str, columns: list[Any] | None) ->
 
 
 def _array(value: pd.DataFrame | pd.Series, name: str) -> np.ndarray:
+    """The numbers of a frame or a series, with NaN for missing values."""
     frame = value if isinstance(value, pd.DataFrame) else value.to_frame()
     if bad := [column for column, dtype in frame.dtypes.items() if not is_numeric_dtype(dtype)]:
         raise TypeError(

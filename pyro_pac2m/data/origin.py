@@ -10,13 +10,19 @@ from pyro_pac2m._runtime.tensors import leaves_in
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.data.conversion import Batch
 
-#: Plain data: ``convert``, the frames' ``columns``, and if known the ``hashes`` and ``shapes``,
-#: the ``chance`` that a row keeps a shared draw, and the parameters that this ``chance_is_for``.
+#: Plain data, which a guide carries and a Fit stores. Any of these keys may be missing.
+#:
+#: - ``convert``: whether arrays and frames became tensors.
+#: - ``columns``: those of each frame among the arguments.
+#: - ``hashes`` and ``shapes``: those of the arrays, if the data were one batch.
+#: - ``chance``: how often a row keeps a shared draw. ``chance_is_for`` has the digests of the
+#:   parameters for which that was found, and ``why_no_chance`` the reason if none was.
+#: - ``is_certain`` and ``plans``: only while a Fit is in use. The guide is then as it left it.
 Origin = dict[str, Any]
 
 
 def origin_of(batches: Batches) -> Origin:
-    """Call this once the batches have been read."""
+    """The origin of a guide that is trained on these batches. Call it once they have been read."""
     origin = {"convert": batches.convert, "columns": dict(batches.columns), "hashes": None}
     with suppress(TypeError):  # a source need not know its length
         if only := batches.single or (len(batches.source) == 1 and batches.first(0)):
@@ -25,7 +31,7 @@ def origin_of(batches: Batches) -> Origin:
 
 
 def remember(guide: Any, origin: Origin) -> None:
-    """The guide carries it, so that functions and pickles that get only a guide know it too."""
+    """Put the origin on the guide, so that functions and pickles that get only a guide know it."""
     _attributes(guide)[ORIGIN_ATTRIBUTE] = origin
 
 
@@ -36,7 +42,7 @@ def recall(guide: Any) -> Origin:
 
 @contextmanager
 def using_origin(guide: Any, origin: Origin) -> Iterator[None]:
-    """In the block, the guide is that of an earlier fit, whose columns the data must have."""
+    """In the block, the guide has the origin of a past fit, whose columns the data must have."""
     latest = recall(guide)
     try:
         remember(guide, origin | {"is_certain": True})
@@ -46,7 +52,11 @@ def using_origin(guide: Any, origin: Origin) -> Iterator[None]:
 
 
 def _attributes(guide: Any) -> dict[str, Any]:
-    """A method stands for its object. Not every callable has attributes."""
+    """The dict that holds a guide's origin.
+
+    For a method it is that of its object. A callable without attributes gets a new one, and
+    forgets.
+    """
     return getattr(getattr(guide, "__self__", guide), "__dict__", {})
 
 
@@ -59,8 +69,11 @@ def batches_for(guide: Any, data: Any, convert: bool, name: str = "data") -> Bat
         return data.in_order()
     origin = recall(guide)
     known = origin.get("columns", {})
-    loose: Any = {f"trained {key}": names for key, names in known.items()}
-    return Batches(data, name, convert, dict(known) if "is_certain" in origin else loose).in_order()
+    columns: Any = dict(known)
+    if "is_certain" not in origin:
+        # Under keys that no argument has, they are claimed only by a frame that shares a name.
+        columns = {f"trained {key}": names for key, names in known.items()}
+    return Batches(data, name, convert, columns).in_order()
 
 
 def was_trained_on(batch: Batch, origin: Origin) -> bool | None:
@@ -92,7 +105,10 @@ def are_the_same(first: Batch, second: Batch) -> bool:
 
 
 def _hashes(batch: Batch) -> set[str] | None:
-    """Numbers such as a batch size are settings, unless the call has nothing else."""
+    """The digests of the batch's data, or None if some cannot be read.
+
+    Numbers such as a batch size count as settings, unless the call has nothing else.
+    """
     values = _other_values(batch)
     held = [*arrays_in(batch), *(v for v in values if not isinstance(v, int | float | str))]
     return _digests(held or values)

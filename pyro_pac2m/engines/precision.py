@@ -46,8 +46,13 @@ def is_coarse(tensor: Tensor) -> bool:
 
 def close(first: Tensor, second: Tensor, coarse: bool | None = None) -> bool:
     """Whether they are equal up to rounding. ``coarse`` says how they were computed, if known."""
-    coarse = is_coarse(second) if coarse is None else coarse
-    return within(first, second, 1e-2 if coarse else rounding_of(second))
+    return within(first, second, tolerance_for(second, coarse))
+
+
+def tolerance_for(tensor: Tensor, coarse: bool | None = None) -> float:
+    """The relative error to allow a result. ``coarse`` says how it was computed, if known."""
+    coarse = is_coarse(tensor) if coarse is None else coarse
+    return 1e-2 if coarse else rounding_of(tensor)
 
 
 def rounding_of(tensor: Tensor) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -11,21 +12,33 @@ from torch import Tensor
 from pyro_pac2m.points.points import Points, per_point
 from pyro_pac2m.points.sites import Site
 from pyro_pac2m.scoring.kept_draws import KeptDraws, quantiles
-from pyro_pac2m.scoring.outcomes import Moments
+from pyro_pac2m.scoring.moments import Moments
 from pyro_pac2m.scoring.stream import Chunk
 
+#: The probabilities of the central intervals whose coverage is counted: 0, 0.05 and so on to 1.
 _LEVELS = torch.linspace(0, 1, 21, dtype=torch.float64, device="cpu")
+#: The places of 0.5 and of 0.9 among those.
+_LEVEL_50, _LEVEL_90 = 10, 18
+#: The bins of confidence for the calibration error of classes, as the docs state it.
 _BINS = 10
 
-#: Totals over the observed elements, from which the metrics follow.
+#: Totals over the observed elements, from which the metrics follow. ``points`` counts the points,
+#: and ``uncovered`` those without replicates. Numbers add ``numbers``, ``covered`` (by level),
+#: ``width_50``, ``width_90`` and ``crps``. Classes add ``labels``, ``confidence`` and ``correct``,
+#: each by bin.
 Sums = dict[str, Tensor]
 
 
 class Calibration:
-    """Reduces the replicates to sums over the observed elements, and to each element's errors."""
+    """A reducer that holds the replicates against the observed values.
+
+    It gives :attr:`sums` over all observed elements, and each element's :meth:`errors`.
+    """
 
     def __init__(self, num_samples: int) -> None:
+        #: Those of the current batch, by site.
         self._sites: dict[str, _Replicates] = defaultdict(lambda: _Replicates(num_samples))
+        self._reported_names: Mapping[str, str] = {}
         self._errors: dict[str, list[Tensor]] = defaultdict(list)
         self.sums: Sums = {}
 
@@ -34,36 +47,35 @@ class Calibration:
             if not site.varies and "observed" in site.extras:
                 self._sites[site.name].add(site, chunk)
         if chunk.draws.start == 0:
-            self._pooled = chunk.plan.pooled
+            self._reported_names = chunk.plan.pooled
             self._count_uncovered(chunk.points)
 
     def end_batch(self) -> None:
-        for name, site in self._sites.items():
-            is_counted, found = site.observed.isfinite(), torch.full_like(site.observed, math.nan)
-            median, crps = found, found.clone()
-            for cells, draws in site.draws.sorted_blocks():
-                kept = is_counted[cells]
-                draws = draws if kept.all() else draws[kept]
-                scores = self._add_numbers(site.observed[cells][kept], draws)
-                median[cells][kept], crps[cells][kept] = scores
-            if not site.draws.count:
-                probs = site.probs.cpu()[is_counted]
-                median[is_counted] = self._add_labels(site.observed[is_counted], probs)
-            if site.has_mean and is_counted.any():
-                mean = site.moments.result()[0]
+        for name, replicates in self._sites.items():
+            observed = replicates.observed
+            is_counted = observed.isfinite()
+            median, crps = self._add_site(replicates, is_counted)
+            if replicates.has_mean and is_counted.any():
+                mean = replicates.moments.result()[0]
                 mean = mean.where(~mean.isnan(), median)  # as a Cauchy has none
-                columns = mean - site.observed, (median - site.observed).abs(), crps, site.observed
-                self._errors[self._pooled.get(name, name)].append(
-                    torch.stack(columns, 1)[is_counted]
+                errors = torch.stack(
+                    [mean - observed, (median - observed).abs(), crps, observed], 1
                 )
+                self._errors[self._reported_names.get(name, name)].append(errors[is_counted])
         self._sites.clear()
 
     def errors(self) -> dict[str, Tensor]:
-        """By site, ``[elements, 4]``: the mean's error, the median's absolute one, CRPS, value."""
+        """By site, a row for each observed element.
+
+        Its columns are the mean's error, the median's absolute error, the CRPS and the value.
+        """
         return {name: torch.cat(parts) for name, parts in self._errors.items()}
 
     def _count_uncovered(self, points: Points) -> None:
-        """Those for which nothing is drawn, or only a label that never varies, as "censored"."""
+        """Count the points, and those whose intervals cannot be checked.
+
+        For those nothing is drawn, or only a label that never varies, such as "censored".
+        """
         covered = torch.zeros_like(points.weight, dtype=torch.bool)
         for placement in points.layout.placements:
             site = placement.site
@@ -76,17 +88,30 @@ class Calibration:
                 )
                 covered |= per_point(points, placement, present.float(), 0.0) > 0
         counted = points.weight > 0
-        self._count(points=counted.sum(), uncovered=(counted & ~covered).sum())
+        self._add_to_sums(points=counted.sum(), uncovered=(counted & ~covered).sum())
 
-    def _count(self, **sums: Tensor) -> None:
+    def _add_to_sums(self, **sums: Tensor) -> None:
         for name, value in sums.items():
             self.sums[name] = self.sums.get(name, 0.0) + value.cpu().double()
 
+    def _add_site(self, replicates: "_Replicates", is_counted: Tensor) -> tuple[Tensor, Tensor]:
+        """Add a site to the sums. Returns each element's median or likeliest class, and CRPS."""
+        observed = replicates.observed
+        median, crps = torch.full_like(observed, math.nan), torch.full_like(observed, math.nan)
+        if not replicates.draws.count:
+            probs = replicates.probs.cpu()[is_counted]
+            median[is_counted] = self._add_labels(observed[is_counted], probs)
+        for cells, draws in replicates.draws.sorted_blocks():
+            kept = is_counted[cells]
+            draws = draws if kept.all() else draws[kept]
+            median[cells][kept], crps[cells][kept] = self._add_numbers(observed[cells][kept], draws)
+        return median, crps
+
     def _add_labels(self, observed: Tensor, summed_probs: Tensor) -> Tensor:
-        """Returns the most probable class."""
+        """Add observed classes to the sums. Returns each one's most probable class."""
         confidence, guess = (summed_probs / summed_probs.sum(-1, keepdim=True)).max(-1)
         bins = torch.nn.functional.one_hot((confidence * _BINS).long().clamp(0, _BINS - 1), _BINS)
-        self._count(
+        self._add_to_sums(
             labels=bins.sum(0),
             confidence=(bins * confidence[:, None]).sum(0),
             correct=(bins * (guess == observed)[:, None]).sum(0),
@@ -94,7 +119,10 @@ class Calibration:
         return guess.double()
 
     def _add_numbers(self, observed: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the median and the CRPS."""
+        """Add observed numbers to the sums. Returns each one's median and CRPS.
+
+        :param draws: ``[elements, draws]``, each row in rising order.
+        """
         count, observed = draws.shape[1], observed[:, None].to(draws)
         # The value's rank among the draws is a span: wide for counts, which tie. An interval gets
         # credit for its share of the span, so that a calibrated model meets its level exactly.
@@ -103,10 +131,12 @@ class Calibration:
         half = _LEVELS / 2
         inside = (high.minimum(0.5 + half) - low.maximum(0.5 - half)).clamp(min=0) / (high - low)
         q05, q25, median, q75, q95 = quantiles(draws, [0.05, 0.25, 0.5, 0.75, 0.95])
-        misses, ranks = draws - observed, 2 * torch.arange(count, device="cpu") - (count - 1)
-        half_spread = (misses * ranks.to(draws)).sum(1) / max(1, count * (count - 1))
+        # The CRPS is E|X - y| - E|X - X'| / 2. For sorted draws, the second is a weighted sum.
+        misses = draws - observed
+        weights = 2 * torch.arange(count, device="cpu") - (count - 1)
+        half_spread = (misses * weights.to(draws)).sum(1) / max(1, count * (count - 1))
         crps = (misses.abs_().mean(1) - half_spread).double()
-        self._count(
+        self._add_to_sums(
             numbers=torch.tensor(len(draws), device="cpu"),
             covered=inside.sum(0),
             width_50=(q75 - q25).sum(),
@@ -117,11 +147,15 @@ class Calibration:
 
 
 class _Replicates:
-    """One site's, over the chunks of a batch."""
+    """Collects one site's draws, moments or probabilities over the chunks of a batch."""
 
     def __init__(self, num_samples: int) -> None:
         self.draws, self.moments = KeptDraws(num_samples), Moments()
+        #: The classes' probabilities, summed over the draws.
         self.probs: Any = 0.0
+        #: NaN where the site is masked.
+        self.observed = torch.empty(0, device="cpu")
+        self.has_mean = False
 
     def add(self, site: Site, chunk: Chunk) -> None:
         found = {key: chunk.rows(tensor) for key, tensor in site.extras.items()}
@@ -135,7 +169,7 @@ class _Replicates:
 
 
 def coverage_note(sums: Sums) -> str | None:
-    """Says so if the intervals were checked on only some of the points."""
+    """A note for the user if the intervals were checked on only some of the points, or None."""
     if "numbers" not in sums or not sums.get("uncovered"):
         return None
     total, left_out = int(sums["points"]), int(sums["uncovered"])
@@ -156,7 +190,10 @@ def metrics(sums: Sums) -> dict[str, float]:
     """Coverage, widths and CRPS for numbers; accuracy and calibration error for labels."""
     found: dict[str, float] = {}
     if "numbers" in sums and sums["numbers"] > 0:
-        totals = {"coverage_50": sums["covered"][10], "coverage_90": sums["covered"][18]}
+        totals = {
+            "coverage_50": sums["covered"][_LEVEL_50],
+            "coverage_90": sums["covered"][_LEVEL_90],
+        }
         totals |= {name: sums[name] for name in ("width_50", "width_90", "crps")}
         found |= {name: float(total / sums["numbers"]) for name, total in totals.items()}
     if "labels" in sums and sums["labels"].sum() > 0:

@@ -19,14 +19,16 @@ from pyro_pac2m.data.origin import Origin
 from pyro_pac2m.points.outcomes import class_probs, is_angle
 from pyro_pac2m.points.roles import Selection
 from pyro_pac2m.points.sites import Lift, Site
-from pyro_pac2m.scoring.outcomes import read
+from pyro_pac2m.scoring.outcomes import as_real, read_outcome
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.stream import Function, Stream
-from pyro_pac2m.scoring.values import Values
+from pyro_pac2m.scoring.values import SiteValues
 
-# So many draws are enough, of a sample of the batches and of each site's elements.
+#: The chance is one number that scales a spread, so a rough estimate is enough. It comes from so
+#: many draws, on a sample of at most so many batches, and of so many of each site's elements.
 _DRAWS, _MOST_BATCHES, _MOST_ELEMENTS = 128, 16, 10_000
-# The main directions hold this share of the variance of the draws' means.
+#: The main directions hold this share of the variance of the draws' means. The others are too
+#: noisy to be judged from so few draws.
 _MAIN_VARIANCE = 0.9
 
 
@@ -41,9 +43,11 @@ class Chance(NamedTuple):
 def for_joint_draws(
     model: Function, guide: Function, sample: Batches, fraction: float, selection: Selection
 ) -> Origin:
-    """What a trained guide is to remember of its joint draws.
+    """The entries of a guide's origin that tell its predictions how far rows share a draw.
 
-    :param sample: Some of the training rows, and ``fraction`` their share of all.
+    :param sample: Some of the training rows.
+    :param fraction: Their share of all the training rows.
+    :param selection: Which sites and plates count as data.
     """
     try:
         chance = _chance(model, guide, sample, fraction, selection, eval_mode=False)
@@ -59,7 +63,10 @@ def for_joint_draws(
 def chance_to_share(
     model: Function, guide: Function, train: Batches, selection: Selection, eval_mode: bool = False
 ) -> float:
-    """The value of :class:`Chance`, from all the training data."""
+    """How often a row must keep the shared draw, from a sample of the training data.
+
+    :param selection: Which sites and plates count as data.
+    """
     with Seeded(0, only_torch=True):
         sample, fraction = _sample_of(train)
     return _chance(model, guide, sample, fraction, selection, eval_mode).value
@@ -78,6 +85,7 @@ def _chance(
     selection: Selection,
     eval_mode: bool,
 ) -> Chance:
+    """Predict the sample twice under the same parameters, and hold the means against its values."""
     keep = _Observed()
     request = Request("prior", selection, rows=Rows.TRAINING, replicates=False, predicts=True)
     request = replace(request, keep=keep, eval_mode=eval_mode)
@@ -89,23 +97,33 @@ def _chance(
         if stream.plan.local & stream.plan.guided:  # whose values have seen the outcomes
             stream = Stream(model, guide, sample, _DRAWS, replace(request, rows=Rows.NEW))
         keep.is_on = True
-        stream.feed(first := Values(stream, _some_elements))
-        stream.with_other_noise().feed(second := Values(stream, _some_elements))
-    parts = [
-        _standardised(one[key], other[key], float(one[key[0], "weight"][0]) / fraction)
-        for one, other in zip(first.batches, second.batches, strict=True)
-        for key in one
-        if key[1] == "moments" and key in other
-    ]
-    joined = [torch.cat(part, -1) for part in zip(*parts, strict=True)]
-    return Chance(least_chance(*joined) if parts else 1.0, digests)
+        first = SiteValues(stream, _some_elements)
+        second = SiteValues(stream, _some_elements)
+        stream.feed(first)
+        stream.with_other_noise().feed(second)
+
+    parts = []
+    for one, other in zip(first.batches, second.batches, strict=True):
+        for name, key in one:
+            if key == "moments" and (name, key) in other:
+                weight = float(one[name, "weight"][0]) / fraction
+                parts.append(_standardised(one[name, key], other[name, key], weight))
+    if not parts:
+        return Chance(1.0, digests)
+    means, again, residuals = (torch.cat(tensors, -1) for tensors in zip(*parts, strict=True))
+    return Chance(least_chance(means, again, residuals), digests)
 
 
 def least_chance(means: Tensor, again: Tensor, residuals: Tensor) -> float:
-    """``p² = max_j (2 Σ_i w_ji² z_i² - 1) / λ_j``, over the means' main principal directions.
+    """The least chance p at which sums of draws count the noise once, and the fit's error once.
 
-    A sum along any of those then counts the noise once, and the fit's error once. The two copies of
-    the means, each ``[draws, elements]``, differ in the rows' own noise, which so drops out.
+    That is ``p² = max_j (2 Σ_i w_ji² z_i² - 1) / λ_j``. Here j runs over the main principal
+    directions of the means, with the variances λ_j and the unit vectors w_j, and z_i are the
+    residuals.
+
+    :param means: ``[draws, elements]``, centred, and in units of the predictive deviation.
+    :param again: The same under other noise of the rows' own, which so drops out of their products.
+    :param residuals: Each element's, in the same units.
     """
     products = means @ again.T / len(means)
     variances, directions = torch.linalg.eigh((products + products.T) / 2)
@@ -122,8 +140,13 @@ def least_chance(means: Tensor, again: Tensor, residuals: Tensor) -> float:
 
 
 def _standardised(first: Tensor, second: Tensor, weight: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The centred means twice, and the residuals, in predictive deviations."""
-    means, variances, observed = first.cpu().double().nan_to_num(*[math.nan] * 3).unbind(1)
+    """The centred means of both runs, and the residuals, in predictive deviations.
+
+    :param first: The ``moments`` from :func:`_some_elements`, like ``second``.
+    :param weight: For how many elements of the training data each one stands.
+    """
+    first = first.cpu().double()
+    means, variances, observed = first.where(first.isfinite(), math.nan).unbind(1)
     centre, again = means.nanmean(0), second[:, 0].cpu().double()
     means, again = ((each - centre).nan_to_num(0, 0, 0) for each in (means, again))
     deviation = (variances.nanmean(0) + means.square().mean(0)).sqrt()
@@ -138,7 +161,8 @@ def _sample_of(train: Batches) -> tuple[Batches, float]:
         return train, 1.0
     sample, step, count = [], 1, 0
     for batch in train.in_order():
-        sample += [batch] * (count % step == 0)
+        if count % step == 0:
+            sample.append(batch)
         count += 1
         if len(sample) > _MOST_BATCHES:
             sample, step = sample[::2], 2 * step
@@ -155,13 +179,16 @@ class _Observed:
         if not self.is_on or site.value is None or site.varies or is_angle(message["fn"]):
             return {}
         try:
-            return read(message, lift, draws=class_probs(message["fn"]) is not None)
-        except NotImplementedError:
+            return read_outcome(message, lift, draws=class_probs(message["fn"]) is not None)
+        except NotImplementedError:  # a site with neither moments nor draws tells nothing
             return {}
 
 
 def _some_elements(site: Site) -> dict[str, Tensor]:
-    """The ``moments`` and values of some elements, and for how many each one stands."""
+    """Under ``moments``, the mean, variance and value of some elements, along dim 1.
+
+    The ``weight`` says for how many of the site's elements each one stands.
+    """
     found = site.extras
     if "observed" not in found:
         return {}
@@ -169,7 +196,7 @@ def _some_elements(site: Site) -> dict[str, Tensor]:
     if "mean" not in found:  # each class is a question of yes or no
         probs, observed = found["probs"], observed[..., None]
         is_chosen = observed == torch.arange(probs.shape[-1], device=probs.device)
-        observed = (1.0 * is_chosen).where(observed.isfinite(), math.nan)
+        observed = as_real(is_chosen).where(observed.isfinite(), math.nan)
         found = {"mean": probs, "variance": probs * (1 - probs)}
     parts = [part.reshape(len(part), -1) for part in (found["mean"], found["variance"], observed)]
     if (count := observed.numel()) > _MOST_ELEMENTS:

@@ -21,10 +21,14 @@ from pyro_pac2m.data.origin import batches_for, recall, was_trained_on
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.calibration import Calibration, Sums, coverage_note, curve, metrics
 from pyro_pac2m.scoring.cells import data_of_points, point_of_each_cell, present_cells
-from pyro_pac2m.scoring.densities import Matrix, Scores
+from pyro_pac2m.scoring.densities import LogLikelihoods, Scores
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Chunk, Function, Stream
 from pyro_pac2m.scoring.subject import Subject, Subjects
+
+#: A Monte Carlo error matters only if it passes both: so many nats per point, which is less than
+#: models are told apart by, and this share of the error that the choice of test points makes.
+_NOTABLE_NATS, _NOTABLE_SHARE_OF_SE = 0.01, 0.25
 
 
 @dataclass(repr=False)
@@ -48,6 +52,7 @@ class Evaluation(Stored):
     accuracy: float | None = None
     #: The expected calibration error of the most probable class, over ten bins.
     calibration_error: float | None = None
+    #: What ``Calibration`` has collected, from which the properties below follow.
     sums: Sums = field(default_factory=dict)
     errors: dict[str, Tensor] = field(default_factory=dict)
     # The rest says what the score is of, for Comparison.of. Earlier releases did not store it.
@@ -97,7 +102,7 @@ class Evaluation(Stored):
     @property
     def needs_more_samples(self) -> bool:
         """Whether more draws would move the score by a quarter of ``se`` and 0.01 per point."""
-        tolerance = max(0.01 * len(self.pointwise), 0.25 * self.se)
+        tolerance = max(_NOTABLE_NATS * len(self.pointwise), _NOTABLE_SHARE_OF_SE * self.se)
         return abs(self.mc_bias) + self.mcse > tolerance
 
     def _by_site(self, measure: Callable[[Tensor], Tensor]) -> float | dict[str, float] | None:
@@ -178,7 +183,7 @@ def log_likelihood(
     request = replace(request, eval_mode=eval_mode).with_past(past, guide, convert)
     with Restoring(), Seeded(seed):
         stream = Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
-        stream.feed(matrix := Matrix(stream.num_samples))
+        stream.feed(matrix := LogLikelihoods(stream.num_samples))
     return matrix.result()
 
 
@@ -255,7 +260,7 @@ def score(
 
 
 def evaluate_stream(stream: Stream) -> Evaluation:
-    """The evaluation of the stream's batches."""
+    """Feed the stream once, and return its scores, its calibration and what it has scored."""
     scores, subjects = Scores(stream), Subjects()
     calibration = _CalibrationWithoutFactors(stream.num_samples)
     stream.feed(scores, calibration, subjects)

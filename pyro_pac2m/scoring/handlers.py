@@ -10,15 +10,19 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyro_pac2m._runtime.pyro_runtime import ENUMERATED_BY_DIM, BeforeReparam, widen_plate
+from pyro_pac2m._runtime.plate_rows import set_plate_rows
+from pyro_pac2m._runtime.pyro_runtime import ENUMERATED_BY_DIM, BeforeReparam
 from pyro_pac2m._runtime.random_state import PrivateStream
 from pyro_pac2m.points.distributions import core
 from pyro_pac2m.points.recorder import Recorder
 from pyro_pac2m.points.run import current_particles
 
+#: Sixty bits, which torch's generators take on every device.
+_HEX_DIGITS_OF_A_SEED = 15
+
 
 class PlateDoesNotFit(ValueError):
-    """A plate has the size of the training data."""
+    """A plate has another size than the scored data, most often that of the training data."""
 
     @classmethod
     def named(cls, name: str, size: int, found: str) -> "PlateDoesNotFit":
@@ -31,9 +35,11 @@ class PlateDoesNotFit(ValueError):
 
 
 class WholePlates(Messenger):
-    """Lifts ``subsample_size`` from the plates in ``names``, or from all if that is None.
+    """Makes plates cover all their rows, whatever their ``subsample_size``.
 
-    It refuses observed values that do not fill their plate, which one row would by broadcasting.
+    :param names: The plates to change. None means all.
+    :param recorder: If given, it is told of each plate, and observed values that do not fill their
+        plate are refused. By broadcasting, one row would otherwise be scored many times.
     """
 
     def __init__(self, names: Collection[str] | None, recorder: Recorder | None = None) -> None:
@@ -48,7 +54,7 @@ class WholePlates(Messenger):
             name, fn, msg["own_indices"] = msg["name"], msg["fn"], None
             if fn.subsample_size is not None and (self._names is None or name in self._names):
                 msg["own_indices"] = torch.arange(fn.size, device=fn.device)
-                widen_plate(msg, msg["own_indices"])
+                set_plate_rows(msg, msg["own_indices"])
                 if self._recorder is not None:
                     self._recorder.has_widened_plate = True
 
@@ -64,8 +70,8 @@ def _check_fit(message: Any) -> None:
         return
     cells = value.shape[: value.dim() - len(getattr(fn, "event_shape", ()))]
     for frame in message["cond_indep_stack"]:
-        is_sized = frame.dim is not None and frame.size > 0 and -frame.dim <= len(cells)
-        if is_sized and cells[frame.dim] != frame.size and frame.size > 1:
+        has_dim = frame.dim is not None and -frame.dim <= len(cells)
+        if has_dim and frame.size > 1 and cells[frame.dim] != frame.size:
             found = f"'{message['name']}' has {cells[frame.dim]} values along it"
             raise PlateDoesNotFit.named(frame.name, frame.size, found)
 
@@ -75,6 +81,7 @@ class OriginalObservations(BeforeReparam):
 
     def __init__(self) -> None:
         super().__init__()
+        #: The message that is being reparameterised, with its distribution and value as written.
         self._original: Any = None
 
     def before_reparam(self, message: Any) -> None:
@@ -99,7 +106,12 @@ class GuideFinished(Exception):
 
 
 class GuideRecorder(Messenger):
-    """Keeps a guide's draws and factors, and stops it once it has drawn ``stop_after``."""
+    """Keeps the ``messages`` of a guide's draws and factors.
+
+    :param stop_after: Once the guide has drawn these, :class:`GuideFinished` is raised. None lets
+        it run to its end.
+    :param runs_model: Whether the guide runs the model, whose factors are then not the guide's.
+    """
 
     def __init__(self, stop_after: Collection[str] | None, runs_model: bool) -> None:
         super().__init__()
@@ -121,6 +133,7 @@ class GuideRecorder(Messenger):
 class ReplayWhatFits(Messenger):
     """Replays a guide's values, but not those for another number of points than the model has.
 
+    :param drawn: The guide's messages, by name.
     :param is_strict: Whether the plan has made sure that all fit, as this batch must then too.
     """
 
@@ -149,29 +162,37 @@ def _fits(value: Any, message: Any) -> bool:
     if not isinstance(value, Tensor) or not hasattr(fn, "batch_shape"):
         return True
     needed, event_dims = fn.batch_shape + fn.event_shape, len(fn.event_shape)
-    fixed = {frame.dim for frame in message["cond_indep_stack"] if frame.size > 0}
-    free = message["infer"].get(ENUMERATED_BY_DIM, {})
+    plate_dims = {frame.dim for frame in message["cond_indep_stack"] if frame.size > 0}
+    enumerated_dims = message["infer"].get(ENUMERATED_BY_DIM, {})
     for dim in range(-len(needed), 0):
-        size, batch_dim = value.shape[dim] if -dim <= value.dim() else 1, dim + event_dims
-        may_differ = (
-            batch_dim < 0 and batch_dim not in fixed and (needed[dim] == 1 or batch_dim in free)
-        )
+        size = value.shape[dim] if -dim <= value.dim() else 1
+        batch_dim = dim + event_dims
+        is_outside_plates = batch_dim < 0 and batch_dim not in plate_dims
+        may_differ = is_outside_plates and (needed[dim] == 1 or batch_dim in enumerated_dims)
         if size != needed[dim] and not may_differ:
             return False
     return True
 
 
 class SharedDraws(Messenger):
-    """Seeds each site, so that all batches get the same parameters, and noise of their own."""
+    """Seeds each site, so that all batches get the same parameters, and noise of their own.
+
+    :param shared: The sites whose draws must be the same in all batches.
+    """
 
     def __init__(self, shared: Collection[str]) -> None:
         super().__init__()
         self._shared = shared
+        # Those of the current chunk.
         self._stream: PrivateStream | None = None
+        self._seed = self._batch_number = 0
+        # Those of the current run: its side, and how many shared and other seeds it has used.
+        self._in_guide = True
+        self._counts = {True: 0, False: 0}
 
-    def begin(self, seed: int, batch: int) -> None:
-        """Call this inside the sandbox of a chunk."""
-        self._stream, self._seed, self._batch = PrivateStream.innermost(), seed, batch
+    def begin(self, seed: int, batch_number: int) -> None:
+        """Start a chunk, whose ``seed`` is the same for all batches. Call this in its sandbox."""
+        self._stream, self._seed, self._batch_number = PrivateStream.innermost(), seed, batch_number
 
     @property
     def is_under_way(self) -> bool:
@@ -180,29 +201,27 @@ class SharedDraws(Messenger):
 
     def around(self, in_guide: bool) -> "SharedDraws":
         """The handler for a run of the guide or of the model, which is about to start."""
-        self._in_guide, self._counts = in_guide, [0, 0]
-        self._switch(is_shared=True)  # for what is drawn outside any site, as by a network
+        self._in_guide, self._counts = in_guide, {True: 0, False: 0}
+        self._reseed(is_shared=True)  # for what is drawn outside any site, as by a network
         return self
 
     def _pyro_sample(self, msg: Any) -> None:
         if not (self._in_guide and type(msg["fn"]) is dist.Delta):
-            self._switch(msg["name"] in self._shared)
+            self._reseed(msg["name"] in self._shared)
 
     def _pyro_post_sample(self, msg: Any) -> None:
-        if not self._in_guide:  # after a layer's site, its weights are drawn
-            self._switch(bool(msg["infer"].get("shared_noise")))
+        if not self._in_guide:  # after a Bayesian layer's site, its weights are drawn
+            self._reseed(bool(msg["infer"].get("shared_noise")))
 
-    def _switch(self, is_shared: bool) -> None:
-        """Shared draws are counted apart, since batches may differ in how many others they have."""
+    def _reseed(self, is_shared: bool) -> None:
+        """Give the draws that follow a seed of their own, which is the batch's unless shared."""
+        # Shared draws are counted apart, since batches may differ in how many others they have.
         self._counts[is_shared] += 1
-        if self._stream is not None and self.is_under_way:
-            particles = current_particles()
-            particle = particles if isinstance(particles, int) else None
-            key = (
-                self._seed,
-                particle,
-                self._in_guide,
-                self._counts[is_shared],
-                is_shared or self._batch,
-            )
-            self._stream.reseed(int(hashlib.sha256(repr(key).encode()).hexdigest()[:15], 16))
+        if self._stream is None or not self.is_under_way:
+            return
+        particles = current_particles()
+        particle = particles if isinstance(particles, int) else None  # only the loop needs it
+        owner = is_shared or self._batch_number
+        key = self._seed, particle, self._in_guide, self._counts[is_shared], owner
+        digits = hashlib.sha256(repr(key).encode()).hexdigest()
+        self._stream.reseed(int(digits[:_HEX_DIGITS_OF_A_SEED], 16))

@@ -34,7 +34,7 @@ class InvalidDraws:
         return replaced
 
     def message(self) -> str:
-        """Says how many were left out, and why."""
+        """The warning that says how many draws were left out, and why."""
         return (
             f"The model is invalid at {len(self.numbers):,} of the guide's {self._num_samples:,} "
             f"draws, which are left out, and valid draws take their places ({self._reason}). To "

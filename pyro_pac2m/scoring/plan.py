@@ -25,12 +25,12 @@ class Located(NamedTuple):
 
     @property
     def num_points(self) -> int:
-        """The number of those that are not masked."""
+        """The number of points that are not masked."""
         return int(self.is_counted.sum())
 
     @property
     def rows(self) -> tuple[Tensor, Tensor] | None:
-        """Their first and last rows, if each of them has a row."""
+        """The first and last rows of the points that are not masked. None if one has no row."""
         first, last = self.first_row[self.is_counted], self.last_row[self.is_counted]
         return (first, last) if bool((last >= 0).all()) else None
 
@@ -77,16 +77,19 @@ class Plan:
     replicated: Names | None = None
     #: The latents, of guide and model, that all batches share.
     shared: Names = frozenset()
+    #: Whether the model or the guide takes derivatives itself.
     needs_autograd: bool = True
     #: How many draws may run at once.
     largest_chunk: int = 1
 
     # What the sites are.
 
+    #: Which latents each site reads.
     description: Description = Description()
     #: The data sites, and those among them that were given no values.
     data: Names = frozenset()
     outcomes: Names = frozenset()
+    #: The sites that the guide has drawn.
     guided: Names = frozenset()
     #: The latents that belong to one point, and those that the model marks for enumeration.
     local: Names = frozenset()
@@ -125,6 +128,7 @@ class Plan:
     row_dims: Mapping[tuple[str, str], int] = field(default_factory=dict)
     #: The deterministic sites that sum over the rows, or pair them with each other.
     of_all_rows: Names = frozenset()
+    #: Whether more rows give more sites, as in a loop over time.
     has_site_for_each_row: bool = False
     #: A latent that ties the rows together although it is no parameter, such as a random walk.
     dependence: str | None = None
@@ -143,7 +147,11 @@ def scored_layout(
 ) -> Layout:
     """Place the sites of ``count`` particles among the points, as a score counts them.
 
-    Regularisers are no part of a score. Nor are scales, except for those of ``weighted`` sites.
+    Regularisers are no part of a score, and nor are scales.
+
+    :param description: Which latents each site reads.
+    :param selection: Which sites and plates count as data.
+    :param weighted: The sites that keep their scale, but for the part that subsampling adds.
     """
 
     def unscaled(site: Site) -> Site:

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_pac2m._runtime.random_state import random_seed
+
 #: Below so many draws, torch is done before the table's fixed costs have paid off.
 _LEAST_DRAWS = 100_000
 #: The table ends at this rate. Beyond it, torch's own method no longer slows down with the rate.
@@ -35,7 +37,7 @@ def draw_poisson(rate: Tensor, generator: torch.Generator) -> Tensor:
     if not (rates.min() >= 0 and rates.mean() < _LARGEST_RATE):  # torch names an invalid rate
         return torch.poisson(rate, generator)
 
-    random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device="cpu")))
+    random = np.random.default_rng(random_seed(generator))
     # Each raw number has 64 bits, which serve four draws.
     bits = random.bit_generator.random_raw(len(rates) // 4 + 1).view(np.uint16)[: len(rates)]
     bits >>= 16 - _UNIFORM_BITS

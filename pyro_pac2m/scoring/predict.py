@@ -12,7 +12,7 @@ from pyro_pac2m._runtime.lock import exclusive
 from pyro_pac2m._runtime.messages import warn
 from pyro_pac2m._runtime.random_state import Seeded
 from pyro_pac2m.points.sites import Kind, Site
-from pyro_pac2m.scoring.joint_draws import Sharing, drawn, mixed
+from pyro_pac2m.scoring.joint_draws import Sharing, draw_values, mix_draws
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.scoring.values import prediction_stream
@@ -86,19 +86,30 @@ def predict(
         is_wanted = kind in site.extras and (site.name in wanted or not wanted)
         return {kind: site.extras[kind]} if is_wanted else {}
 
-    wishes = dict.fromkeys(["replicates", "redraws_future"], observed == "draw")
-    request = Request.of(local, data_plates, data_sites, from_prior, eval_mode=eval_mode, **wishes)
+    redraws = observed == "draw"
+    request = Request.of(
+        local,
+        data_plates,
+        data_sites,
+        from_prior,
+        replicates=redraws,
+        redraws_future=redraws,
+        eval_mode=eval_mode,
+    )
     with Restoring(), Seeded(seed):
         function = returning if _RETURNED in wanted else model
         stream = prediction_stream(function, guide, data, num_samples, request, past, convert)
         sharing = Sharing.of(stream, per_row, train)
-        values = drawn(stream, pick, sharing)
-        found = mixed(stream, values, sharing)
+        values = draw_values(stream, pick, sharing)
+        found = mix_draws(stream, values, sharing)
     draws = {}
     for (name, _), tensor in found.items():
-        padding = stream.setup.nesting - values.sites[name].batch_dims
-        shape = (num_samples, *[1] * (padding * (name != _RETURNED)), *tensor.shape[1:])
-        draws[_RETURN if name == _RETURNED else name] = tensor[:num_samples].reshape(shape)
+        tensor = tensor[:num_samples]
+        if name == _RETURNED:
+            draws[_RETURN] = tensor
+        else:  # Predictive gives each site a dim for every plate of the model
+            padding = [1] * (stream.setup.nesting - values.sites[name].batch_dims)
+            draws[name] = tensor.reshape(num_samples, *padding, *tensor.shape[1:])
     if missing := [name for name in names if name not in draws]:
         warn(f"return_sites names '{missing[0]}', which is no site with a value in every draw.")
     return draws

@@ -17,7 +17,8 @@ from pyro_pac2m.data.origin import batches_for
 from pyro_pac2m.data.table import Table
 from pyro_pac2m.points.sites import Lift, Site
 from pyro_pac2m.scoring.kept_draws import KeptDraws, quantiles
-from pyro_pac2m.scoring.outcomes import Moments, read
+from pyro_pac2m.scoring.moments import Moments
+from pyro_pac2m.scoring.outcomes import read_outcome
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Chunk, Function
@@ -67,24 +68,39 @@ def predict_rows(
     The other arguments are those of :func:`predict`.
     """
     tail, outcome = tail_of(prob), _Outcome()
-    wishes = {"replicates": False, "draws_classes": False, "keep": outcome, "eval_mode": eval_mode}
-    request = Request.of(local, data_plates, data_sites, from_prior, **wishes)
-    index = Table(batches := batches_for(guide, data, convert))
+    request = Request.of(
+        local,
+        data_plates,
+        data_sites,
+        from_prior,
+        replicates=False,
+        draws_classes=False,
+        keep=outcome,
+        eval_mode=eval_mode,
+    )
+    batches = batches_for(guide, data, convert)
+    table = Table(batches)  # before the batches are read, which drops their index
     with Restoring(), Seeded(seed):
         stream = prediction_stream(model, guide, batches, num_samples, request, past, convert)
         outcome.choose(stream.plan, site)
-        stream.feed(table := _Table(outcome, tail, stream.num_samples))
-    columns = {name: torch.cat([part[name] for part in table.parts]) for name in table.parts[0]}
-    count, width = next(iter(columns.values())).shape
-    rows = index.index(count)
-    if width > 1:
-        elements = pd.Index(list(range(width)) * count, name="element")
-        rows = pd.DataFrame(index=rows.repeat(width)).set_index(elements, append=True).index
+        columns = _Columns(outcome, tail, stream.num_samples)
+        stream.feed(columns)
+    return _as_frame(columns.result(), table)
+
+
+def _as_frame(columns: dict[str, Tensor], table: Table) -> pd.DataFrame:
+    """A frame with the data's index, from columns that are each ``[rows, elements]``."""
+    num_rows, num_elements = next(iter(columns.values())).shape
+    index = table.index(num_rows)
+    if num_elements > 1:
+        elements = pd.Index(list(range(num_elements)) * num_rows, name="element")
+        repeated = pd.DataFrame(index=index.repeat(num_elements))
+        index = repeated.set_index(elements, append=True).index
     numbers = torch.stack([column.flatten() for column in columns.values()]).numpy()
-    return pd.DataFrame(numbers.T, index=rows, columns=_header(tuple(columns)).copy())
+    return pd.DataFrame(numbers.T, index=index, columns=_header(tuple(columns)).copy())
 
 
-@lru_cache(16)
+@lru_cache
 def _header(names: tuple[str, ...]) -> pd.Index:
     """Cached, since pandas takes as long for an index of strings as for all the rest of a frame."""
     return pd.Index(names)
@@ -115,60 +131,75 @@ class _Outcome:
         self.name = site or names[0]
 
     def __call__(self, message: Any, site: Site, lift: Lift) -> dict[str, Tensor]:
-        return read(message, lift, observes=False) if site.name == self.name else {}
+        return read_outcome(message, lift, observes=False) if site.name == self.name else {}
 
-    def of(self, chunk: Chunk) -> dict[str, Tensor]:
-        """What :func:`read` gave, as ``[draws, rows, elements]``."""
+    def in_chunk(self, chunk: Chunk) -> dict[str, Tensor]:
+        """What ``read_outcome`` gave, as ``[draws, rows, elements]``, with classes last."""
         (site,) = (site for site in chunk.sites if site.name == self.name and not site.in_guide)
-        found, count = {}, len(chunk.draws)
-        from_right = chunk.plan.row_dims.get((site.name, "value"))
+        found, num_draws = {}, len(chunk.draws)
+        row_dim_from_right = chunk.plan.row_dims.get((site.name, "value"))
         for key in site.extras.keys() - {"value"}:
-            tensor = site.extras[key][:count].detach()
+            tensor = site.extras[key][:num_draws].detach()
             classes = tensor.shape[-1:] if key == "probs" else ()
-            # A one-hot value has a dim for the classes too.
-            rank = max(site.extras["value"].dim(), tensor.dim() - len(classes))
-            if from_right is not None:
-                tensor = tensor.movedim(rank + from_right, 1)
-            rows = tensor.shape[1] if tensor.dim() > 1 + len(classes) else 1
-            tensor = tensor.reshape(len(tensor), rows, -1, *classes)
-            found[key] = tensor.expand(count, *tensor.shape[1:])
+            if row_dim_from_right is not None:
+                # A one-hot value has a dim for the classes too.
+                dims_of_value = max(site.extras["value"].dim(), tensor.dim() - len(classes))
+                tensor = tensor.movedim(dims_of_value + row_dim_from_right, 1)
+            num_rows = tensor.shape[1] if tensor.dim() > 1 + len(classes) else 1
+            tensor = tensor.reshape(len(tensor), num_rows, -1, *classes)
+            found[key] = tensor.expand(num_draws, *tensor.shape[1:])
         return found
 
 
-class _Table:
-    """Reduces each batch to its columns, each ``[rows, elements]``."""
+class _Columns:
+    """A reducer that makes the table's columns, each ``[rows, elements]``.
+
+    :param tail: The probability on each side of the interval.
+    """
 
     def __init__(self, outcome: _Outcome, tail: float, num_samples: int) -> None:
-        self._num_samples = num_samples
-        self._outcome, self._levels = outcome, {"median": 0.5, "lower": tail, "upper": 1 - tail}
-        self.parts: list[dict[str, Tensor]] = []
+        self._outcome, self._num_samples = outcome, num_samples
+        self._levels = {"median": 0.5, "lower": tail, "upper": 1 - tail}
+        self._of_batches: list[dict[str, Tensor]] = []
+        # These are of the current batch. Only numbers have draws, and only classes an entropy.
+        self._moments, self._entropy = Moments(), Moments()
+        self._draws: KeptDraws | None = None
 
     def add(self, chunk: Chunk) -> None:
-        kept = self._outcome.of(chunk)
-        if chunk.draws.start == 0:
-            self._moments, self._entropy = Moments(), Moments()
-            self._draws = KeptDraws(self._num_samples)
-        if "probs" in kept:
-            self._moments.add(kept["probs"], None)
-            self._entropy.add(_entropy(kept["probs"]), None)
+        outcome = self._outcome.in_chunk(chunk)
+        if "probs" in outcome:
+            self._moments.add(outcome["probs"], None)
+            self._entropy.add(_entropy(outcome["probs"]), None)
         else:
-            self._moments.add(kept["mean"], kept["variance"], kept["draw"])
-            self._draws.add(kept["draw"].flatten(1))
+            self._moments.add(outcome["mean"], outcome["variance"], outcome["draw"])
+            self._draws = self._draws or KeptDraws(self._num_samples)
+            self._draws.add(outcome["draw"].flatten(1))
 
     def end_batch(self) -> None:
+        self._of_batches.append(
+            self._of_numbers(self._draws) if self._draws else self._of_classes()
+        )
+        self._moments, self._entropy, self._draws = Moments(), Moments(), None
+
+    def result(self) -> dict[str, Tensor]:
+        """The columns of all batches, by name."""
+        batches = self._of_batches
+        return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+    def _of_numbers(self, draws: KeptDraws) -> dict[str, Tensor]:
         mean, variance = self._moments.result()
-        if self._draws.count:
-            ends = mean.new_empty(len(self._levels), mean.numel())
-            for cells, draws in self._draws.sorted_blocks():
-                ends[:, cells] = quantiles(draws, list(self._levels.values()))
-            columns = {"mean": mean, "sd": variance.sqrt()}
-            columns |= zip(self._levels, ends.reshape(-1, *mean.shape), strict=True)
-        else:
-            columns = {f"prob[{number}]": prob for number, prob in enumerate(mean.unbind(-1))}
-            columns["entropy"] = _entropy(mean.clamp(min=0))
-            excess = columns["entropy"] - self._entropy.result()[0]
-            columns["mutual_information"] = excess.clamp(min=0)
-        self.parts.append(columns)
+        found = mean.new_empty(len(self._levels), mean.numel())
+        for cells, sorted_draws in draws.sorted_blocks():
+            found[:, cells] = quantiles(sorted_draws, list(self._levels.values()))
+        by_level = dict(zip(self._levels, found.reshape(-1, *mean.shape), strict=True))
+        return {"mean": mean, "sd": variance.sqrt(), **by_level}
+
+    def _of_classes(self) -> dict[str, Tensor]:
+        probs, mean_entropy = self._moments.result()[0], self._entropy.result()[0]
+        columns = {f"prob[{number}]": prob for number, prob in enumerate(probs.unbind(-1))}
+        columns["entropy"] = _entropy(probs.clamp(min=0))
+        columns["mutual_information"] = (columns["entropy"] - mean_entropy).clamp(min=0)
+        return columns
 
 
 def _entropy(probs: Tensor) -> Tensor:

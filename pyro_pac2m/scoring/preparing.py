@@ -16,6 +16,8 @@ from pyro_pac2m.points.call import Call
 from pyro_pac2m.scoring.recording import record
 from pyro_pac2m.scoring.request import Request
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
 
 def set_up(call: Call, request: Request) -> None:
     """Call an autoguide that has never been called, so that it finds its parameters in the store.
@@ -27,10 +29,10 @@ def set_up(call: Call, request: Request) -> None:
     if not isinstance(guide, AutoGuide) or guide.prototype_trace is not None:
         return
     hidden: frozenset[str] = frozenset()
-    if request.predicts and _untrained(call, hidden):
-        alone = call._replace(guide=lambda *args, **kwargs: None)
-        hidden = record(alone, replace(request, past=None)).outcomes
-        if names := _untrained(call, hidden):
+    if request.predicts and _missing_parameters(call, hidden):
+        without_guide = call._replace(guide=lambda *args, **kwargs: None)
+        hidden = record(without_guide, replace(request, past=None)).outcomes
+        if names := _missing_parameters(call, hidden):
             raise ValueError(
                 f"This guide has never been called, and on these data it would need the parameter "
                 f"'{names[0]}', which the store lacks or has in another shape. Call it once on the "
@@ -41,8 +43,11 @@ def set_up(call: Call, request: Request) -> None:
         guide(*call.args, **call.kwargs)
 
 
-def _untrained(call: Call, hidden: frozenset[str]) -> list[str]:
-    """The parameters that the guide would not find, where the store has others of its own."""
+def _missing_parameters(call: Call, hidden: frozenset[str]) -> list[str]:
+    """The parameters that the guide would not find, where the store has others of its own.
+
+    :param hidden: The sites that the guide is not to see.
+    """
     stored = {name: param.shape for name, param in pyro.get_param_store().named_parameters()}
     # A guide that cannot be copied or run shows no missing parameter. The recording runs the real
     # one, and reports its error.
@@ -57,11 +62,8 @@ def _untrained(call: Call, hidden: frozenset[str]) -> list[str]:
     return []
 
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-
-
 def modules_in_training(roots: Any) -> list[nn.Module]:
-    """The modules within reach that are in training mode."""
+    """The modules in training mode that ``roots``, such as a model and its guide, can reach."""
     found = Reachable.of(roots).objects
     return [item for item in found if isinstance(item, nn.Module) and item.training]
 
@@ -73,7 +75,10 @@ def _mixes_rows(module: nn.Module) -> bool:
 
 @contextmanager
 def in_eval_mode(modules: list[nn.Module], request: Request) -> Iterator[None]:
-    """Put the batch norms among ``modules`` in eval mode, or all of them if the request says so."""
+    """In the block, the batch norms among ``modules`` are in eval mode.
+
+    Under the request's ``eval_mode``, all of the modules are.
+    """
     chosen = [m for m in modules if m.training and (request.eval_mode or _mixes_rows(m))]
     try:
         for module in chosen:

@@ -34,10 +34,13 @@ class Recording(NamedTuple):
     #: The guide's sites, and the model's. In a prediction, the ``outcomes`` count as observed.
     guided: list[Site]
     modelled: list[Site]
+    #: In a prediction, the sites that were given no values and are to be predicted.
     outcomes: Names
+    #: Which latents each site reads.
     description: Description
+    #: It has watched the run's operations, and holds their tape.
     recorder: Recorder
-    #: It holds the settings with which the model ran.
+    #: The settings with which the model ran.
     setup: RunSetup
     #: The plan that this run followed, which says only how to run.
     provisional: Plan
@@ -59,22 +62,25 @@ def record(call: Call, request: Request, given: Given | None = None) -> Recordin
     plan = Plan(may_enumerate=not request.predicts)
     recorder = Recorder(call, follows_rows=request.locates)
     try:
-        seen = _record(call, request, plan, given, recorder)
+        recording = _record(call, request, plan, given, recorder)
     except Exception as error:
         if not recorder.has_widened_plate:
             raise
-        # A plate that only scales a DataLoader's batch must keep its subsample_size.
+        # A plate that only scales a DataLoader's batch must keep its subsample_size. Without it,
+        # the model may have failed in any way.
         try:
-            seen = _record(call, request, replace(plan, whole_plates=frozenset()), given)
+            recording = _record(call, request, replace(plan, whole_plates=frozenset()), given)
         except Exception as other:
             # The first error is the model's own, unless this one says what does not fit.
             raise (other if isinstance(other, PlateDoesNotFit) else error) from error.__cause__
-        if indexing := frozenset(seen.recorder.indexing_plates):
-            seen = _record(call, request, replace(plan, whole_plates=indexing), given)
-    is_given_enumerated = any(s.kind is Kind.LATENT and s.enum_ids for s in seen.modelled)
+        if indexing := frozenset(recording.recorder.indexing_plates):
+            recording = _record(call, request, replace(plan, whole_plates=indexing), given)
+    is_given_enumerated = any(s.kind is Kind.LATENT and s.enum_ids for s in recording.modelled)
     if request.local != "guide" and is_given_enumerated:  # drawing it needs a value of that
-        seen = _record(call, request, replace(seen.provisional, may_enumerate=False), given)
-    return _with_doubled_rows(call, request, seen)
+        recording = _record(
+            call, request, replace(recording.provisional, may_enumerate=False), given
+        )
+    return _with_doubled_rows(call, request, recording)
 
 
 def _record(
@@ -94,7 +100,8 @@ def _record(
         outcomes = _outcomes(sites, recorder) if request.predicts else frozenset()
         sites = [replace(s, kind=Kind.OBSERVED) if s.name in outcomes else s for s in sites]
         description = described(sites, recorder, call)
-    guided, modelled = ([s for s in sites if s.in_guide == side] for side in (True, False))
+    guided = [site for site in sites if site.in_guide]
+    modelled = [site for site in sites if not site.in_guide]
     rows = request.num_rows or _num_rows(call, modelled)
     return Recording(call, guided, modelled, outcomes, description, recorder, setup, plan, rows)
 
@@ -110,28 +117,37 @@ def _outcomes(sites: list[Site], recorder: Recorder) -> Names:
 def _num_rows(call: Call, sites: list[Site]) -> int:
     """The length of the arguments that hold the data. The doubled run puts it to the test."""
     data = [site for site in sites if site.is_data and site.log_prob is not None]
-    lengths = set(map(len, arrays_in(call[2:])))
-    sizes = {size for s in data if s.log_prob is not None for size in s.log_prob.shape[1:]}
+    lengths = {len(array) for array in arrays_in((call.args, call.kwargs))}
+    sizes_of_data = {size for s in data if s.log_prob is not None for size in s.log_prob.shape[1:]}
+    sizes_of_data.add(len(data))  # for a model with a site for each row
+    if lengths:
+        return max(lengths & sizes_of_data or lengths)
     # The arguments may also hide their rows, in objects of the user's own.
-    plates = [plate.size for site in data for plate in site.plates if plate.dim is not None]
-    return max(lengths & (sizes | {len(data)}) or lengths or plates[:1], default=0)
+    sizes = (plate.size for site in data for plate in site.plates if plate.dim is not None)
+    return next(sizes, 0)
 
 
-def _with_doubled_rows(call: Call, request: Request, seen: Recording) -> Recording:
+def _with_doubled_rows(call: Call, request: Request, recording: Recording) -> Recording:
     """The recording with a run on every row twice, which shows what grows with the rows."""
-    sources = seen.recorder.tape.sources
-    latents = {s.name: sources.get(s.name) for s in seen.modelled if s.kind is Kind.LATENT}
+    sources = recording.recorder.tape.sources
+    latents = {s.name: sources.get(s.name) for s in recording.modelled if s.kind is Kind.LATENT}
     values = {name: value for name, value in latents.items() if value is not None}
-    setup = replace(seen.setup, trace_maker=Replay(seen.provisional, request, lambda _: values))
+    setup = replace(
+        recording.setup, trace_maker=Replay(recording.provisional, request, lambda _: values)
+    )
     # A model of a fixed size may fail on these rows in any way. It has run on its own, and the
     # plan then does without this run.
     with suppress(Exception), sandbox(call), CheckedIndices(), Minibatch(), _Places() as places:
-        more = Call(call.model, call.guide, *doubled(Batch(*call[2:]), seen.num_rows))
-        with torch.set_grad_enabled(seen.recorder.calls_autograd):
+        more = Call(
+            call.model, call.guide, *doubled(Batch(call.args, call.kwargs), recording.num_rows)
+        )
+        with torch.set_grad_enabled(recording.recorder.calls_autograd):
             sites = setup.run_until_known(more).sites
-        if _size(sites) != _size(seen.modelled) or (seen.num_rows and not _has_data(sites)):
-            return seen._replace(doubled=sites, doubled_places=places.of_site)
-    return seen
+        if _size(sites) != _size(recording.modelled) or (
+            recording.num_rows and not _has_data(sites)
+        ):
+            return recording._replace(doubled=sites, doubled_places=places.of_site)
+    return recording
 
 
 class _Places(Messenger):

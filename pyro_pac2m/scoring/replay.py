@@ -1,7 +1,7 @@
 """Runs a trained guide and its model on new data, as a plan says."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +25,7 @@ from pyro_pac2m.points.outcomes import (
 from pyro_pac2m.points.recorder import Recorder
 from pyro_pac2m.points.run import Context, TraceMaker, current_particles, traced
 from pyro_pac2m.points.sites import Kind, Lift, Site, read_site
-from pyro_pac2m.scoring import outcomes, splicing
+from pyro_pac2m.scoring import splicing
 from pyro_pac2m.scoring.handlers import (
     GuideFinished,
     GuideRecorder,
@@ -35,38 +35,48 @@ from pyro_pac2m.scoring.handlers import (
     WholePlates,
 )
 from pyro_pac2m.scoring.large_counts import has_large_counts, precise_log_prob
+from pyro_pac2m.scoring.outcomes import cache_class_probs, can_draw, read_outcome
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.splicing import Splice, StandIns
 
-#: In place of a guide: from the index of the particles to the latents' values.
+#: A function from the numbers of a run's particles to the values of some sites, by name.
 Given = Callable[[Tensor | int], dict[str, Tensor]]
 #: The families whose probabilities can be listed, even for a subclass that cannot be drawn.
 _CLASSES = (Bernoulli, Categorical, OneHotCategorical)
 
 
 def row_of(table: Tensor, index: Tensor | int) -> Tensor:
-    """The particle's row. The table repeats for particles beyond its end, as a check's may be."""
+    """The row of ``table`` for the particle with this number, also under vmap.
+
+    The table repeats for particles beyond its end, as those of an engine's check may be.
+    """
     index = torch.as_tensor(index, device="cpu" if isinstance(index, int) else None)
     return table[(index % len(table)).to(table.device)[None]][0]
 
 
 def rows_of(tables: dict[str, Tensor], index: Tensor | int) -> dict[str, Tensor]:
-    """With the tables bound, a ``Given``."""
+    """Each table's row for the particle. With the tables bound, this is a ``Given``."""
     return {name: row_of(table, index) for name, table in tables.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class Replay(TraceMaker):
-    """Takes parameters from the guide, and the plan's other latents from their prior."""
+    """Makes the traces of a score or a prediction.
+
+    Parameters come from the guide, and the plan's other latents from their prior. With a past, the
+    model first runs on that, and its sites' values are spliced into the run on the whole data.
+    """
 
     plan: Plan
     request: Request
+    #: Values of the latents, in place of a run of the guide.
     given: Given | None = None
     #: Only in the run from which the plan is made. Its guide may fail, since one with a latent for
     #: each training point cannot run to its end on other data.
     recorder: Recorder | None = None
-    draws: SharedDraws | None = None
+    #: Only in a stream's runs, where it seeds each site.
+    shared_draws: SharedDraws | None = None
     #: A handler that draws the guide's noise.
     noise: Messenger | None = None
     #: Values of the model's sites that an earlier run has drawn.
@@ -80,6 +90,7 @@ class Replay(TraceMaker):
     def trace(
         self, call: Call, plate: Context, enumeration: Messenger | None, around_model: Any
     ) -> tuple[Trace, Trace]:
+        """The model's trace, and the guide's as far as its densities count."""
         plan, request = self.plan, self.request
         past_call = request.past and Call(call.model, call.guide, *request.past)
         if self.given is None:
@@ -87,88 +98,124 @@ class Replay(TraceMaker):
         else:
             values = self.given(current_particles())
             drawn = {name: {"value": value, "infer": {}} for name, value in values.items()}
-        kept = {name: node for name, node in drawn.items() if name not in plan.from_prior}
+        kept = self._without_redrawn(drawn)
+
         past: dict[str, Any] = {}
         if past_call and self.given is None:
             handlers = OriginalObservations(), plate(), WholePlates(plan.whole_plates)
-            nodes = traced(call.model, past_call, ReplayWhatFits(kept), *handlers).nodes
-            past = {name: node for name, node in nodes.items() if name not in plan.from_prior}
-        is_filled = request.predicts and past_call
+            past_trace = traced(call.model, past_call, ReplayWhatFits(kept), *handlers)
+            past = self._without_redrawn(past_trace.nodes)
+
+        is_in_stream = self.shared_draws is not None
         splice = Splice(past, drawn, plan.new_groups)
-        with splice:  # around the trace, which must see the spliced values
+        with splice:  # the trace must see spliced values
             trace: Any = traced(
                 call.model,
                 call,
-                self.draws and self.draws.around(in_guide=False),
+                # From the outermost handler to the innermost, which sees each site first.
+                self.shared_draws and self.shared_draws.around(in_guide=False),
                 _Classes(plan.outcomes, request.draws_classes) if plan.outcomes else None,
                 self.held and _Holding(self.held(current_particles())),
-                ReplayWhatFits(kept, is_strict=self.draws is not None and not past_call),
-                StandIns(past, request.redraws_future) if is_filled else None,
-                *(enumeration, OriginalObservations(), plate()),
-                *(WholePlates(plan.whole_plates, self.recorder), around_model),
+                ReplayWhatFits(kept, is_strict=is_in_stream and not past_call),
+                StandIns(past, request.redraws_future) if request.predicts and past_call else None,
+                enumeration,
+                OriginalObservations(),
+                plate(),
+                WholePlates(plan.whole_plates, self.recorder),
+                around_model,
             )
-        # A prediction reads no density of a value that was drawn. Only an engine's check does.
-        spares = request.predicts and self.draws is not None and self.draws.is_under_way
         for name, node in trace.nodes.items():
             node.update(past=past.get(name), is_stale=name in splice.stale)
-            is_drawn = (
-                isinstance(node.get("fn"), TorchDistributionMixin) and not node["is_observed"]
-            )
-            if spares and is_drawn:
-                node.update(fn=node["fn"].mask(False), own_fn=node["fn"])
+        if request.predicts and self.shared_draws is not None and self.shared_draws.is_under_way:
+            _spare_densities_of_draws(trace)
+
         guide_trace = Trace()
-        for name, node in kept.items() if plan.weighs_guide and self.given is None else ():
-            guide_trace.add_node(name, **node)
+        if plan.weighs_guide and self.given is None:
+            for name, node in kept.items():
+                guide_trace.add_node(name, **node)
         return trace, guide_trace
 
     def finish(self, site: Site, message: Any, lift: Lift) -> None:
-        plan, request, is_whole, mask = self.plan, self.request, True, site.present
+        """Leave the past out of the site's log-prob, and fill its ``extras`` for the reducers."""
+        request, own_mask = self.request, site.present
         site.has_past = message["past"] is not None
         message["fn"] = message.pop("own_fn", message["fn"])
         if has_large_counts(site, message):
             site.log_prob = precise_log_prob(message, lift)
-        is_given = site.kind in (Kind.OBSERVED, Kind.FACTOR)
-        if is_given and site.has_past and message["past"]["is_observed"]:
-            past = read_site(message["past"], False, lift)
-            if self.recorder is not None:
-                splicing.check_extends(site, past)
-            is_whole = not splicing.has_grown(site, past)
-            splicing.leave_future(site, past)
-        if plan.replicated is not None:
-            replicated = site.name in plan.replicated
-        else:
-            is_plain = is_whole and site.value is not None and not site.enum_ids
-            as_given = not request.predicts
-            replicated = is_plain and request.replicates and outcomes.can_draw(message, as_given)
-        if site.name in plan.outcomes and not isinstance(core(message["fn"]), _CLASSES):
+        has_grown = self._leave_out_past(site, message, lift)
+        is_replicated = self._is_replicated(site, message, has_grown)
+        if site.name in self.plan.outcomes and not isinstance(core(message["fn"]), _CLASSES):
             check_sampler(message["fn"])
         if "stand_ins" in message:
             site.varies = False
+
         if request.predicts and not message["is_stale"]:
-            site.extras = _values(message, lift, replicated)
-            if site.present is not mask and site.present is not None:
-                site.extras["unmasked"] = torch.ones_like(site.present) if mask is None else mask
-        elif replicated:
-            site.extras = _elements(outcomes.read(message, lift), site.present)
+            site.extras = _values(message, lift, is_replicated)
+            if site.present is not own_mask and site.present is not None:  # the past is masked
+                everywhere = torch.ones_like(site.present)
+                site.extras["unmasked"] = everywhere if own_mask is None else own_mask
+        elif is_replicated:
+            site.extras = _by_element(read_outcome(message, lift), site.present)
         if request.keep is not None:
             site.extras |= request.keep(message, site, lift)
 
+    def _leave_out_past(self, site: Site, message: Any, lift: Lift) -> bool:
+        """Take what the past observed out of the log-prob. Returns whether its cells have grown."""
+        is_given = site.kind in (Kind.OBSERVED, Kind.FACTOR)
+        if not (is_given and site.has_past and message["past"]["is_observed"]):
+            return False
+        past = read_site(message["past"], False, lift)
+        if self.recorder is not None:
+            splicing.check_extends(site, past)
+        splicing.leave_future(site, past)
+        return splicing.has_grown(site, past)
+
+    def _is_replicated(self, site: Site, message: Any, has_grown: bool) -> bool:
+        """Whether to draw new values for the site. The recorded run finds out, for the plan."""
+        if self.plan.replicated is not None:
+            return site.name in self.plan.replicated
+        if has_grown or site.value is None or site.enum_ids or not self.request.replicates:
+            return False
+        return can_draw(message, for_score=not self.request.predicts)
+
+    def _without_redrawn(self, messages: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: m for name, m in messages.items() if name not in self.plan.from_prior}
+
     def _draw_guide(self, call: Call, plate: Context) -> dict[str, Any]:
         """By name, the messages of the guide's draws and factors."""
-        plan, (_, guide, args, kwargs) = self.plan, call
-        drawn = GuideRecorder(plan.stop_after, isinstance(poutine.unwrap(guide), Messenger))
-        guide = on_known_sites(guide) if self.request.predicts else guide
-        seeds = self.draws.around(in_guide=True) if self.draws else nullcontext()
-        noise, whole = self.noise or nullcontext(), WholePlates(plan.whole_plates)
+        plan, guide = self.plan, call.guide
+        runs_model = isinstance(poutine.unwrap(guide), Messenger)
+        if self.request.predicts:
+            guide = on_known_sites(guide)
+        drawn = GuideRecorder(plan.stop_after, runs_model)
         try:
-            with seeds, noise, suppress(GuideFinished), drawn, plate(), whole:
+            with (
+                self.shared_draws.around(in_guide=True) if self.shared_draws else nullcontext(),
+                self.noise or nullcontext(),
+                suppress(GuideFinished),
+                drawn,
+                plate(),
+                WholePlates(plan.whole_plates),
+            ):
                 if plan.stop_after != frozenset():
-                    guide(*args, **kwargs)
+                    guide(*call.args, **call.kwargs)
         except Exception as error:
             if self.recorder is None or self.request.past is not None:
                 raise
+            # A guide with latents for the training rows may fail on other rows in any way. The
+            # plan raises this error, unless the guide had drawn all that new rows need.
             self.recorder.guide_error = error
         return {message["name"]: message for message in drawn.messages}
+
+
+def _spare_densities_of_draws(trace: Any) -> None:
+    """Mask the sites that were drawn, since a prediction reads only their values.
+
+    :meth:`Replay.finish` gives each its own distribution back.
+    """
+    for node in trace.nodes.values():
+        if isinstance(node.get("fn"), TorchDistributionMixin) and not node["is_observed"]:
+            node.update(fn=node["fn"].mask(False), own_fn=node["fn"])
 
 
 class _Holding(Messenger):
@@ -196,7 +243,7 @@ class _Classes(Messenger):
     def _pyro_sample(self, msg: Any) -> None:
         fn = msg["fn"]
         if msg["name"] in self._names and msg["value"] is None and type(fn) is dist.Categorical:
-            outcomes.cache_class_probs(fn)
+            cache_class_probs(fn)
             if not self._draws:
                 first = torch.zeros(fn.batch_shape, dtype=torch.long, device=fn.probs.device)
                 msg["value"], msg["done"] = first, True
@@ -216,13 +263,17 @@ def _values(message: Any, lift: Lift, redraws: bool) -> dict[str, Tensor]:
     return found
 
 
-def _elements(found: dict[str, Tensor], present: Tensor | None) -> dict[str, Tensor]:
-    """An outcome as ``[particles, elements]``, which counts as observed only where ``present``."""
-    observed = found["observed"][:1]
+def _by_element(outcome: dict[str, Tensor], present: Tensor | None) -> dict[str, Tensor]:
+    """The result of ``read_outcome`` as ``[particles, elements]``, and for classes one more dim.
+
+    :param present: The site's mask. Where it is False, the observed values become NaN.
+    """
+    observed = outcome["observed"][:1]
     if present is not None:
         is_counted = present.any(0).reshape(1, -1, 1)
         observed = observed.reshape(1, is_counted.numel(), -1).where(is_counted, math.nan)
-    return {
-        key: tensor.reshape(len(tensor), -1, *tensor.shape[-1:] * (key == "probs"))
-        for key, tensor in (found | {"observed": observed}).items()
-    }
+    flat = {}
+    for key, tensor in (outcome | {"observed": observed}).items():
+        classes = tensor.shape[-1:] if key == "probs" else ()
+        flat[key] = tensor.reshape(len(tensor), -1, *classes)
+    return flat

@@ -38,7 +38,9 @@ class Request:
 
     #: Where local latents come from. "either" takes the guide if that is amortised.
     local: str = "prior"
+    #: Which sites and plates count as data.
     selection: Selection = Selection()
+    #: Names or patterns of the latents to draw from their priors.
     from_prior: tuple[str, ...] = ()
     #: For those names in ``from_prior`` of which only some groups are new: their positions.
     new_groups: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -55,6 +57,7 @@ class Request:
     redraws_future: bool = False
     #: Whether every module runs as under ``eval()``, and so without dropout.
     eval_mode: bool = False
+    #: What else the caller wants to have of each site.
     keep: Keep | None = None
     #: Whether the plan must know each point's row, and if the caller knows it, their number.
     locates: bool = False
@@ -66,16 +69,22 @@ class Request:
     def of(
         cls, local: str, data_plates: Any, data_sites: Any, from_prior: Any, **others: Any
     ) -> "Request":
-        """From the public arguments, checked."""
+        """A request from the public arguments of these names, which it checks.
+
+        :param others: Further fields of the request.
+        """
         if local not in ("prior", "guide", "either"):
             raise ValueError(f"local must be 'prior', 'guide' or 'either', not {local!r}.")
         names = checked_names("from_prior", from_prior, least=0) or ()
-        given = from_prior.items() if isinstance(from_prior, Mapping) else ()
-        groups = {name: _positions(name, new) for name, new in given if new is not None}
+        by_name = from_prior if isinstance(from_prior, Mapping) else {}
+        groups = {name: _positions(name, new) for name, new in by_name.items() if new is not None}
         return cls(local, Selection.of(data_plates, data_sites), names, groups, **others)
 
     def with_past(self, past: Any, guide: Any, convert: bool) -> "Request":
-        """The request for data that extend ``past``, if that is given."""
+        """The request for data that extend the public argument ``past``, if that is given.
+
+        :param guide: The frames in ``past`` are matched to the columns that it was trained on.
+        """
         if past is None:
             return self
         batches = batches_for(guide, past, convert, "past")

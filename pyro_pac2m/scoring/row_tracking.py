@@ -12,39 +12,50 @@ from pyro_pac2m.scoring.cells import data_of_points, elements_by_cell, point_of_
 from pyro_pac2m.scoring.plan import Located
 from pyro_pac2m.scoring.recording import Recording
 
+#: Where the search for a point's first row starts.
 _BEYOND_ALL_ROWS = 2**62
+#: A site that does not sum over the rows agrees within this with its value on twice as many. It is
+#: loose, since a product of matrices rounds differently there.
+_SAME_VALUES = {"rtol": 1e-3, "atol": 1e-6}
 
 
-def grown_sites(seen: Recording) -> tuple[Names, Names]:
+def grown_sites(recording: Recording) -> tuple[Names, Names]:
     """The sites of which more rows give more, and those among them that a loop makes anew."""
-    if seen.doubled is None:
+    if recording.doubled is None:
         return frozenset(), frozenset()
-    places = {site.name: seen.recorder.statements[site.name].place for site in seen.modelled}
-    busier = {place for name, place in seen.doubled_places.items() if name not in places}
-    in_loops = frozenset(name for name, place in places.items() if place in busier)
-    sizes = {site.name: site.size for site in seen.doubled}
-    return in_loops | {s.name for s in seen.modelled if sizes.get(s.name) != s.size}, in_loops
+    places = {
+        site.name: recording.recorder.statements[site.name].place for site in recording.modelled
+    }
+    with_new_sites = {
+        place for name, place in recording.doubled_places.items() if name not in places
+    }
+    in_loops = frozenset(name for name, place in places.items() if place in with_new_sites)
+    sizes = {site.name: site.size for site in recording.doubled}
+    return in_loops | {s.name for s in recording.modelled if sizes.get(s.name) != s.size}, in_loops
 
 
-def row_dims(seen: Recording, of_points: Names) -> tuple[dict[tuple[str, str], int], Names]:
+def row_dims(recording: Recording, of_points: Names) -> tuple[dict[tuple[str, str], int], Names]:
     """The plan's ``row_dims`` and ``of_all_rows``, from the dims that grow with the rows.
 
     :param of_points: The data sites, and the latents that belong to one point.
     """
     dims, of_all_rows = {}, set()
-    doubled = {site.name: site for site in seen.doubled or ()}
-    for site in seen.modelled:
+    doubled = {site.name: site for site in recording.doubled or ()}
+    for site in recording.modelled:
         twice = _tensors(doubled[site.name]) if site.name in doubled else {}
         for key, tensor in _tensors(site).items():
             axes = range(1 - tensor.dim(), 0)
             if key in twice and twice[key].dim() == tensor.dim():
                 found = [d for d in axes if twice[key].shape[d] != tensor.shape[d]]
-                is_summed = not found and site.kind is Kind.DENSITY and key == "value"
-                if len(found) > 1 or (is_summed and not _close(tensor, twice[key])):
+                may_be_sum = not found and site.kind is Kind.DENSITY and key == "value"
+                pairs_rows = len(found) > 1
+                if pairs_rows or (may_be_sum and not _close(tensor, twice[key])):
                     of_all_rows.add(site.name)
-            elif seen.doubled is None and (site.name in of_points or site.kind is Kind.DENSITY):
+            elif recording.doubled is None and (
+                site.name in of_points or site.kind is Kind.DENSITY
+            ):
                 # The model has the size of a batch written into it.
-                found = [d for d in axes if tensor.shape[d] == seen.num_rows]
+                found = [d for d in axes if tensor.shape[d] == recording.num_rows]
             else:
                 continue
             if found:
@@ -52,13 +63,15 @@ def row_dims(seen: Recording, of_points: Names) -> tuple[dict[tuple[str, str], i
     return dims, frozenset(of_all_rows)
 
 
-def locate(seen: Recording, layout: Layout) -> Located:
-    """Follow the rows of the arguments to the points that observe them."""
-    recorder, points = seen.recorder, assemble(layout, 1)
+def locate(recording: Recording, layout: Layout) -> Located:
+    """For each point of the recorded run's layout, the rows of the arguments that it observes."""
+    recorder, points = recording.recorder, assemble(layout, 1)
     tape = recorder.tape
-    arrays_of_rows = [key for key in recorder.row_keys if len(tape.sources[key]) == seen.num_rows]
+    arrays_of_rows = [
+        key for key in recorder.row_keys if len(tape.sources[key]) == recording.num_rows
+    ]
     spans = RowSpans(points)
-    data = data_of_points(seen.modelled, points)
+    data = data_of_points(recording.modelled, points)
     shown, everything = [shown_by(p.site) for p in data], torch.tensor(True, device="cpu")
     for key in arrays_of_rows:
         # One pass tells whether the many that find the rows are needed.
@@ -95,7 +108,7 @@ class RowSpans:
         self._last.scatter_reduce_(0, point, rows, "amax")
 
     def located(self) -> Located:
-        """What has been collected."""
+        """The spans of all points, from the sites that have been added."""
         first = self._first.where(self._last >= 0, NONE)
         return Located(self._points.weight.cpu() > 0, first, self._last)
 
@@ -105,5 +118,4 @@ def _tensors(site: Site) -> dict[str, Tensor]:
 
 
 def _close(first: Tensor, second: Tensor) -> bool:
-    """Loosely, since a product of matrices rounds differently on twice as many rows."""
-    return torch.allclose(first.detach(), second.detach(), 1e-3, 1e-6, equal_nan=True)
+    return torch.allclose(first.detach(), second.detach(), equal_nan=True, **_SAME_VALUES)

@@ -14,9 +14,10 @@ from pyro_pac2m._runtime.autograd import quiet_gradients
 from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.messages import is_out_of_memory
 from pyro_pac2m._runtime.sandbox import sandbox
-from pyro_pac2m.engines.precision import is_coarse
+from pyro_pac2m.engines.precision import tolerance_for
 from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.enumeration import sum_out
+from pyro_pac2m.points.run import ENOUGH_DRAWS
 from pyro_pac2m.points.sites import Kind
 from pyro_pac2m.scoring.trial import Trial
 
@@ -24,7 +25,10 @@ from pyro_pac2m.scoring.trial import Trial
 _NUM_DRAWS = 2
 #: The spreads of the draws that are tried in turn, until enough are valid. Columns in large units
 #: overflow unless the weights are small, and some models are valid only near their priors (None).
-_SPREADS = (0.5, 0.5, 1e-3, 1e-3, 1e-6, 1e-6, 1e-9, 1e-9, *[None] * 16)
+_SPREADS = (0.5, 0.5, 1e-3, 1e-3, 1e-6, 1e-6, 1e-9, 1e-9, *[None] * ENOUGH_DRAWS)
+#: A gradient's rounding is judged by so many times the sizes of the parts' sums, since the terms of
+#: those cancel, and by this share of the largest, for entries whose terms cancel altogether.
+_TERMS_OVER_SUM, _SHARE_OF_LARGEST = 10, 0.1
 
 
 class _Likelihood(NamedTuple):
@@ -67,17 +71,22 @@ def are_separable(whole: Call, parts: Sequence[Call], of_rows: Collection[str] =
 
 
 def trials(of_rows: Collection[str] = ()) -> Iterator[Trial]:
-    """Draws of the latents, to be tried until the model is valid at one."""
+    """Draws of the latents, to be tried until the model is valid at one.
+
+    :param of_rows: The latents that have a value for each row.
+    """
     return (Trial(seed, spread, of_rows) for seed, spread in enumerate(_SPREADS))
 
 
 def _agree(trial: Trial, whole: Call, parts: Sequence[Call]) -> bool:
+    """Whether the points' log-likelihoods and the gradients agree at this one draw."""
     together = _likelihood(trial, whole)
     gradients_together = _gradients(together, inputs := trial.inputs)
     # The sum of the parts' gradients, and of their sizes, by which rounding is judged.
     gradients = [torch.zeros_like(gradient) for gradient in gradients_together]
     sizes = [torch.zeros_like(gradient.abs()) for gradient in gradients_together]
     apart: list[dict[str, Tensor]] = []
+    # A site that is the same in all calls does not read the rows, and counts in the first alone.
     ends = (_likelihood(trial, part) for part in (parts[0], parts[-1]))
     fixed = set.intersection(*(_same_sites(together, likelihood) for likelihood in ends))
     for part in parts:
@@ -88,7 +97,8 @@ def _agree(trial: Trial, whole: Call, parts: Sequence[Call]) -> bool:
             size += gradient.abs()
         if not fixed <= _same_sites(together, likelihood):
             return False
-        apart.append({name: t.detach() for name, t in _without(fixed, likelihood)[0].items()})
+        of_points = _without(fixed, likelihood).of_points
+        apart.append({name: log_lik.detach() for name, log_lik in of_points.items()})
     rows = _without(fixed, together)
     if not (rows.of_points or rows.of_factors):  # the model takes its data from elsewhere
         return False
@@ -98,7 +108,7 @@ def _agree(trial: Trial, whole: Call, parts: Sequence[Call]) -> bool:
 
 
 def _likelihood(trial: Trial, call: Call) -> _Likelihood:
-    """Raises FloatingPointError if it is not finite."""
+    """The data's log-likelihoods in one run. Raises FloatingPointError if one is not finite."""
     found = _Likelihood({}, {})
     for site in sum_out(trial.run(call), 1):
         if site.log_prob is not None and site.kind in (Kind.OBSERVED, Kind.FACTOR):
@@ -146,20 +156,13 @@ def _joins_up(whole: Tensor, parts: list[Tensor]) -> bool:
 
 
 def _close(first: Tensor, second: Tensor) -> bool:
-    tolerance = _rounding(first)
+    tolerance = tolerance_for(first)
     return first.shape == second.shape and torch.allclose(first, second, tolerance, tolerance)
 
 
 def _gradients_agree(together: Tensor, apart: Tensor, size: Tensor) -> bool:
-    """A sum rounds in proportion to its terms, which the sizes of the parts' sums understate."""
+    """Whether the whole's gradient is the sum of the parts'. ``size`` sums their magnitudes."""
     if not size.numel():
         return True
-    tolerance = _rounding(size) * (10 * size + 0.1 * size.max())
+    tolerance = tolerance_for(size) * (_TERMS_OVER_SUM * size + _SHARE_OF_LARGEST * size.max())
     return bool(((together - apart).abs() <= tolerance).all())
-
-
-def _rounding(tensor: Tensor) -> float:
-    """How far a matrix product may change with the number of its rows."""
-    if is_coarse(tensor):
-        return 1e-2
-    return 1e-8 if tensor.dtype is torch.float64 else 1e-4

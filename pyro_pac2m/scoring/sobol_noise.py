@@ -14,17 +14,19 @@ from torch.quasirandom import SobolEngine
 
 from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.dispatch import without_dispatch_modes, without_function_modes
+from pyro_pac2m._runtime.random_state import random_seed
 from pyro_pac2m.engines.noise_table import NoiseTable
 
-# Among more columns than this, some pairs of a thousand Sobol points are plainly correlated. So
-# each further run of columns has the points in an order of its own.
+#: Among more columns than this, some pairs of a thousand Sobol points are plainly correlated. So
+#: each further run of columns has the points in an order of its own.
 _JOINT_COLUMNS = 128
-# Columns are made and cached in panels of this many, so that a small guide needs only a few.
+#: Columns are made and cached in panels of this many, so that a small guide needs only a few.
 _PANEL = 16
-# Beyond these, the points take more time and memory than their even spread is worth.
+#: Beyond these, the points take more time and memory than their even spread is worth.
 _MOST_COLUMNS, _MOST_NUMBERS = 512, 4_000_000
-# Fewer slices than this would cut off too much of the tails.
+#: Fewer slices than this would cut off too much of the tails.
 _LEAST_SLICES = 256
+#: A Sobol point is the number of one of so many cells of the unit interval.
 _CELLS = 2**SobolEngine.MAXBIT
 
 
@@ -83,10 +85,13 @@ class NoNoise(SobolNoise):
 def _normal_points(sizes: tuple[int, ...], seed: int, panel: int) -> Tensor:
     """``[sum(sizes), _PANEL]``. Each set is shuffled, so that any part of it is a fair sample."""
     run, start = divmod(panel * _PANEL, _JOINT_COLUMNS)
-    order, shifts = (torch.Generator().manual_seed(hash((seed, n))) for n in (-2 - run, panel))
-    engine = SobolEngine(start + _PANEL, True, int(torch.randint(2**62, (), generator=shifts)))
+    # The panels of a run share their order. Negative keys keep it apart from the panels' own seeds,
+    # and begin at -2 since Python hashes -1 as -2.
+    order = torch.Generator().manual_seed(hash((seed, -2 - run)))
+    shifts = torch.Generator().manual_seed(hash((seed, panel)))
+    engine = SobolEngine(start + _PANEL, True, random_seed(shifts))
     cells = (_CELLS * engine.draw(max(sizes), dtype=torch.double)[:, start:]).long()
-    sets = [
+    sets = [  # each with random bits flipped, which keeps it even and makes it independent
         cells[torch.randperm(size, generator=order)]
         ^ torch.randint(_CELLS, (_PANEL,), generator=shifts)
         for size in sizes

@@ -17,12 +17,17 @@ from pyro_pac2m.points.roles import Layout, Role
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.scoring.plan import NewGroups
 
+#: The data begin with the past if their values agree within this. It allows for a round trip
+#: through single precision, or for a transformation of the longer series.
+_SAME_VALUES = {"rtol": 1e-4, "atol": 1e-5}
+
 
 class Splice(BeforeReparam):
     """Puts a latent's known values into its draw from the prior.
 
     :param past: By name, the sites of the model's run on the training data.
     :param guided: By name, the guide's draws.
+    :param groups: By latent, the groups that are new. The others take the guide's values.
     """
 
     def __init__(
@@ -33,6 +38,7 @@ class Splice(BeforeReparam):
         #: The site that is being reparameterised, as the model wrote it, and its parts so far.
         self._original: tuple[Any, Any] | None = None
         self._parts: list[str] = []
+        #: Whether one of those parts has an improper prior.
         self._lacks_prior = False
         #: The parts whose values no longer give that of their site.
         self.stale: set[str] = set()
@@ -71,19 +77,21 @@ class Splice(BeforeReparam):
             return new
         past = self._past[name]["value"]
         if past.shape == new.shape:
-            return new if self._parts and self._guided.keys() >= {*self._parts} else past
+            is_made_of_guided_parts = self._parts and self._guided.keys() >= {*self._parts}
+            return new if is_made_of_guided_parts else past
         if _is_joint_over_time(fn, past, new):
             raise ValueError(
                 f"The future of '{name}' cannot be drawn given its past, because its prior is one "
                 "joint distribution over time. Write it as independent steps, and sum them in the "
                 "model, as in steps.cumsum(-1)."
             )
-        return torch.where(_is_past(past, new, name), padded(past, new, name), new)
+        return torch.where(_is_past(past, new, name), _padded(past, new, name), new)
 
 
 class StandIns(Messenger):
     """Replaces an observed site's future values by draws, which later sites then read.
 
+    :param past: By name, the sites of the model's run on the training data.
     :param replaces_all: If False, only NaN is replaced.
     """
 
@@ -117,7 +125,7 @@ class StandIns(Messenger):
 
 
 def cannot_forecast(name: str) -> str:
-    """Why an observed site has no future values."""
+    """The message that the observed site of this name has no future values."""
     return (
         f"The future of '{name}' cannot be drawn, as when its likelihood is one joint distribution "
         "over time. evaluate can score it. To forecast, give the model a latent for each step."
@@ -132,7 +140,7 @@ def _is_joint_over_time(fn: Any, past: Tensor, new: Tensor) -> bool:
 
 def _is_past(past: Tensor, new: Tensor, name: str) -> Tensor:
     """For each element of ``new``, whether ``past`` had it."""
-    return padded(torch.ones(past.shape, dtype=torch.bool, device=new.device), new, name)
+    return _padded(torch.ones(past.shape, dtype=torch.bool, device=new.device), new, name)
 
 
 def _with_known_groups(new: Tensor, guided: Any, groups: NewGroups) -> Tensor:
@@ -145,17 +153,22 @@ def _with_known_groups(new: Tensor, guided: Any, groups: NewGroups) -> Tensor:
 
 
 def leave_future(site: Site, past: Site) -> None:
-    """Mask the cells that ``past`` had. A cell that has grown is scored given its start."""
+    """Mask the cells of ``site`` that it had in the ``past``, in place.
+
+    A cell that has grown, such as a whole series, is scored given its start.
+    """
     assert site.log_prob is not None and past.log_prob is not None
     if has_grown(site, past):
-        site.log_prob = site.log_prob - padded(past.log_prob, site.log_prob, site.name, rows=True)
+        site.log_prob = site.log_prob - _padded(
+            past.log_prob, site.log_prob, site.name, has_particles=True
+        )
         return
     if site.kind is Kind.FACTOR and not site.plates and site.log_prob[0].numel() == 1:
         # One number may be the sum over the whole series, or the term of one step in the past.
         site.log_prob = site.log_prob - past.log_prob
         site.present = (site.log_prob != 0).any(0, keepdim=True)
         return
-    was_seen = padded(_presence(past), site.log_prob, site.name, rows=True)
+    was_seen = _padded(_presence(past), site.log_prob, site.name, has_particles=True)
     site.present = _presence(site) & ~was_seen
     site.log_prob = site.log_prob.where(site.present, 0.0)
 
@@ -164,9 +177,9 @@ def check_extends(site: Site, past: Site) -> None:
     """Raise unless the site's observed values begin with those of ``past``."""
     if site.value is None or past.value is None or past.value_shape is None:
         return
-    padded(past.value, site.value, site.name)
+    _padded(past.value, site.value, site.name)
     start = site.value[tuple(slice(size) for size in past.value.shape)]
-    agrees = torch.isclose(start.float(), past.value.float(), 1e-4, 1e-5, equal_nan=True)
+    agrees = torch.isclose(start.float(), past.value.float(), equal_nan=True, **_SAME_VALUES)
     event_dims = past.value.dim() - 1 - len(past.value_shape)
     cells: Any = (..., *map(slice, _presence(past).shape[1:]))
     is_in_both = _presence(past) & _presence(site)[cells]
@@ -181,19 +194,16 @@ def check_separable(layout: Layout) -> None:
 
     Masking the past would also take it out of the sum over that latent.
     """
-    data = {
-        p.site.name: p.site for p in layout.placements if p.role is Role.DATA and p.site.enum_ids
-    }
-    for summed in (
-        p.site for p in layout.placements if p.site.summed_sites and p.role is Role.DATA
-    ):
+    of_data = [placement.site for placement in layout.placements if placement.role is Role.DATA]
+    data = {site.name: site for site in of_data if site.enum_ids}
+    for summed in (site for site in of_data if site.summed_sites):
         members = [data[name] for name in summed.summed_sites if name in data]
         if len(members) > 1 or members[0].plates != summed.plates:
             raise _not_separable(summed.name)
 
 
 def has_grown(site: Site, past: Site) -> bool:
-    """Whether each of the site's cells holds more values than it did."""
+    """Whether each of the site's cells holds more values than it did in the ``past``."""
     events = [
         s.value.shape[1 + len(s.value_shape or ()) :] for s in (site, past) if s.value is not None
     ]
@@ -207,18 +217,21 @@ def _presence(site: Site) -> Tensor:
     return torch.ones_like(site.log_prob[:1], dtype=torch.bool)
 
 
-def padded(past: Tensor, new: Tensor, name: str, rows: bool = False) -> Tensor:
+def _padded(past: Tensor, new: Tensor, name: str, has_particles: bool = False) -> Tensor:
     """``past``, with zeros after it up to the shape of ``new``.
 
     :param name: The site's, for the error if ``new`` is smaller.
-    :param rows: Whether both have the particles along their first dim, which is left as it is.
+    :param has_particles: Whether both have the particles along dim 0, which is left as it is.
     """
-    if rows:
+    past_shape, new_shape = past.shape, new.shape
+    if has_particles:
         past = past[(slice(None),) + (None,) * (new.dim() - past.dim())]
-    sizes = list(zip(past.shape[rows:][::-1], new.shape[rows:][::-1], strict=False))
-    if past.dim() > new.dim() or any(old > now for old, now in sizes):
+        past_shape, new_shape = past.shape[1:], new.shape[1:]
+    # Torch's pad takes the dims from the right, each with its amounts before and after.
+    growth = [now - old for old, now in zip(past_shape[::-1], new_shape[::-1], strict=False)]
+    if past.dim() > new.dim() or min(growth, default=0) < 0:
         raise _not_an_extension(name)
-    return torch.nn.functional.pad(past, [n for old, now in sizes for n in (0, now - old)])
+    return torch.nn.functional.pad(past, [amount for added in growth for amount in (0, added)])
 
 
 def _not_an_extension(name: str) -> ValueError:

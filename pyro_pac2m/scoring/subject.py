@@ -35,7 +35,10 @@ class Subject(NamedTuple):
 
 
 def subject_of(sites: Sequence[Site], points: Points, plan: Plan) -> Subject:
-    """The digest of all the points of one run, the masked ones included."""
+    """The digest of all the points of one run, the masked ones included.
+
+    :param sites: The run's sites, before anything was summed out.
+    """
     values = torch.zeros(len(points.weight), dtype=torch.float64, device="cpu")
     num_densities, num_observed = torch.zeros_like(values), torch.zeros_like(values)
     for placement in data_of_points(sites, points):
@@ -64,7 +67,7 @@ def _is_density(measure: Measure, elements: Tensor) -> Tensor:
 
 
 class Subjects:
-    """Reduces a stream to the digest of its points, without those that are masked."""
+    """A reducer that keeps the digest of the stream's points, without those that are masked."""
 
     def __init__(self) -> None:
         self._of_batches: list[Subject] = []
@@ -84,7 +87,7 @@ class Subjects:
         self._of_this_batch = None
 
     def result(self) -> Subject:
-        """That of all the batches."""
+        """The digest of all the batches."""
         return joined_subjects(self._of_batches)
 
 

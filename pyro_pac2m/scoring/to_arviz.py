@@ -18,12 +18,12 @@ from pyro_pac2m._runtime.tensors import tensor_of
 from pyro_pac2m.points.distributions import widen
 from pyro_pac2m.points.outcomes import is_discrete
 from pyro_pac2m.points.sites import Kind, Site
-from pyro_pac2m.scoring.joint_draws import Sharing, drawn, mixed
+from pyro_pac2m.scoring.joint_draws import Sharing, draw_values, mix_draws
 from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.replay import rows_of
 from pyro_pac2m.scoring.request import Request, Rows
 from pyro_pac2m.scoring.stream import Chunk, Function, Stream
-from pyro_pac2m.scoring.values import Values, prediction_stream
+from pyro_pac2m.scoring.values import DrawsBySite, SiteValues, prediction_stream
 
 #: By the key under which a tensor of a data site is kept, its group.
 _GROUPS = {"log_prob": "log_likelihood", "draw": "posterior_predictive", "value": "observed_data"}
@@ -81,30 +81,44 @@ def to_arviz(
     with Restoring(), Seeded(seed):
         stream = prediction_stream(model, guide, data, num_samples, request, past, convert)
         plan, sharing = stream.plan, Sharing.of(stream, per_row, train)
-        values = drawn(stream, partial(_kept, plan=plan), sharing)
+        values = draw_values(stream, partial(_tensors_for_tree, plan=plan), sharing)
         if plan.enumerated and plan.data - plan.outcomes:
             _sum_out(stream, values)
-        found = mixed(stream, values, sharing)
+        draws = mix_draws(stream, values, sharing)
+    datasets = {}
+    for group, variables in _variables(draws, values.sites, plan, num_samples).items():
+        dataset = xarray.Dataset(variables)
+        datasets[group] = dataset.assign_coords({d: range(n) for d, n in dataset.sizes.items()})
+    return xarray.DataTree.from_dict(datasets)
+
+
+def _variables(
+    draws: DrawsBySite, sites: dict[str, Site], plan: Plan, num_samples: int
+) -> dict[str, dict[str, Any]]:
+    """By group and by name, each variable's dims and array, as ``xarray.Dataset`` takes them."""
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
-    for (name, key), tensor in found.items():
-        site, group = values.sites[name], "predictions" if name in plan.outcomes else "posterior"
-        group = _GROUPS[key] if site.is_data and name in plan.data else group
+    taken_names = {*sites, *_OWN_DIMS}
+    for (name, key), tensor in draws.items():
+        site = sites[name]
+        if site.is_data and name in plan.data:
+            group = _GROUPS[key]
+        else:
+            group = "predictions" if name in plan.outcomes else "posterior"
         is_whole = key != "log_prob" and is_discrete(plan.supports[name])
-        dims, array = _labelled(site, _plain(tensor[:num_samples], is_whole), key)
-        dims = [f"{dim}_dim" if dim in {*values.sites, *_OWN_DIMS} else dim for dim in dims]
-        dims, is_data = list(map(_spelled, dims)), group == "observed_data"
-        variable = (dims, array[0]) if is_data else (["chain", "draw", *dims], array[None])
-        while name in _OWN_DIMS or _spelled(name) in groups[group]:
-            name += "_"
-        groups[group][_spelled(name)] = variable
-    datasets = {group: xarray.Dataset(variables) for group, variables in groups.items()}
-    numbered = {
-        g: d.assign_coords({k: range(n) for k, n in d.sizes.items()}) for g, d in datasets.items()
-    }
-    return xarray.DataTree.from_dict(numbered)
+        dims, array = _labelled(site, _for_numpy(tensor[:num_samples], is_whole), key)
+        dims = [_without_slash(f"{dim}_dim" if dim in taken_names else dim) for dim in dims]
+        label = _without_slash(name)
+        while label in _OWN_DIMS or label in groups[group]:
+            label += "_"
+        if group == "observed_data":
+            groups[group][label] = dims, array[0]
+        else:
+            groups[group][label] = [*_OWN_DIMS, *dims], array[None]
+    return groups
 
 
-def _kept(site: Site, plan: Plan) -> dict[str, Tensor]:
+def _tensors_for_tree(site: Site, plan: Plan) -> dict[str, Tensor]:
+    """A site's value, or for a data site its log-prob, replicates and value, NaN where masked."""
     if not (site.is_data and site.name in plan.data) or site.log_prob is None:
         is_shown = "value" in site.extras and site.kind is not Kind.FACTOR
         return {"value": site.extras["value"]} if is_shown else {}
@@ -123,7 +137,7 @@ def _kept(site: Site, plan: Plan) -> dict[str, Tensor]:
     return kept
 
 
-def _sum_out(stream: Stream, values: Values) -> None:
+def _sum_out(stream: Stream, values: SiteValues) -> None:
     """Score the same draws with the enumerated latents summed out, and drop their prior draws."""
     plan, summed = stream.plan, stream.plan.enumerated
     latents = {s.name for s in values.sites.values() if s.kind is Kind.LATENT}
@@ -134,22 +148,26 @@ def _sum_out(stream: Stream, values: Values) -> None:
             is_read = name in summed or summed & plan.reads.get(name, frozenset())
             if is_read and (key == "log_prob" or name not in plan.data):
                 del kept[name, key]
-        call = *stream.pair, stream.batches.like(batch), stream.num_samples
         try:
             again = Stream(
-                *call, replace(request, rows=Rows.TRAINING), given=partial(rows_of, tables)
+                *stream.pair,
+                stream.batches.like(batch),
+                stream.num_samples,
+                replace(request, rows=Rows.TRAINING),
+                given=partial(rows_of, tables),
             )
-        except ValueError as error:
+        except ValueError as error:  # the plan refuses the score, and the draws are still of use
             warn(f"The tree lacks the log-likelihood of what reads '{min(summed)}'. {error}")
             continue
-        again.feed(scores := _Summed(again))
+        scores = _Summed(again)
+        again.feed(scores)
         kept.update(scores.batches[0])
         for (name, key), tensor in scores.batches[0].items():
             values.sites[name] = replace(values.sites[name], plates=scores.sites[name].plates)
             values.row_dims[name, key] = 1 - tensor.dim()
 
 
-class _Summed(Values):
+class _Summed(SiteValues):
     """Keeps the log-probs of the sites into which enumerated latents were summed."""
 
     def __init__(self, stream: Stream) -> None:
@@ -166,8 +184,11 @@ class _Summed(Values):
         return {"log_prob": site.log_prob.where(tensor_of(present), math.nan)}
 
 
-def _plain(tensor: Tensor, is_whole: bool) -> Tensor:
-    """In a type that NumPy has. ArviZ tells counts from real numbers by their type."""
+def _for_numpy(tensor: Tensor, is_whole: bool) -> Tensor:
+    """The tensor on the CPU, in a type that NumPy has.
+
+    :param is_whole: Whether the site is discrete. ArviZ tells counts from real numbers by type.
+    """
     tensor = tensor.cpu()
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.float()
@@ -175,8 +196,8 @@ def _plain(tensor: Tensor, is_whole: bool) -> Tensor:
     return tensor.long() if is_whole and not has_fractions else tensor
 
 
-def _spelled(name: str) -> str:
-    """In a DataTree, a slash parts the groups."""
+def _without_slash(name: str) -> str:
+    """A name for the tree, in which a slash would part the groups."""
     return name.replace("/", ".")
 
 
@@ -191,11 +212,12 @@ def _labelled(site: Site, tensor: Tensor, key: str) -> tuple[list[str], Any]:
                 event_dims = spare
                 break
     plates = {frame.dim - event_dims: frame.name for frame in frames}
-    is_kept = [
-        dim in plates or dim >= -event_dims or tensor.shape[dim] > 1
+    # Any other dim of size one only pads.
+    dims = [
+        dim
         for dim in range(1 - tensor.dim(), 0)
+        if dim in plates or dim >= -event_dims or tensor.shape[dim] > 1
     ]
-    dims = [dim for dim, kept in zip(range(1 - tensor.dim(), 0), is_kept, strict=True) if kept]
-    others = [dim for dim in dims if dim not in plates]
-    names = [plates[d] if d in plates else f"{site.name}_dim_{others.index(d)}" for d in dims]
+    unnamed = [dim for dim in dims if dim not in plates]
+    names = [plates[d] if d in plates else f"{site.name}_dim_{unnamed.index(d)}" for d in dims]
     return names, tensor.reshape(len(tensor), *(tensor.shape[dim] for dim in dims)).numpy()

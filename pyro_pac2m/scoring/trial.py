@@ -99,7 +99,7 @@ def _from_unconstrained(fn: Any) -> Any:
     """The bijection onto the distribution's support. None if it has none, as a discrete one."""
     try:
         return biject_to(support_of(fn))
-    except NotImplementedError:
+    except NotImplementedError:  # how torch says that it knows no such bijection
         return None
 
 

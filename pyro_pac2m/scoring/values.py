@@ -15,10 +15,14 @@ from pyro_pac2m.scoring.plan import Plan
 from pyro_pac2m.scoring.request import Request
 from pyro_pac2m.scoring.stream import Chunk, Function, Stream
 
-#: What is kept of a site, by "log_prob" or the key of its extras. Each has the particles first.
+#: Chooses the tensors to keep of a site, by "log_prob" or the key of its extras. Each has the
+#: particles first.
 Pick = Callable[[Site], dict[str, Tensor]]
-#: By site and key, with the draws first.
-Found = dict[tuple[str, str], Tensor]
+#: By the site's name and that key, with the draws first.
+DrawsBySite = dict[tuple[str, str], Tensor]
+#: Batches agree on a site's draws within these relative and absolute tolerances. They have the same
+#: seed, so only single precision's rounding sets them apart.
+_SAME_DRAWS = {"rtol": 1e-4, "atol": 1e-6}
 
 
 def prediction_stream(
@@ -30,17 +34,25 @@ def prediction_stream(
     past: Any,
     convert: bool,
 ) -> Stream:
-    """The stream for predictions, from the public arguments."""
+    """A stream that predicts ``data``. The arguments are those of :func:`predict`, unchecked.
+
+    :param request: Its ``predicts`` and its ``past`` are set here.
+    """
     request = replace(request, predicts=True).with_past(past, guide, convert)
     return Stream(model, guide, batches_for(guide, data, convert), num_samples, request)
 
 
-class Values:
-    """Collects what ``pick`` takes of each of the model's sites."""
+class SiteValues:
+    """A reducer that keeps, under all draws, what ``pick`` takes of each of the model's sites.
+
+    A tensor that only some draws have, or whose shape is random, is left out.
+    """
 
     def __init__(self, stream: Stream, pick: Pick) -> None:
-        self._count, self._pick = stream.num_samples, pick
-        self.batches: list[Found] = []
+        self._num_samples, self._pick = stream.num_samples, pick
+        #: What has been kept of each batch so far.
+        self.batches: list[DrawsBySite] = []
+        #: As in the plan. Batches are joined along these dims.
         self.row_dims = dict(stream.plan.row_dims)
         self._plans: list[Plan] = []
         #: The draws at which the model is invalid on some batch.
@@ -55,7 +67,7 @@ class Values:
             self.sites = {site.name: site for site in chunk.sites}
         if chunk.draws.start == 0:
             self._plans.append(chunk.plan)
-            empty = {key: t.new_empty(self._count, *t.shape[1:]) for key, t in picked.items()}
+            empty = {key: t.new_empty(self._num_samples, *t.shape[1:]) for key, t in picked.items()}
             self.batches.append(empty)
         kept = self.batches[-1]
         for key, tensor in list(kept.items()):
@@ -67,11 +79,11 @@ class Values:
     def end_batch(self) -> None:
         """Nothing is left to do."""
 
-    def result(self) -> Found:
-        """Those of all batches."""
+    def result(self) -> DrawsBySite:
+        """The draws of all batches, joined along their rows."""
         return self.batches[0] if len(self.batches) == 1 else self._joined()
 
-    def _joined(self) -> Found:
+    def _joined(self) -> DrawsBySite:
         plan, first = self._plans[0], self.batches[0]
         if plan.has_site_for_each_row or any(b.keys() != first.keys() for b in self.batches):
             raise ValueError(
@@ -101,7 +113,7 @@ class Values:
         """Where one batch has replaced a draw, all take the same one, so that draws stay joint."""
         if not self._replaced:
             return
-        valid = [draw for draw in range(self._count) if draw not in self._replaced]
+        valid = [draw for draw in range(self._num_samples) if draw not in self._replaced]
         if not valid:
             raise ValueError(
                 "The model is invalid at each of the draws on some batch. Raise num_samples."
@@ -113,4 +125,6 @@ class Values:
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first, second, 1e-4, 1e-6, True)
+    return first.shape == second.shape and torch.allclose(
+        first, second, equal_nan=True, **_SAME_DRAWS
+    )

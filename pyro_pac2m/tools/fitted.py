@@ -15,9 +15,10 @@ from pyro_pac2m._runtime.stored import Stored
 from pyro_pac2m._runtime.tensors import default_dtype
 from pyro_pac2m.data.origin import Origin, remember, using_origin
 from pyro_pac2m.scoring.evaluate import Evaluation, evaluate
+from pyro_pac2m.scoring.kept_plans import StalePlan
 from pyro_pac2m.scoring.predict import predict
 from pyro_pac2m.scoring.predict_rows import predict_rows
-from pyro_pac2m.scoring.stream import Function, StalePlan
+from pyro_pac2m.scoring.stream import Function
 from pyro_pac2m.scoring.to_arviz import to_arviz
 from pyro_pac2m.tools.diagnosis.diagnose import diagnose
 from pyro_pac2m.tools.diagnosis.result import Diagnosis
