@@ -256,6 +256,7 @@ def _values(message: Any, lift: Lift, redraws: bool) -> dict[str, Tensor]:
         return {}
     found = {"value": lift(value, 0)}
     if redraws:
+        cache_class_probs(fn)
         drawn = fresh_draw(fn, value)
         if "stand_ins" in message:  # which have been drawn, and read by later sites
             drawn = torch.where(message["stand_ins"], value, drawn)

@@ -42,11 +42,11 @@ from pyro_pac2m.scoring.kept_plans import (
 )
 from pyro_pac2m.scoring.plan import Plan, scored_layout
 from pyro_pac2m.scoring.planning import make_plan
-from pyro_pac2m.scoring.poisson import draw_poisson
 from pyro_pac2m.scoring.preparing import in_eval_mode, modules_in_training, set_up
 from pyro_pac2m.scoring.recording import record
 from pyro_pac2m.scoring.replay import Given, Replay
 from pyro_pac2m.scoring.request import Keep, Request, Rows
+from pyro_pac2m.scoring.samplers import QUICK_SAMPLERS
 from pyro_pac2m.scoring.sobol_noise import NoNoise, SobolNoise
 
 Function = Callable[..., Any]
@@ -59,8 +59,6 @@ _INDEPENDENT_SETS = 10
 _BEYOND_ALL_BATCHES = 2**32
 #: Stands among a stream's past warnings for the one on invalid draws, whose number may change.
 _INVALID = "invalid draws"
-#: They draw from the same laws as torch's own, but sooner.
-_QUICK_SAMPLERS = {torch.ops.aten.poisson.default: draw_poisson}
 
 
 class Chunk(NamedTuple):
@@ -330,7 +328,7 @@ class Stream:
         """The surroundings of each run: a sandbox, and the modes of autograd and of networks."""
         roots, self._reachable = self._reachable or call, None
         with (
-            sandbox(roots, seed, _QUICK_SAMPLERS),
+            sandbox(roots, seed, QUICK_SAMPLERS),
             torch.set_grad_enabled(plan.needs_autograd),
             in_eval_mode(self._modules, self.request),
         ):

@@ -1,10 +1,6 @@
-"""Draws millions of Poisson counts on the CPU, from exactly the law that torch draws from.
+"""Samplers for large predictions on the CPU. They draw from torch's laws, several times sooner.
 
-Torch takes about one random number for each unit of the rate, and that would be most of the time
-of a large prediction. Here a count is the quantile of one uniform number. That quantile rises with
-both the rate and the uniform number. So if it is the same at two opposite corners of a small box of
-the two, it is the same in all of the box, and a table can hold it. Only the few draws that fall
-into other boxes need a search.
+Torch's own would take most of the time of a large prediction of counts or of classes.
 """
 
 from functools import cache
@@ -13,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_pac2m._runtime.random_state import random_seed
+from pyro_pac2m._runtime.random_state import Samplers, random_seed
 
-#: Below so many draws, torch is done before the table's fixed costs have paid off.
+#: Below so many draws, torch is done before our fixed costs have paid off.
 _LEAST_DRAWS = 100_000
 #: The table ends at this rate. Beyond it, torch's own method no longer slows down with the rate.
 _LARGEST_RATE = 32
@@ -24,14 +20,19 @@ _LARGEST_RATE = 32
 _BOXES_PER_UNIT, _UNIFORM_BITS = 64, 10
 #: Marks a box that holds several counts. No rate in the table gives a count that is nearly so high.
 _UNDECIDED = 255
-#: So many draws are looked up at a time, so that their indices stay in the processor's cache.
+#: So many draws are made at a time, so that what they need stays in the processor's cache.
 _DRAWS_AT_A_TIME = 2**15
 
 
 def draw_poisson(rate: Tensor, generator: torch.Generator) -> Tensor:
-    """A count for each rate, as ``torch.poisson(rate, generator)`` draws it, but sooner."""
-    is_plain = rate.is_cpu and rate.dtype in (torch.float32, torch.float64)
-    if not is_plain or rate.numel() < _LEAST_DRAWS:
+    """A count for each rate, in place of ``torch.poisson(rate, generator)``.
+
+    Torch takes about one random number for each unit of the rate. Here a count is the quantile of
+    one uniform number. That quantile rises with both the rate and the uniform number. So if it is
+    the same at two opposite corners of a small box of the two, it is the same in all of the box,
+    and a table can hold it. Only the few draws that fall into other boxes need a search.
+    """
+    if not _is_worthwhile(rate):
         return torch.poisson(rate, generator)
     rates = rate.detach().reshape(-1).numpy()
     if not (rates.min() >= 0 and rates.mean() < _LARGEST_RATE):  # torch names an invalid rate
@@ -51,6 +52,31 @@ def draw_poisson(rate: Tensor, generator: torch.Generator) -> Tensor:
     uniform = (bits[within] + random.random(len(within))) / 2**_UNIFORM_BITS
     counts[within] = _quantiles(rates[within].astype(float), uniform)
     return torch.from_numpy(counts).reshape(rate.shape)
+
+
+def fill_exponential(target: Tensor, rate: float = 1.0, *, generator: torch.Generator) -> Tensor:
+    """In place of ``target.exponential_(rate)``, of which a class takes one for each candidate."""
+    if not (_is_worthwhile(target) and target.is_contiguous() and rate == 1):
+        return target.exponential_(rate, generator=generator)
+    random = np.random.default_rng(random_seed(generator))
+    numbers = target.detach().view(-1).numpy()
+    for start in range(0, len(numbers), _DRAWS_AT_A_TIME):
+        part = numbers[start : start + _DRAWS_AT_A_TIME]
+        # In double precision, since a rare class is drawn only where its number is tiny.
+        part[:] = random.standard_exponential(len(part))
+    return target
+
+
+#: For a sandbox, by the operation that each replaces.
+QUICK_SAMPLERS: Samplers = {
+    torch.ops.aten.poisson.default: draw_poisson,
+    torch.ops.aten.exponential_.default: fill_exponential,
+}
+
+
+def _is_worthwhile(tensor: Tensor) -> bool:
+    is_plain = tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64)
+    return is_plain and tensor.numel() >= _LEAST_DRAWS
 
 
 def _look_up(rates: np.ndarray, bits: np.ndarray) -> np.ndarray:
