@@ -27,16 +27,16 @@ from pyro_pac2m.training.convergence import Verdict
 from pyro_pac2m.training.coordinates import Coordinates
 from pyro_pac2m.training.loop import CallbackError, Loop, most_auto_steps
 from pyro_pac2m.training.means.moving import keep_means, why_no_means
-from pyro_pac2m.training.narrowness import check_width
 from pyro_pac2m.training.optimum.stochastic_steps import by_stochastic_steps, is_as_good, near_start
 from pyro_pac2m.training.optimum.whole_passes import coordinates_of, find_start
 from pyro_pac2m.training.problem import Problem, prepare
-from pyro_pac2m.training.snapshot import Snapshot, undone_by_errors
+from pyro_pac2m.training.snapshot import Snapshot, exploring, undone_by_errors
 from pyro_pac2m.training.stages import CHECK, MEANS, OPTIMUM, PREPARE, TRAIN, Stages
 from pyro_pac2m.training.start import Start
 from pyro_pac2m.training.stores import Parameters
 from pyro_pac2m.training.updates import Update
 from pyro_pac2m.training.validation import Validation
+from pyro_pac2m.training.width import check_width
 
 #: The share of the joint draws is found on so many parts of the data.
 _PARTS_FOR_SHARING = 8
@@ -140,8 +140,7 @@ def _auto(job: Job, problem: Problem, stages: Stages) -> tuple[pd.DataFrame, Ver
     loop = _trained(job, problem, update, most_auto_steps(problem), stages)
     if not (start.is_near or loop.was_stopped or job.validation) and _can_be_refined(problem):
         _refine(problem, space, start, stages)
-    guide = problem.guide_params
-    has_open_shapes = bool(guide.shapes - guide.components) and not start.has_fitted_shapes
+    has_open_shapes = _has_open_shapes(problem, start)
     history, verdict = _checked(loop, stages, has_open_shapes)
 
     with stages.running(MEANS) as stage:
@@ -153,7 +152,28 @@ def _auto(job: Job, problem: Problem, stages: Stages) -> tuple[pd.DataFrame, Ver
         was_cut_short = loop.was_stopped and not (job.validation and job.validation.has_stalled)
         num_steps = len(history) if was_cut_short else most_auto_steps(problem)
         _keep_means(job, problem, space, start, stages, num_steps)
+    if verdict.has_converged and has_open_shapes and stages[OPTIMUM].status == "failed":
+        # Only under the ELBO can the width of such a guide be tested.
+        reason = "the same steps could not fit this guide under the ELBO. Centre and scale the "
+        verdict = Verdict(None, f"{reason}columns, or use AutoMultivariateNormal.")
+        stages[CHECK].end("failed", f"Convergence is not known, since {verdict.reason}")
     return history, verdict
+
+
+def _has_open_shapes(problem: Problem, start: Start) -> bool:
+    """Whether the guide's correlations, or a flow's weights, are left to stochastic steps."""
+    guide = problem.guide_params
+    return bool(guide.shapes - guide.components) and not start.has_fitted_shapes
+
+
+def _unless_too_wide(problem: Problem, space: Coordinates, start: Start) -> Start:
+    """The start, which is no optimum after all if the guide is far wider than the posterior."""
+    with exploring(problem.state):
+        space.write(start.point)
+        verdict = check_width(problem, is_under_elbo=True)
+    if verdict.has_converged is False:
+        return start._replace(is_optimum=False, note=f"Under the ELBO, {verdict.reason}")
+    return start
 
 
 def _start(job: Job, problem: Problem, space: Coordinates, stages: Stages) -> Start:
@@ -249,7 +269,7 @@ def _checked(loop: Loop, stages: Stages, has_open_shapes: bool) -> tuple[pd.Data
     with stages.running(CHECK) as stage:
         verdict = loop.verdict()
         if verdict.has_converged and has_open_shapes and not loop.was_stopped:
-            verdict = check_width(loop.problem)
+            verdict = check_width(loop.problem, loop.problem.loss_is_elbo)
         if verdict.has_converged is None:
             stage.end("failed", f"Convergence is not known, since {verdict.reason}")
         elif verdict.has_converged:
@@ -289,6 +309,8 @@ def _keep_means(
                 # In a network, the optimum nearest to the trained guide takes the smallest move.
                 start = start if start.is_near else start._replace(point=space.read())
                 start = by_stochastic_steps(problem, space, start, num_steps, stages, validation)
+            if start.is_optimum and _has_open_shapes(problem, start):
+                start = _unless_too_wide(problem, space, start)
             start = start if start.is_near else near_start(problem, space, start)
             stage.end("done" if start.is_optimum else "failed", start.note)
     with stages.running(MEANS) as stage:

@@ -298,3 +298,16 @@ def test_a_prior_inside_the_batchs_scale_counts_once(route, monkeypatch):
 
     force(route, monkeypatch)
     assert_closed_form(AllInside(60, 5, False, "none", batch_size=20), "list", elbo())
+
+
+@pytest.mark.parametrize("form", ["mean", "each row"])
+def test_a_factor_that_scales_its_own_values_is_not_scaled_again(form):
+    def model(y):
+        each = dist.Normal(standard("mu"), 1.0).log_prob(y)
+        with pyro.plate("rows", len(y)) if form == "each row" else nullcontext():
+            pyro.factor("y", 41 * (each.mean() if form == "mean" else each / len(y)))
+
+    y, guide = torch.linspace(0, 8, 41), AutoNormal(model)
+    fit(model, guide, pieces((y,), 20), loss=elbo(), seed=0)
+    assert guide.locs.mu.item() == pytest.approx(y.sum().item() / 42, abs=0.03)
+    assert guide.scales.mu.item() == pytest.approx(42**-0.5, rel=0.1)

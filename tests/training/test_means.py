@@ -159,7 +159,7 @@ def test_a_move_that_misses_its_total_is_not_made_and_says_so(monkeypatch):
     rows = overdispersed()
     guide = widened(arms, *rows)
     before = snapshot()
-    with pytest.warns(PAC2Warning, match="not kept.*total of 'y' stayed"):
+    with pytest.warns(PAC2Warning, match="not kept.*total of 'y'.*where the ELBO's is"):
         assert not keep_means(arms, guide, rows)
     assert_unchanged(before)
 
@@ -267,7 +267,7 @@ def test_the_move_leaves_hardly_a_draw_at_which_the_model_is_invalid():
     guide = AutoNormal(model, init_loc_fn=start, init_scale=1.0)
     assert keep_means(model, guide, (y,))
     assert guide.locs.rate.item() == pytest.approx(2, abs=0.05)
-    assert 3 < guide.locs.rate / guide.scales.rate < 4
+    assert 3 < guide.locs.rate / guide.scales.rate < 4.5
     assert Predictive(model, guide=guide, num_samples=50)(y)["y"].shape == (50, 90)
 
 
@@ -293,7 +293,7 @@ def test_where_the_elbo_underfits_a_network_only_the_total_is_held():
 def test_a_short_batch_counts_in_a_total_by_its_rows(monkeypatch):
     def model(offset, y):
         level = pyro.sample("level", dist.Normal(0.0, 10.0))
-        with pyro.plate("rows", len(y)):
+        with pyro.plate("rows", 420, subsample_size=len(y)):
             pyro.sample("y", dist.Bernoulli(logits=level + offset), obs=y)
 
     monkeypatch.setattr(joining, "MOST_BYTES_PER_CALL", 1)
@@ -303,3 +303,37 @@ def test_a_short_batch_counts_in_a_total_by_its_rows(monkeypatch):
     assert keep_means(model, guide, [(offset[:400], y[:400]), (offset[400:], y[400:])])
     levels = guide.locs.level + guide.scales.level * torch.randn(20_000, 1)
     assert (levels + offset).sigmoid().mean(0).sum().item() == pytest.approx(39, rel=0.04)
+
+
+def test_where_the_first_move_misses_the_total_the_guide_narrows_until_it_is_met(monkeypatch):
+    run = moving._Move.run
+    monkeypatch.setattr(moving._Move, "run", lambda move, with_scales: run(move, False))
+    x = torch.cat([torch.rand(199), torch.tensor([40.0])])
+    y = torch.poisson((1 + 0.02 * x).exp())
+    guide = widened(arms, x, y)
+    assert keep_means(arms, guide, (x, y))
+    locs, scales = guide.locs.weight.detach(), guide.scales.weight.detach()
+    means = (locs[0] + locs[1] * x + (scales[0] ** 2 + (scales[1] * x) ** 2) / 2).exp()
+    assert means.sum().item() == pytest.approx(y.sum().item(), rel=0.03)
+
+
+@slow
+def test_a_new_groups_mean_is_kept_though_a_few_rows_draws_spread_widely():
+    def model(group, y):
+        level = pyro.sample("level", dist.Normal(0.0, 5.0))
+        with pyro.plate("groups", 150):
+            effect = pyro.sample("effect", dist.Normal(0.0, 1.6))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Poisson((level + effect[group]).exp()), obs=y)
+
+    def level_of(guide):
+        return (guide.locs.level + guide.scales.level**2 / 2).exp().item()
+
+    group = torch.arange(300) % 150
+    rows = group, torch.poisson((1 + 1.6 * torch.randn(150))[group].exp())
+    guide = fit(model, AutoNormal(model), rows, loss=PAC2Bayes(variance_weight=0)).guide
+    want = level_of(guide)
+    guide.locs.level.data += 0.3  # no training row can tell
+    guide.locs.effect.data -= 0.3
+    assert keep_means(model, guide, rows)
+    assert level_of(guide) == pytest.approx(want, rel=0.05)

@@ -13,7 +13,10 @@ from pyro.infer.autoguide import AutoNormal
 
 from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, PAC2Warning, fit
+from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.training.optimum import whole_passes
+from pyro_pac2m.training.problem import prepare
+from pyro_pac2m.training.width import check_width
 from zoo import data, location, standard
 
 slow = pytest.mark.slow
@@ -273,6 +276,7 @@ def test_an_optimum_that_fits_only_its_frozen_draws_is_not_trusted(float32):
     assert "overfit their frozen draws" in result.stages.loc["optimum", "note"]
 
 
+@slow
 def test_a_guide_that_the_domains_edge_holds_is_not_called_unfinished():
     def model(y, link=lambda rate: rate):
         observe(dist.Poisson(link(pyro.sample("rate", dist.Normal(5.0, 5.0)))), y)
@@ -284,3 +288,12 @@ def test_a_guide_that_the_domains_edge_holds_is_not_called_unfinished():
     pyro.clear_param_store()
     cured = partial(model, link=torch.nn.functional.softplus)
     assert fit(cured, AutoNormal(cured), (y,), seed=0).converged
+
+
+@pytest.mark.parametrize(("scale", "has_converged"), [(0.1, True), (10.0, False)])
+def test_a_guide_that_is_far_wider_than_the_posterior_is_no_optimum(scale, has_converged):
+    guide = autoguide.AutoMultivariateNormal(location, init_scale=scale)
+    batches = Batches((data(100),))
+    problem = prepare(location, guide, batches, elbo(), 0, is_auto=True, tick=lambda: None)
+    assert check_width(problem, is_under_elbo=True).has_converged is has_converged
+    assert check_width(problem, is_under_elbo=False).has_converged

@@ -34,6 +34,10 @@ _SPREAD = 1e-3
 #: A constant scale above this share of the number of batches is taken to stand for them. It
 #: is the size of the data over that of a batch, and the last batch may be nearly empty.
 _LEAST_SHARE_OF_BATCHES = 0.5
+#: The growth of a batch that has each row twice.
+_DOUBLED = 2.0
+#: Two sums in single precision are the same if they agree to this share.
+_ROUNDING = 1e-4
 
 
 class Rescale(Messenger):
@@ -164,6 +168,8 @@ def _site_scaling(
 ) -> Scaling:
     """How the model weighs one data site. ``priors`` has the scale of each of its priors."""
     site, scalar = first.sites[name], first.scalars[name]
+    if _is_a_mean_over_rows(site, resized, growth):
+        return Scaling()
     scaled = Scaling(follows_size=_follows_size(site, resized, growth))
     scalar_changes = resized is not None and resized.scalars.get(name, scalar) != scalar
     has_full_size = any(p.ratio != 1 and p.name not in within_batch for p in site.plates)
@@ -230,7 +236,7 @@ def _resized_run(trial: Trial, call: Call) -> tuple[_Run | None, float]:
         return None, 0.0
     kept = np.arange(num_rows // 2)
     half = map_arrays(lambda a: picked(a, kept) if len(a) == num_rows else a, batch)
-    tries = [(doubled(batch, num_rows), 2.0), (half, len(kept) / num_rows)]
+    tries = [(doubled(batch, num_rows), _DOUBLED), (half, len(kept) / num_rows)]
     for resized, growth in tries if len(kept) else tries[:1]:
         try:
             with SeededBatches(0, 0):
@@ -280,7 +286,19 @@ def _follows_size(site: Site, resized: _Run | None, growth: float) -> bool:
     if resized is None or site.name not in resized.sites:
         return False
     scale = _mean_scale(resized.sites[site.name])
-    return math.isclose(scale * growth, _mean_scale(site), rel_tol=1e-4)
+    return math.isclose(scale * growth, _mean_scale(site), rel_tol=_ROUNDING)
+
+
+def _is_a_mean_over_rows(site: Site, resized: _Run | None, growth: float) -> bool:
+    """Whether twice the rows give the same total, as ``size * log_prob.mean()`` in a factor does.
+
+    The model has then scaled the values themselves, so each batch stands for all the data.
+    """
+    other = resized.sites.get(site.name) if resized and growth == _DOUBLED else None
+    if other is None or other.log_prob is None or site.log_prob is None:
+        return False
+    total, doubled_total = site.log_prob.sum().item(), other.log_prob.sum().item()
+    return total != 0 and math.isclose(total, doubled_total, rel_tol=_ROUNDING)
 
 
 def _mean_scale(site: Site) -> float:

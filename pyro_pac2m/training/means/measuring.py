@@ -34,7 +34,9 @@ MANY_DRAWS, SOME_DRAWS, FEW_DRAWS = 1024, 256, 32
 _BYTES_PER_RUN, _MOST_DRAWS_PER_RUN = 50_000_000, 256
 #: Only normal noise can be spread evenly. Under other noise, sets of draws are added until each
 #: total is surely this near, or there are so many sets, or all have allocated so many bytes.
-_TOTAL_ERROR, _MOST_SETS, _BYTES_OF_ALL_SETS = 0.006, 64, 1_000_000_000
+_TOTAL_ERROR, _MOST_SETS, _BYTES_OF_ALL_SETS = 0.012, 64, 4_000_000_000
+#: An outcome that can be negative has no size but its noise, of which this share is near enough.
+_SHARE_OF_NOISE = 0.05
 #: By the name of a data site, the tensors that :class:`_MeanTraceMaker` has kept of it.
 _Sites = dict[str, dict[str, Tensor]]
 
@@ -239,17 +241,18 @@ class Meter:
 
 def _totals_agree(sets: list[_Sites]) -> bool:
     """Whether the average over these sets of draws gives each site's total closely enough."""
-    if len(sets) < 2:
+    if len(sets) < 3:  # two may agree by chance
         return False
-    # The error that a few sets show may be far too small. This is about Student's 95% quantile.
-    caution = 1.7 + 4.6 / (len(sets) - 1) ** 2
+    # The error that a few sets show may be far too small. This is about Student's 99% quantile.
+    caution = 2.5 + 29 / (len(sets) - 1) ** 2
     for name, site in sets[0].items():
         totals = torch.stack([each[name]["mean"] for each in sets])
-        size = site["mean"]
+        allowed = _TOTAL_ERROR * site["mean"]
         if "weight" in site:  # otherwise each entry is a class's total already
             totals = totals @ site["weight"]
-            size = size.where(site["is_positive"] > 0, site["variance"].sqrt()) @ site["weight"]
-        if (caution * totals.std(0) / len(sets) ** 0.5 > _TOTAL_ERROR * size).any():
+            of_noise = _SHARE_OF_NOISE * site["variance"].sqrt()
+            allowed = allowed.where(site["is_positive"] > 0, of_noise) @ site["weight"]
+        if (caution * totals.std(0) / len(sets) ** 0.5 > allowed).any():
             return False
     return True
 

@@ -37,9 +37,11 @@ _TOTAL_AIM, _TOTAL_LIMIT = 0.004, 0.015
 _ROW_AIM = 1.3
 #: Each round corrects the few draws' error anew. One is enough for locations under a log link.
 _MOST_ROUNDS = 4
-#: Pyro's Predictive fails at a draw for which the model is invalid. While the move leaves this
-#: share of those, all scales are multiplied by the second number, at most so often.
-_MOST_INVALID, _NARROWING, _MOST_NARROWINGS = 0.0005, 0.9, 10
+#: Pyro's Predictive fails at a draw for which the model is invalid, so at most this share may be.
+_MOST_INVALID = 0.0005
+#: While more are, or a total stays off, the spreads go these shares of their way to the ELBO's,
+#: one after the other. At the ELBO's own spreads its means can always be reached.
+_NARROWINGS = (0.04, 0.04, 0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
 
 
 class Result(NamedTuple):
@@ -121,16 +123,19 @@ def _search(problem: Problem, space: Coordinates, optimum: Start) -> tuple[Tenso
         moves_scales = not move.has_arrived(with_rows=True)
     if moves_scales:
         move.run(with_scales=True)
-    for _ in range(_MOST_NARROWINGS):
-        if move.means.invalid_share < _MOST_INVALID or not movable.scales.any():
+    for share in _NARROWINGS if (movable.scales | movable.others).any() else ():
+        is_near = targets.worst_total(move.means.mean)[0] <= _TOTAL_LIMIT
+        is_measurable = not targets.is_too_spread(move.rough.log_spread)
+        if is_near and is_measurable and move.means.invalid_share < _MOST_INVALID:
             break
         moves_scales = True
-        move.narrow()
+        move.narrow(optimum.point, share)
         move.run(with_scales=False)
 
     error, name = targets.worst_total(move.means.mean)
     if not error <= _TOTAL_LIMIT:
-        note = f"The total of {name} stayed {error:.1%} from the ELBO's, so nothing was moved."
+        note = f"No move brought the total of {name} nearer than {error:.1%} to the ELBO's, so "
+        note += f"none was made. It is {targets.described(at_first.mean, name)}."
         return trained, Result("failed", note)
     note = "Moved the locations" + (" and shrank some scales." if moves_scales else ".")
     note += f" Totals are within {error:.1%} of the ELBO's"
@@ -197,10 +202,12 @@ class _Move:
             if self.has_arrived(with_rows=with_scales):
                 return
 
-    def narrow(self) -> None:
-        """Shrink all scales a little."""
+    def narrow(self, elbos: Tensor, share: float) -> None:
+        """Move the spreads this share of their way to those of the point ``elbos``."""
         amounts, changes = self._split(self._move)
-        self._move = torch.cat([amounts, changes + math.log(_NARROWING) * self._only_falls])
+        way = (elbos - self.point())[self._is_spread]
+        way = way.where(~self._only_falls, way.clamp(max=0))
+        self._move = torch.cat([amounts, changes + share * way])
         self._space.write(self.point())
         self.means, self.rough = self._meter.means(MANY_DRAWS), self._meter.rough()
 

@@ -35,7 +35,9 @@ class Targets:
         self._is_positive = elbo.is_positive & (elbo.mean > 0)
         is_unbounded = self._is_positive & ~elbo.is_bounded
         # A new group has no mean to speak of if its prior is as wide as a fixed effect's.
-        is_wild = ~elbo.is_row & is_unbounded & (elbo_rough.log_spread > _MOST_LOG_SPREAD)
+        # One row's spread is too rough to tell that, so the mean over its total decides.
+        spread = self._sum(elbo.weight * elbo_rough.log_spread) / self._sum(elbo.weight)
+        is_wild = ~elbo.is_row & is_unbounded & (spread[self._total] > _MOST_LOG_SPREAD)
         has_mean = self._sum(1.0 * ((elbo.weight > 0) & (is_wild | ~elbo.mean.isfinite()))) == 0
         self._weight = elbo.weight.where(has_mean[self._total], 0.0)
         self._counts = self._weight > 0
@@ -83,6 +85,14 @@ class Targets:
         """The largest share by which a total is off, and the name of that total."""
         errors = self._total_errors(mean.where(self._counts, 0.0)).abs().nan_to_num(math.inf)
         return float(errors.max()), self._names[int(errors.argmax())]
+
+    def described(self, mean: Tensor, name: str) -> str:
+        """The total of that name beside the ELBO's, in words."""
+        ours, elbos = (
+            float(self._sum(self._weight * each.where(self._counts, 0.0))[self._names.index(name)])
+            for each in (mean, self._mean)
+        )
+        return f"{ours:.4g}, where the ELBO's is {elbos:.4g}"
 
     def worst_row(self, mean: Tensor) -> float:
         """The largest factor by which the mean of a positive outcome is off."""

@@ -1,6 +1,6 @@
-"""Tells whether a guide that could correlate its latents is far too narrow in some direction.
+"""Tells whether a guide that could correlate its latents is far too narrow or too wide.
 
-With strongly correlated latents, such a guide can stall in a valley where no slope shows. But at
+Such a guide can stall in a valley where no slope shows, or where noise hides every slope. But at
 the ELBO's optimum, a guide's covariance times the posterior's mean curvature is near the identity,
 unless its form forbids that. By Stein's lemma, that product is the covariance of the draws with
 the gradients at them.
@@ -27,14 +27,19 @@ _DRAWS_PER_LATENT, _SPARE_DRAWS = 4, 32
 _MOST_LATENTS = 250
 #: An eigenvalue below this means a deviation that is surely less than half of the posterior's.
 _TOO_NARROW = 0.05
+#: One above this means a deviation that is surely several times that of the ELBO's optimum.
+_TOO_WIDE = 50.0
 #: The curvature is a sum over the rows, which a few parts estimate well enough.
 _MOST_PARTS = 4
 
 _CURE = "Centre and scale the columns, or use AutoMultivariateNormal."
 
 
-def check_width(problem: Problem) -> Verdict:
-    """Converged if no direction is too narrow. Otherwise the guide's form may be why, or not."""
+def check_width(problem: Problem, is_under_elbo: bool) -> Verdict:
+    """Judge the guide's spread against the posterior's.
+
+    :param is_under_elbo: Whether the ELBO has trained it. Our losses widen a guide on purpose.
+    """
     draws, gradients = list[Tensor](), list[Tensor]()
     parts = problem.data.kept.of_at_most(_MOST_PARTS).parts
     with exploring(problem.state):
@@ -58,9 +63,14 @@ def check_width(problem: Problem) -> Verdict:
     centred = torch.stack(draws) - torch.stack(draws).mean(0)
     loss_per_nat = problem.size.loss_per_nat * float(problem.elbo.kl_weight)
     product = centred.T @ torch.stack(gradients) / (len(draws) * loss_per_nat)
-    if product.isfinite().all() and torch.linalg.eigvals(product).abs().min() > _TOO_NARROW:
+    if not product.isfinite().all():
+        return Verdict(None, "the guide's correlations could not be tested.")
+    sizes = torch.linalg.eigvals(product).abs()
+    if is_under_elbo and sizes.max() > _TOO_WIDE:
+        return Verdict(False, f"the guide is far wider than the posterior. {_CURE}")
+    if sizes.min() > _TOO_NARROW:
         return Verdict(True)
-    return Verdict(
+    return Verdict(  # the guide's form may be the reason, or not
         None,
         "the guide is far narrower than the posterior in some direction, and its correlations "
         f"may have stalled. {_CURE}",
