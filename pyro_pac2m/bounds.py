@@ -56,7 +56,9 @@ class SecondOrder(Bound):
 
     annealed = ("variance_weight",)
     variance_weight: Tensor | float = 1.0
+    #: Whether ``h`` is the paper's function of the mean likelihood, rather than ½.
     tight: bool = True
+    #: The variance divides by K less this.
     ddof: int = 1
 
     def __call__(self, log_lik: Tensor) -> Tensor:
@@ -163,6 +165,7 @@ def log_mean_exp(log_lik: Tensor) -> Tensor:
     best = log_lik.detach().amax(0)
     # Spelled out, because logsumexp has a NaN gradient where every particle has zero likelihood.
     total = (log_lik - best.clamp(min=torch.finfo(best.dtype).min)).exp_().sum(0)
+    # The best particle alone adds 1, so the floor acts only there, and any below 1 would do.
     return total.clamp(min=0.5).log() + (best - math.log(len(log_lik)))
 
 
@@ -177,7 +180,13 @@ def log_mean_exp_without_each(log_lik: Tensor) -> Tensor:
 def variance_term(
     log_lik: Tensor, *, tight: bool = True, log_max: float | None = None, ddof: int = 1
 ) -> Tensor:
-    """``h(α) · var(r)`` if ``tight``, else ``½ · var(r)``, where ``r = exp(l - M)``."""
+    """``[N]``: ``h(α) · var(r)`` if ``tight``, else ``½ · var(r)``, where ``r = exp(l - M)``.
+
+    ``α`` is the log of the mean of ``r``, and ``h(α) = α / (1 - e^α)² + 1 / (e^α (1 - e^α))``.
+
+    :param log_max: ``M``. By default it lies ``MARGIN`` above each point's best particle.
+    :param ddof: The variance divides by the number of particles less this.
+    """
     best = log_lik.detach().amax(0).clamp(min=torch.finfo(log_lik.dtype).min)
     ratio = (log_lik - best).exp_()
     # Spelled out, because Tensor.var is several times slower along the first dimension. mse_loss

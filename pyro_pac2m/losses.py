@@ -28,8 +28,8 @@ from pyro_pac2m.points.explanation import Explanation
 from pyro_pac2m.points.roles import Selection
 
 Function = Callable[..., Any]
-#: Checked as they are set, so that a refused value leaves the old one.
-_NUMBERS = {
+#: The settings that are checked as they are set, so that a refused value leaves the old one.
+_CHECKS = {
     **dict.fromkeys(["kl_weight", "variance_weight"], checked_weight),
     **dict.fromkeys(["elbo_weight", "mean_weight", "robustness"], checked_share),
 }
@@ -116,8 +116,8 @@ class PointwiseLoss(Stored, ELBO):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Every setting passes through here, so that none can go stale."""
-        if name in _NUMBERS:
-            value = _NUMBERS[name](name, value)
+        if name in _CHECKS:
+            value = _CHECKS[name](name, value)
         super().__setattr__(name, value)
         vars(self)["_is_changed"] = True
 
@@ -170,6 +170,11 @@ class PointwiseLoss(Stored, ELBO):
         return get_importance_trace("flat", self.max_plate_nesting, model, guide, args, kwargs)
 
     def _checked_bound(self) -> bounds.Bound:
+        """``self.bound`` as a ``Bound``, which refuses what is no function.
+
+        A method of the loss may read any of its attributes, so a compiled graph must watch them
+        all.
+        """
         bound = getattr(self, "bound", None)
         if not callable(bound) or isinstance(bound, type):
             raise TypeError(f"bound must be a function from [K, N] to [N], not {bound!r}.")
@@ -180,12 +185,14 @@ class PointwiseLoss(Stored, ELBO):
         return bounds.Custom(bound, (type(self), *reads), tuple(version))
 
     def _objective(self) -> Objective:
+        """The formula that the loss's current settings give."""
         selection = Selection.of(self.data_plates, self.data_sites)
         return Objective(
             self._checked_bound(), self.kl_weight, selection, self.robustness, self.robustness > 0
         )
 
     def _settings(self, objective: Objective) -> Settings:
+        """What those settings ask of the engines."""
         vectorize, chunk = self.vectorize_particles, self.particle_chunk
         if not (vectorize is None or isinstance(vectorize, numbers.Integral)):
             raise ValueError(f"vectorize_particles must be None, True or False, not {vectorize!r}.")
@@ -200,12 +207,14 @@ class PointwiseLoss(Stored, ELBO):
         )
 
     def _stored_state(self) -> dict[str, Any]:
+        """The attributes to pickle. Of the stepper, only what a user can see is kept."""
         state = dict(vars(self))
         stepper = state.pop("_stepper")
         summands = stepper.summands and tuple(stepper.summands)
         return state | {"_summands": summands, "_has_advised": stepper.has_advised}
 
     def _restore(self, state: dict[str, Any]) -> None:
+        """Take over stored attributes, and start a new stepper."""
         summands, has_advised = state.pop("_summands", None), state.pop("_has_advised", False)
         vars(self).update(state)
         objective = self._objective()
@@ -215,6 +224,7 @@ class PointwiseLoss(Stored, ELBO):
 
 
 def _refuse_bound(loss: PointwiseLoss, bound: Any) -> None:
+    """The setter of ``bound`` on the losses that build their own."""
     raise AttributeError(
         f"{type(loss).__name__} builds its bound from its settings. For a bound of your own, use "
         "PointwiseLoss(bound=...), or define bound(self, log_lik) in a subclass."

@@ -18,7 +18,7 @@ from pyro_pac2m.engines import runner
 from pyro_pac2m.engines.noise import ReplayedNoise
 from pyro_pac2m.engines.random_numbers import RecordedNumbers
 from pyro_pac2m.engines.strata import Strata
-from pyro_pac2m.points.run import _Members, params_in
+from pyro_pac2m.points.run import _ParticleIndex, params_in
 
 K = 4
 ENGINES = {"vmap": None, "plate": True, "loop": False}
@@ -116,7 +116,7 @@ class Draws:
                         contexts.enter_context(ReplayedNoise(self._tape, k, self.count))
                     if self._strata is not None:
                         contexts.enter_context(self._strata)
-                        contexts.enter_context(_Members(k))
+                        contexts.enter_context(_ParticleIndex(k))
                     results.append(function(*self.call))
         return results
 

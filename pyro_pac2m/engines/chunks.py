@@ -32,19 +32,25 @@ def numbers_of_chunks(total: int, size: int) -> list[RecordedNumbers]:
 def run_chunk(engine: Engine, setup: RunSetup, call: Call, numbers: RecordedNumbers) -> ModelRun:
     """As ``engine.run``, but the backward pass runs the particles again for their activations."""
     chunk = _Chunk(engine, setup, call, numbers)
-    # A rerun that stopped early would count as failed.
+    # RestoringSavedTensorHooks lies outside Restoring, to end last. After Ctrl-C, Restoring
+    # closes the half-run checkpoint, which pops the topmost saved-tensor hook on trust that this is
+    # its own. In the other order its own would be gone by then, and it would pop one of the user's.
+    #
+    # A rerun must not stop early, or it would count as failed.
     with RestoringSavedTensorHooks(), Restoring(), set_checkpoint_early_stop(False):
         return checkpoint(chunk, use_reentrant=False, preserve_rng_state=False)
 
 
 class _Chunk:
-    """Called for the forward pass, and again for each backward pass."""
+    """The function that torch checkpoints. Each backward pass calls it again."""
 
     def __init__(
         self, engine: Engine, setup: RunSetup, call: Call, numbers: RecordedNumbers
     ) -> None:
         self._engine, self._setup, self._call, self._numbers = engine, setup, call, numbers
-        self._bookmark, self._totals = Bookmark(engine, call), list[Tensor]()
+        self._bookmark = Bookmark(engine, call)
+        #: In the loop: the sites' summed log-probs in the forward pass, which a rerun must match.
+        self._totals: list[Tensor] = []
         self._is_loop, self._has_run = isinstance(engine, Loop), False
 
     def __call__(self) -> ModelRun:

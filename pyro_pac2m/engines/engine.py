@@ -1,4 +1,7 @@
-"""The loop and the particle plate. Every engine returns sites with the particles first."""
+"""What an engine is, and the two simple ones: the loop and the particle plate.
+
+Every engine returns sites with the particles first. The third engine is in ``vmap.py``.
+"""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -16,18 +19,19 @@ from pyro_pac2m.points.stacking import stack
 
 @dataclass(frozen=True)
 class Engine:
-    """A way to run a setup for several particles."""
+    """A way to run a guide and its model for several particles."""
 
+    #: As ``explain`` shows it.
     name: ClassVar[str]
     #: Whether the model draws from NumPy's or Python's generator. Only then may we rewind those.
     draws_outside_torch: bool = False
 
     def run(self, setup: RunSetup, call: Call, numbers: RandomNumbers) -> ModelRun:
-        """Run the particles of ``numbers``."""
+        """Run the call for ``numbers.particles``. A fast engine draws through ``numbers``."""
         raise NotImplementedError
 
     def failing_particles(self, setup: RunSetup, call: Call, numbers: RandomNumbers) -> set[int]:
-        """Those that fail a distribution's validation, if this engine can tell them in one run."""
+        """The particles that fail a validation, if this engine can tell them in one run."""
         return set()
 
 
@@ -49,15 +53,16 @@ class ParticlePlate(Engine):
     def run(self, setup: RunSetup, call: Call, numbers: RandomNumbers) -> ModelRun:
         lift, plate = particle_plate(len(numbers.particles), setup.nesting)
         index = numbers.index().reshape(-1, *[1] * setup.nesting)
-        with (
-            NoNewParams(),
-            nullcontext() if type(numbers) is RandomNumbers else FreshNoise(numbers, False),
-        ):
+        are_fresh = type(numbers) is RandomNumbers  # which torch can then draw by itself
+        with NoNewParams(), nullcontext() if are_fresh else FreshNoise(numbers, is_vmapped=False):
             return setup.run(call, index, lift, plate)
 
 
 class NoNewParams(Messenger):
-    """A parameter made from a batch of particles would stay in the store with the wrong shape."""
+    """Refuses to create a parameter during a run of many particles.
+
+    One that was made from a batch of particles would stay in the store with the wrong shape.
+    """
 
     def _pyro_param(self, msg: Any) -> None:
         store = pyro.get_param_store()
@@ -66,7 +71,7 @@ class NoNewParams(Messenger):
 
 
 def joined(runs: list[ModelRun], counts: list[int]) -> ModelRun:
-    """Runs of ``counts`` particles each, as one."""
+    """Several runs as one. ``counts`` has the number of particles in each."""
     operations = frozenset().union(*(run.operations for run in runs))
     deepest = max((run.setup for run in runs), key=lambda setup: setup.nesting)
     return ModelRun(stack([run.sites for run in runs], counts), deepest, operations)

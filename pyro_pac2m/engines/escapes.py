@@ -19,16 +19,18 @@ class Escapes:
 
     def __init__(self) -> None:
         self._roots: tuple[Any, ...] = ()
+        #: By address, the slots that runs have written. They are searched after every run.
         self._rewritten: dict[Any, Slot] = {}
+        self._snapshot: Changes
 
     def prepare(self, call: Call) -> None:
-        """Call this before a run."""
+        """Before a run: note what the call's model and guide can reach, unless that is known."""
         if self._roots != (call.model, call.guide):
             self._rewritten = {}
             self._remember((call.model, call.guide))
 
     def repair(self, call: Call) -> None:
-        """Call this after the run, whether or not it failed."""
+        """After the run, whether or not it failed: make plain each batched tensor left behind."""
         changed, added = self._snapshot.changed(), self._snapshot.added()
         self._rewritten |= {slot.address: slot for slot in changed}
         slots = [Slot(s.container, s.key, s.now()) for s in (*self._rewritten.values(), *added)]

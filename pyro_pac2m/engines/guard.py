@@ -29,8 +29,13 @@ from pyro_pac2m.points.reruns import reruns
 from pyro_pac2m.points.run import ENOUGH_DRAWS, RunSetup
 from pyro_pac2m.points.sites import Site
 
-# In bfloat16, a ReLU that rounds to the other side of zero moves a right gradient by up to a tenth.
+#: In bfloat16, a ReLU that rounds to the other side of zero moves a right gradient by up to 10%.
 _COARSE_GRADIENT_ERROR = 0.15
+#: A gradient is a sum of terms that cancel, so it may round this many times as much as a value.
+_GRADIENT_SLACK = 20
+#: A gradient that is truly zero comes out as the rounding of terms as large as the other gradients.
+#: It may be this many units in their last place.
+_ULPS_OF_ZERO = 100
 
 
 class Objection(Exception):
@@ -46,10 +51,10 @@ class TooFewValid(Exception):
 
 
 def check_engine(engine: Engine, setup: RunSetup, call: Call, count: int, gradients: bool) -> None:
-    """Raise :class:`Objection` unless ``engine`` gives what ``count`` plain runs give.
+    """Raise :class:`Objection` unless ``engine`` gives what ``count`` plain runs give on the call.
 
     Particles at which the model is invalid are left out of both. If that leaves too few, even among
-    more, it raises :class:`TooFewValid`.
+    more, it raises :class:`TooFewValid`. The check leaves no trace in tensors or random state.
 
     :param gradients: Whether to compare those too.
     """
@@ -70,6 +75,7 @@ def check_engine(engine: Engine, setup: RunSetup, call: Call, count: int, gradie
 def _check(
     engine: Engine, setup: RunSetup, call: Call, count: int, gradients: bool, precision: Precision
 ) -> None:
+    """One comparison. ``precision`` notes whether the plain runs rounded coarsely."""
     minibatch, other = Minibatch(), OtherState()
     is_inferring = torch.is_inference_mode_enabled()
     with torch.inference_mode(False) if is_inferring else nullcontext():
@@ -90,7 +96,9 @@ def _check(
                 raise Disagreement(f"the model reads the value of '{min(read)}' in Python")
         except (Objection, TooFewValid):
             raise
-        except Exception as error:  # the engine's trouble or our own, and never the user's
+        except Exception as error:
+            # Under a fast engine the model's code can raise anything. That only rules the engine
+            # out: if the fault is the model's own, the loop raises it next.
             if is_out_of_memory(error):
                 raise
             raise Objection(obstacle(error, isinstance(engine, ParticlePlate))) from None
@@ -109,7 +117,11 @@ def _valid_run(
 
 
 def draws_outside_torch(setup: RunSetup, call: Call) -> bool:
-    """Whether the model uses Python's or NumPy's generator. Other threads may move those too."""
+    """Whether the model uses Python's or NumPy's generator.
+
+    Other threads may move those too. So it must also give different results on the same numbers
+    from torch.
+    """
     state = OtherState()
     try:
         first, *others = reruns(setup, call, same_latents=False, same_noise=True)
@@ -119,12 +131,15 @@ def draws_outside_torch(setup: RunSetup, call: Call) -> bool:
             extras = ([t for s in run for t in s.extras.values()] for run in (first, other))
             if not all(close(a.float(), b.float()) for a, b in zip(*extras, strict=True)):
                 raise Disagreement("a value differs")
-    except Exception:  # a disagreement, or trouble that the real run will show if it is the model's
+    except Exception:
+        # Either the runs disagree, or the model has raised, as it may on numbers that change. The
+        # real run will show any fault of its own.
         return state.has_moved()
     return False
 
 
 def _replay(setup: RunSetup, call: Call, numbers: RecordedNumbers) -> list[Site]:
+    """The sites of the loop, with each particle on the numbers that a fast engine drew for it."""
     runs, count = [], len(numbers.particles)
     for place, particle in enumerate(numbers.particles):
         with ReplayedNoise(numbers.record, place, count):
@@ -135,15 +150,15 @@ def _replay(setup: RunSetup, call: Call, numbers: RecordedNumbers) -> list[Site]
 def _compare_gradients(
     fast: dict[Tensor, Tensor], plain: dict[Tensor, Tensor], coarse: bool
 ) -> None:
+    """Raise :class:`Disagreement` unless the gradients, by their leaves, agree."""
     if len(fast) != len(plain):
         raise Disagreement("a gradient differs from the loop's")
-    # A gradient that is truly zero comes out as the rounding of terms as large as the others.
     largest = max(map(largest_finite, plain.values()), default=0.0)
     for leaf in fast.keys() & plain.keys():
         precise = torch.promote_types(leaf.dtype, torch.float32)
         got, want = fast[leaf].to(precise), plain[leaf].to(precise)
-        noise = 100 * torch.finfo(precise).eps * largest
-        agrees = within(got, want, 20 * rounding_of(want), noise)
+        noise = _ULPS_OF_ZERO * torch.finfo(precise).eps * largest
+        agrees = within(got, want, _GRADIENT_SLACK * rounding_of(want), noise)
         if coarse and not agrees:  # single entries may then be far off, but not the whole
             agrees = bool((got - want).norm() <= _COARSE_GRADIENT_ERROR * want.norm())
         if not agrees:
@@ -157,6 +172,7 @@ def _terms(site: Site) -> list[Tensor]:
 
 
 def _compare_values(fast: list[Site], plain: list[Site], coarse: bool | None = None) -> None:
+    """Raise :class:`Disagreement` unless both have the same sites and log-probs."""
     if [(s.name, s.plates) for s in fast] != [(s.name, s.plates) for s in plain]:
         raise Disagreement("its sites differ from the loop's")
     for ours, theirs in zip(fast, plain, strict=True):

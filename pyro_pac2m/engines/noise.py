@@ -17,15 +17,21 @@ from pyro_pac2m.engines.random_numbers import RandomNumbers, Sampler
 from pyro_pac2m.engines.substitutes import FUNCTIONS, RECURRENT
 from pyro_pac2m.engines.writes import Writes
 
+#: The random methods of a tensor that fill it in place, without their final underscore.
 _FILLS = "normal uniform exponential cauchy log_normal geometric random bernoulli"
+#: The random functions that take a shape, each with its twin that takes a tensor.
 _FACTORIES: dict[Any, Any] = {torch.rand: torch.rand_like, torch.randn: torch.randn_like}
 
 
 class Noise(TorchFunctionMode):
-    """Reduces every random operation to :meth:`draw`."""
+    """A mode that turns each of torch's random operations into a call of :meth:`draw`."""
 
     def draw(self, sampler: Sampler, *inputs: Tensor, reads_inputs: bool = False) -> Tensor:
-        """Call ``sampler``, which unless ``reads_inputs`` takes only its inputs' shape and type."""
+        """The result of ``sampler(*inputs)``, on the subclass's source of random numbers.
+
+        :param reads_inputs: Whether the sampler reads its inputs' values, as a Poisson's does.
+            Otherwise it takes only their shape and type.
+        """
         raise NotImplementedError
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -40,7 +46,14 @@ class Noise(TorchFunctionMode):
 
 
 class FreshNoise(Noise):
-    """Takes its numbers from ``numbers``, under vmap or a particle plate."""
+    """Gives each particle of a fast engine's run random numbers of its own.
+
+    It also puts in the substitutes for operations that vmap lacks.
+
+    :param numbers: Where those come from.
+    :param is_vmapped: Whether the run is under vmap, rather than under the particle plate.
+    :param writes: Watches the writes in place, if the model may need that.
+    """
 
     def __init__(
         self, numbers: RandomNumbers, is_vmapped: bool, writes: Writes | None = None
@@ -59,12 +72,15 @@ class FreshNoise(Noise):
             if not self._is_vmapped:
                 return self._numbers.take(sampler, inputs, reads_inputs)
             plain = [vmap.unbatch(tensor) for tensor in inputs]
-            rows = [t.expand(len(self._numbers.particles), *t.shape[1:]) for t in plain]
+            each = [t.expand(len(self._numbers.particles), *t.shape[1:]) for t in plain]
             differs = reads_inputs and any(map(vmap.is_batched, inputs))
-            return vmap.batch(vmap.outside(self._numbers.take, sampler, rows, differs))
+            return vmap.batch(vmap.outside(self._numbers.take, sampler, each, differs))
 
     def standard_normal(self, like: Tensor) -> Tensor:
-        """Under vmap, a plain ``[particles, *like.shape]``: the draws of :meth:`draw`, sooner."""
+        """Under vmap: plain standard normal noise of shape ``[particles, *like.shape]``.
+
+        These are the numbers that :meth:`draw` would give, in fewer operations.
+        """
         with without_function_modes():
             shape = (len(self._numbers.particles), *like.shape)
             template = torch.empty(shape, dtype=like.dtype, device=like.device)
@@ -93,6 +109,7 @@ def _standard_normal(like: Tensor) -> Tensor:
 
 
 def _fill(noise: Noise, func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For ``target.normal_()`` and the like."""
     drawn = noise.draw(lambda like: func(like.new_empty(like.shape), *args, **kwargs), target)
     if vmap.is_batched(drawn) and not vmap.is_batched(target):
         return drawn  # it cannot hold a batch; code that ignores the result fails the guard
@@ -100,18 +117,23 @@ def _fill(noise: Noise, func: Any, target: Tensor, *args: Any, **kwargs: Any) ->
 
 
 def _like(noise: Noise, func: Any, template: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For ``torch.rand_like`` and the like."""
     kwargs["memory_format"] = torch.contiguous_format
     return noise.draw(lambda like: func(like, *args, **kwargs), template)
 
 
 def _factory(noise: Noise, func: Any, *size: Any, generator: Any = None, **kwargs: Any) -> Tensor:
+    """For ``torch.rand`` and ``torch.randn``. A generator of the user's own is left to torch."""
     if generator is not None or kwargs.get("requires_grad"):
         return func(*size, generator=generator, **kwargs)
     return _like(noise, _FACTORIES[func], torch.empty(*size, **kwargs))
 
 
 def _elementwise(noise: Noise, func: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Bernoulli and Normal are spelled as torch computes them, from noise that chunks can share."""
+    """For the samplers that read a tensor of parameters.
+
+    Bernoulli and Normal are spelled as torch computes them, from noise that chunks can share.
+    """
     if kwargs or not args or not all(isinstance(arg, Tensor) for arg in args):
         return func(*args, **kwargs)
     inputs = torch.broadcast_tensors(*args) if len(args) > 1 else args
@@ -123,6 +145,8 @@ def _elementwise(noise: Noise, func: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _multinomial(noise: Noise, func: Any, probs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For ``torch.multinomial``, with any leading dims."""
+
     def sampler(p: Tensor) -> Tensor:
         return func(p.reshape(-1, p.shape[-1]), *args, **kwargs).reshape(*p.shape[:-1], -1)
 
@@ -135,6 +159,7 @@ def _multinomial(noise: Noise, func: Any, probs: Tensor, *args: Any, **kwargs: A
 def _dropout(
     noise: Noise, func: Any, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
+    """For ``functional.dropout``: a mask of ones is dropped out, and multiplies ``x``."""
     if not training or p == 0:
         return x
     keep = noise.draw(lambda like: func(like.new_ones(like.shape), p), x)
@@ -142,13 +167,14 @@ def _dropout(
 
 
 def _plain_dropout(noise: Noise, func: Any, x: Tensor, p: float, train: bool) -> Tensor:
+    """For ``torch.dropout``, whose arguments have other names."""
     return _dropout(noise, functional.dropout, x, p, train)
 
 
 def _channel_dropout(
     kept_dims: int, noise: Noise, func: Any, x: Tensor, p: float, training: bool, inplace: bool
 ) -> Tensor:
-    """One draw for each cell of ``x.shape[:kept_dims]``."""
+    """For the dropout of whole channels: one draw for each cell of ``x.shape[:kept_dims]``."""
     if not training or p == 0:
         return x
     shape = x.shape[:kept_dims]
@@ -174,6 +200,7 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
+    """For attention with dropout, whose fused kernel draws out of sight."""
     if dropout_p == 0:
         return func(query, key, value, attn_mask, dropout_p, is_causal, **options)
     weights = attention_weights(query, key, attn_mask, is_causal=is_causal, **options)
@@ -183,7 +210,7 @@ def _attention(
 
 
 def _recurrent(noise: Noise, func: Any, x: Tensor, *args: Any) -> Any:
-    """One layer at a time, with dropout between them."""
+    """For recurrent layers with dropout: one layer at a time, with dropout between them."""
     lengths = () if isinstance(args[2], bool) else args[:1]  # of packed sequences
     state, params, has_biases, layers, p, train, both_ways, *rest = args[len(lengths) :]
     if not (train and p):
@@ -191,7 +218,7 @@ def _recurrent(noise: Noise, func: Any, x: Tensor, *args: Any) -> Any:
     size, ends = len(params) // layers, []
     for layer in range(layers):
         x = _dropout(noise, functional.dropout, x, p, training=layer > 0)
-        start = map_tensors(lambda part, at=layer: part.chunk(layers)[at], state)  # type: ignore[misc]
+        start = map_tensors(partial(_of_layer, layer, layers), state)
         own = params[layer * size : (layer + 1) * size]
         one_layer = x, *lengths, start, own, has_biases, 1, 0.0, train, both_ways, *rest
         x, *end = noise.call(func, one_layer, {})
@@ -199,6 +226,12 @@ def _recurrent(noise: Noise, func: Any, x: Tensor, *args: Any) -> Any:
     return x, *map(torch.cat, zip(*ends, strict=True))
 
 
+def _of_layer(layer: int, num_layers: int, state: Tensor) -> Tensor:
+    return state.chunk(num_layers)[layer]
+
+
+#: For each random function of torch, how to spell it with ``Noise.draw``. Each spelling gets the
+#: mode, the original function and its arguments.
 _RANDOM: dict[Any, Callable[..., Tensor]] = {
     **{getattr(Tensor, name + "_"): _fill for name in _FILLS.split()},
     **dict.fromkeys([torch.rand_like, torch.randn_like, torch.randint_like], _like),

@@ -33,6 +33,7 @@ class NoiseForm(NamedTuple):
     like: Tensor
     #: The noise's shape, which begins with the batch shape.
     shape: Sequence[int]
+    #: From such noise to the draw.
     value_of: Callable[[Tensor], Tensor]
 
 
@@ -45,10 +46,13 @@ class HasNoiseForm:
 
 
 class NoiseTable(Messenger):
-    """Gives each reparameterised normal site its value. Sites of other families are left alone."""
+    """A handler that gives each reparameterised normal site its value from a table of noise.
+
+    A subclass provides the table. Sites of other families are left alone.
+    """
 
     def serves(self, message: Any) -> bool:
-        """Whether to draw this site."""
+        """Whether the table is for this message's site."""
         raise NotImplementedError
 
     def noise_of(self, name: str, width: int, like: Tensor, particles: Tensor) -> Tensor | None:
@@ -78,12 +82,12 @@ class NoiseTable(Messenger):
         if noise is None:
             return
         noise = noise.to(form.like.device, form.like.dtype)
-        if not is_vmapped:
-            msg["value"], msg["done"] = form.value_of(noise.reshape(form.shape)), True
-        elif not shortcuts.draw_normal_from(
-            msg, noise := noise.reshape(noise.shape[0], *form.shape)
-        ):
-            msg["value"], msg["done"] = form.value_of(vmap.batch(noise)), True
+        if is_vmapped:
+            noise = noise.reshape(noise.shape[0], *form.shape)
+            if shortcuts.draw_normal_from(msg, noise):
+                return
+        noise = vmap.batch(noise) if is_vmapped else noise.reshape(form.shape)
+        msg["value"], msg["done"] = form.value_of(noise), True
 
 
 def noise_form(fn: Any) -> NoiseForm | None:

@@ -54,11 +54,14 @@ _OTHER_CAUSE = "uses an operation that cannot run for all particles at once. Try
 
 
 def obstacle(error: BaseException, under_plate: bool = False) -> str:
-    """The place and the cause of an error that the plain model does not raise."""
+    """In words, the line and the cause of an error that only a fast engine has raised.
+
+    :param under_plate: Whether that engine was the particle plate, rather than vmap.
+    """
     frames = list(traceback.walk_tb(error.__traceback__))
-    own = [number for number, (frame, _) in enumerate(frames) if _is_users(frame)]
-    line = _quoted(*frames[own[-1]]) if own else None
-    inner = (frame.f_locals.get("self") for frame, _ in frames[own[-1] + 1 if own else 0 :])
+    last_own = max((at for at, (frame, _) in enumerate(frames) if _is_users(frame)), default=-1)
+    line = _quoted(*frames[last_own]) if last_own >= 0 else None
+    inner = (frame.f_locals.get("self") for frame, _ in frames[last_own + 1 :])
     names = [type(fn).__name__ for fn in inner if isinstance(fn, Distribution)]
     if under_plate and (line or names):
         return f"{line or names[-1]} does not broadcast over the particles"
@@ -74,6 +77,7 @@ def obstacle(error: BaseException, under_plate: bool = False) -> str:
 
 
 def _is_users(frame: FrameType) -> bool:
+    """Whether the frame runs the user's own code."""
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     return not (is_library(frame) or package in _NUMERICAL_LIBRARIES)
 

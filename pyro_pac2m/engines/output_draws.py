@@ -25,10 +25,14 @@ from pyro_pac2m.points.tape import MANY, Tape
 
 
 class OutputDraws(Messenger):
-    """Answers the layers during a run. Until :meth:`decide` is called, the answer is no."""
+    """A handler that tells each Bayesian layer whether it may draw its outputs.
+
+    Until :meth:`decide` is called, the answer is no.
+    """
 
     def __init__(self) -> None:
         super().__init__()
+        #: The layers that have asked before the decision.
         self._asked: set[Hashable] = set()
         self._answers: dict[Hashable, bool] | None = None
 
@@ -47,7 +51,7 @@ class OutputDraws(Messenger):
         return self._answers[layer]
 
     def note(self, layer: Hashable, output: Tensor | None) -> None:
-        """The layer's weights gave this output, or were handed to other code."""
+        """Hear of a use of a layer's weights: their ``output``, or None if other code has them."""
 
     def decide(self, setup: RunSetup, call: Call, selection: Selection) -> None:
         """Answer the layers that have asked, for the points that ``selection`` makes."""
@@ -60,9 +64,9 @@ class OutputDraws(Messenger):
             points = assemble(assign_roles(sites, description, selection), 1)
         terms = [t for t in (points.log_lik, points.kl, points.outside_points) if t is not None]
         for layer in self._asked:
-            self._answers[layer] = uses.are_followed.get(layer, False) and not any(
-                (rows == MANY).any() for rows in tape.owners(layer, 0, terms)
-            )
+            is_followed = uses.are_followed.get(layer, False)
+            owners = tape.owners(layer, 0, terms) if is_followed else []
+            self._answers[layer] = is_followed and not any((rows == MANY).any() for rows in owners)
 
 
 class _Uses(OutputDraws):

@@ -13,6 +13,12 @@ from torch.overrides import TorchFunctionMode
 from pyro_pac2m._runtime.dispatch import DispatchMode, traits_of
 from pyro_pac2m._runtime.tensors import tensors_in
 
+#: The relative errors to allow a result: about half of its type's digits.
+_ROUNDING_OF_DOUBLE, _ROUNDING_OF_SINGLE = 1e-8, 1e-4
+#: The same where torch keeps only about three digits.
+COARSE_ROUNDING = 1e-2
+#: A tensor that is all but zero counts as this large, since larger terms may have cancelled in it.
+_LEAST_MAGNITUDE = 1e-2
 #: The operations that torch may round, by the name of their setting.
 _KINDS = {
     **dict.fromkeys(["mm", "bmm", "addmm", "addbmm", "baddbmm", "mv", "addmv"], "matmul"),
@@ -33,12 +39,17 @@ def rounds_float32(device: str, kind: str) -> bool:
     return setting.fp32_precision in ("tf32", "bf16")
 
 
+def is_autocast_on(device: str) -> bool:
+    """Whether autocast is on for this type of device. Some types, such as "meta", have none."""
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
 def is_coarse(tensor: Tensor) -> bool:
-    """Whether the settings let products that led to the tensor round, if its run was not seen."""
+    """Whether the tensor may have been rounded coarsely, by its type and torch's settings."""
     device = tensor.device.type
-    if tensor.element_size() < 4:
+    if tensor.element_size() < torch.float32.itemsize:
         return True
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if is_autocast_on(device):
         return True
     kinds = set(_KINDS.values())
     return tensor.dtype is torch.float32 and any(rounds_float32(device, kind) for kind in kinds)
@@ -52,12 +63,12 @@ def close(first: Tensor, second: Tensor, coarse: bool | None = None) -> bool:
 def tolerance_for(tensor: Tensor, coarse: bool | None = None) -> float:
     """The relative error to allow a result. ``coarse`` says how it was computed, if known."""
     coarse = is_coarse(tensor) if coarse is None else coarse
-    return 1e-2 if coarse else rounding_of(tensor)
+    return COARSE_ROUNDING if coarse else rounding_of(tensor)
 
 
 def rounding_of(tensor: Tensor) -> float:
     """The relative error to allow a result of this type: about half of its digits."""
-    return 1e-8 if tensor.dtype is torch.float64 else 1e-4
+    return _ROUNDING_OF_DOUBLE if tensor.dtype is torch.float64 else _ROUNDING_OF_SINGLE
 
 
 def within(first: Tensor, second: Tensor, tolerance: float, noise: float = 0.0) -> bool:
@@ -66,7 +77,7 @@ def within(first: Tensor, second: Tensor, tolerance: float, noise: float = 0.0) 
     The tolerance is relative to the entry, and also to the largest finite one.
     """
     first, second = torch.broadcast_tensors(first.to(second), second)
-    floor = tolerance * (1e-2 + largest_finite(second)) + noise
+    floor = tolerance * (_LEAST_MAGNITUDE + largest_finite(second)) + noise
     return torch.allclose(first, second, rtol=tolerance, atol=floor, equal_nan=True)
 
 
@@ -87,7 +98,7 @@ class Precision(DispatchMode):
     def perform(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, kind = op(*args, **kwargs), _KINDS.get(traits_of(op).name)
         for tensor in tensors_in(result):
-            if tensor.is_floating_point() and tensor.element_size() < 4:
+            if tensor.is_floating_point() and tensor.element_size() < torch.float32.itemsize:
                 self.is_coarse = True
             elif kind and tensor.dtype is torch.float32:
                 self.is_coarse |= rounds_float32(tensor.device.type, kind)
@@ -100,6 +111,6 @@ class WithoutAutocast(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with ExitStack() as contexts:
             for device in {tensor.device.type for tensor in tensors_in(args)}:
-                if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+                if is_autocast_on(device):
                     contexts.enter_context(torch.autocast(device, enabled=False))
             return func(*args, **(kwargs or {}))

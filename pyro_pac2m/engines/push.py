@@ -1,7 +1,11 @@
 """The term whose gradient moves a guide away from the particles at which the model is invalid.
 
 The chance of an invalid draw has the gradient ``E[is_invalid(θ) ∇ log q(θ)]``, with θ held fixed.
-So the term is the sum of ``log q`` over the invalid particles.
+So the term is the sum of ``log q`` over the invalid particles, times a cost.
+
+The push has to outweigh what the loss gains by widening the guide. That is a hundred nats a point
+on large overdispersed counts, and next to nothing under a model that is about right. A fixed cost
+would be too weak for the first, and in the second each push would throw the guide far off.
 """
 
 from typing import Any
@@ -12,13 +16,36 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyro_pac2m._runtime.invalid import is_invalid_here
+from pyro_pac2m.bounds import log_mean_exp
 from pyro_pac2m.engines.sifting import Sifter
 from pyro_pac2m.points.distributions import core
 from pyro_pac2m.points.minibatch import is_guides_draw
+from pyro_pac2m.points.points import Points
+
+#: A guide that was invalid everywhere would pay this many times what its spread gains. The invalid
+#: mass settles near a tenth of the inverse, well below one draw in a thousand.
+COST_PER_GAIN = 300.0
+#: The least gain that is assumed, in nats per point. The KL widens even a guide that gains nothing.
+LEAST_GAIN = 0.01
+
+
+def cost_of_invalid(points: Points) -> Tensor:
+    """What the loss charges for each unit of the guide's mass at which the model is invalid.
+
+    The gain is how far the particles together predict better than the median one. A mean would
+    follow a particle at the edge of the domain, whose log-likelihood has no lower limit.
+    """
+    log_lik, weight = points.log_lik.detach(), points.weight.detach()
+    gain = ((log_mean_exp(log_lik) - log_lik) * weight).sum(1).median().nan_to_num(0.0, 0.0, 0.0)
+    num_points = weight.sum()
+    return COST_PER_GAIN * (gain.abs() + LEAST_GAIN * num_points.where(num_points > 0, 1.0))
 
 
 def push_term(sifter: Sifter, is_ensemble: bool) -> Tensor | float:
-    """The sum of ``log q`` over the sifter's invalid particles. Only its gradient has a meaning."""
+    """The sum of ``log q`` over the sifter's invalid particles. Only its gradient has a meaning.
+
+    :param is_ensemble: Whether the particles are an ensemble's members, which share no parameters.
+    """
     invalid = [_guide_at(sifter, particle) for particle in sorted(sifter.invalid)]
     total: Tensor | float = sum(density for guide in invalid for density in guide.log_densities)
     if any(guide.without_density for guide in invalid):
@@ -49,6 +76,7 @@ class _HeldGuide(Messenger):
 
 
 def _log_density(fn: Any, value: Tensor) -> Tensor | None:
+    """The summed log-density of a value, or None if it has no finite one."""
     if isinstance(core(fn), dist.Delta):
         return None
     try:
@@ -59,6 +87,7 @@ def _log_density(fn: Any, value: Tensor) -> Tensor | None:
 
 
 def _guide_at(sifter: Sifter, particle: int) -> _HeldGuide:
+    """The guide's densities and values at one particle, from a plain run on its numbers."""
     guide = _HeldGuide()
     try:
         sifter.repeat(particle, guide)
@@ -74,7 +103,9 @@ def _pull(invalid: list[_HeldGuide], valid: list[_HeldGuide], is_ensemble: bool)
     If the values are independent normals, this has about the gradient of their ``log q``.
     """
     total: Tensor | float = 0.0
-    for name, first in invalid[0].without_density.items() if valid else ():
+    if not valid:
+        return total
+    for name, first in invalid[0].without_density.items():
         found = [guide.without_density.get(name) for guide in invalid + valid]
         alike = [value for value in found if value is not None and value.shape == first.shape]
         if len(alike) < len(found):

@@ -8,27 +8,31 @@ from torch import Tensor
 
 from pyro_pac2m._runtime.random_state import PrivateStream
 
-#: Accepts any leading dims on its inputs, and keeps them.
+#: One of torch's random operations. It accepts any leading dims on its inputs, and keeps them.
 Sampler = Callable[..., Tensor]
 
 
 class RandomNumbers:
-    """Fresh random numbers.
+    """Fresh random numbers, for the particles of one run.
 
-    :param particles: The numbers of the particles that the run is to have.
+    :param particles: Which of a step's particles the run is to have, counted from 0.
     """
 
     def __init__(self, particles: Sequence[int]) -> None:
         self.particles = particles
 
     def index(self, device: str | None = None) -> Tensor:
-        """The particles' numbers as a tensor."""
+        """Those particles as a tensor on ``device``."""
         if isinstance(self.particles, range):
             return torch.arange(self.particles.start, self.particles.stop, device=device)
         return torch.tensor(self.particles, device=device)
 
     def take(self, sampler: Sampler, inputs: Sequence[Tensor], differs: bool) -> Tensor:
-        """One row for each particle. ``differs`` says that their distributions may differ."""
+        """The result of one random operation, with a row for each particle.
+
+        :param inputs: The sampler's arguments, each with a row for each particle.
+        :param differs: Whether the particles' distributions may differ from one another.
+        """
         return sampler(*inputs)
 
 
@@ -42,7 +46,7 @@ class RecordedNumbers(RandomNumbers):
         self.rewind()
 
     def rewind(self) -> None:
-        """Start again at the first draw. Beyond the end of the record, draws are fresh."""
+        """Start again at the first operation. Beyond the end of the record, numbers are fresh."""
         self._position = 0
 
     def only(self, particles: Sequence[int]) -> "RecordedNumbers":
@@ -92,5 +96,5 @@ def as_drawn_by(sampler: Sampler, inputs: Sequence[Tensor], values: Tensor) -> T
         return values.clone()
     with PrivateStream(0):
         drawn = sampler(*inputs)
-    drawn.data.copy_(values)  # beneath autograd
+    drawn.data.copy_(values)  # beneath autograd, so that the backward pass reads these values
     return drawn

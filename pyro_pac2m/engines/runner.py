@@ -1,4 +1,4 @@
-"""Runs one model and guide step after step, and turns to the loop whenever it is in doubt."""
+"""Runs all the particles of a step on a trusted engine, and turns to the loop when in doubt."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -35,12 +35,14 @@ from pyro_pac2m.points.sites import Site
 _MAX_RELATIVES = 3
 #: A loss object keeps the runners of this many kinds of call, since each keeps its model alive.
 _MAX_RUNNERS = 16
+#: Of a list among the arguments, so many items tell its kind. Reading all would slow each step.
+_MAX_ITEMS = 8
 _PLAIN = TraceMaker()
 
 
 @dataclass(frozen=True)
 class Particles:
-    """The sites of one step, with what is known of the model."""
+    """The result of :meth:`ParticleRunner.run`: a step's sites, and what we know of the model."""
 
     sites: list[Site]
     #: How many particles the sites have. It is 0, with no sites, if none was valid.
@@ -66,6 +68,7 @@ class _Request(NamedTuple):
     call: Call
     particles: range | None
     known_invalid: Collection[int]
+    #: The random state from which each attempt begins.
     start: TorchState
     minibatch: Minibatch
 
@@ -80,15 +83,20 @@ class _Result(NamedTuple):
 
 
 class ParticleRunner:
-    """Runs one model, guide and kind of arguments, on the engine that its chooser trusts.
+    """Runs the particles of one model, guide and kind of arguments, step after step.
 
+    It has an engine chosen and checked, leaves out invalid particles, and keeps the description of
+    the model up to date.
+
+    :param setup: What is known of the model so far.
     :param choice: An engine that has been checked on such calls already.
     """
 
     def __init__(self, setup: RunSetup, settings: Settings, choice: Choice | None = None) -> None:
         self._setup, self._settings, self._chooser = setup, settings, Chooser(settings)
         self._analyses, self._description = Analyses(), Description()
-        self._steps, self._chooser.choice = 0, choice
+        self._chooser.choice = choice
+        self._steps = 0
 
     def run(
         self, call: Call, particles: range | None = None, known_invalid: Collection[int] = ()
@@ -101,8 +109,10 @@ class ParticleRunner:
         """
         on_invalid = self._settings.on_invalid
         try:
-            found = self._sifted(call, particles, known_invalid)
-        except Exception as error:  # from a run that studies the model, after many draws
+            found = self._valid_particles(call, particles, known_invalid)
+        except Exception as error:
+            # A run that studies the model gives up with the model's own error after many invalid
+            # draws. Under MARK that only means that no particle is valid.
             if on_invalid is not OnInvalid.MARK or not is_invalid_here(error):
                 raise
             everyone = tuple(particles or range(self._count))
@@ -113,7 +123,7 @@ class ParticleRunner:
             return self._with_enough_valid(found, call, particles)
         return found
 
-    def fixed(self) -> Callable[[Call], Particles] | None:
+    def for_graph(self) -> Callable[[Call], Particles] | None:
         """:meth:`run` without its checks, for a graph. None until an engine has been chosen."""
         choice, description, count = self._chooser.choice, self._description, self._count
         if choice is None:
@@ -138,7 +148,7 @@ class ParticleRunner:
 
     @contextmanager
     def _one_step(self, minibatch: Minibatch) -> Iterator[None]:
-        """The handlers of what all particles share. From one random state they draw the same."""
+        """Enter the handlers that draw what all particles share: the minibatch and the strata."""
         minibatch.drawn.clear()
         with minibatch, Strata(self._count) if self._settings.is_stratified else nullcontext():
             yield
@@ -152,7 +162,7 @@ class ParticleRunner:
             if is_ensemble or tried >= ENOUGH_DRAWS:
                 assert found.error is not None
                 raise found.error
-            again, tried = self._sifted(call, particles, ()), tried + self._count
+            again, tried = self._valid_particles(call, particles, ()), tried + self._count
             found = replace(
                 again,
                 invalid=found.invalid + again.invalid,
@@ -161,19 +171,19 @@ class ParticleRunner:
             )
         return found
 
-    def _sifted(
+    def _valid_particles(
         self, call: Call, particles: range | None, known_invalid: Collection[int]
     ) -> Particles:
-        """The valid particles, however few."""
+        """One attempt at the particles. It gives the valid ones, however few."""
         self._steps += 1
         request = _Request(call, particles, known_invalid, TorchState(), Minibatch())
-        choice = self._chooser.choice
-        result = choice and self._as_before(choice.engine, request)
-        if result is None:
-            if choice is not None:
+        choice, result = self._chooser.choice, None
+        if choice is not None:
+            result = self._on_chosen_engine(choice.engine, request)
+            if result is None:
                 request.start.restore()
-            result, choice = self._afresh(request)
-        assert choice is not None
+        if choice is None or result is None:
+            result, choice = self._on_new_choice(request)
         self._chooser.report_loop(choice, self._count)
         if result.run is not None:
             self._learn_from(result.run, choice.engine, request)
@@ -202,15 +212,15 @@ class ParticleRunner:
         if lists != run.setup.lists_operations:
             self._setup = replace(run.setup, lists_operations=lists)
 
-    def _as_before(self, engine: Engine, request: _Request) -> _Result | None:
-        """The result, or None if the engine can no longer be trusted with this model."""
+    def _on_chosen_engine(self, engine: Engine, request: _Request) -> _Result | None:
+        """The result on the engine of the last step, or None if that can no longer be trusted."""
         other = None if isinstance(engine, Loop) else self._chooser.generators_before_step()
         try:
             result = self._run_on(engine, request)
         except Exception as error:
             if is_out_of_memory(error) or (other is None and not isinstance(error, OutdatedSetup)):
                 raise
-            return None
+            return None  # the caller starts afresh, and so meets again any fault of the model's own
         if other is None or result.run is None:
             return result
         is_trusted = self._chooser.still_trusts(
@@ -218,8 +228,8 @@ class ParticleRunner:
         )
         return result if is_trusted else None
 
-    def _afresh(self, request: _Request) -> tuple[_Result, Choice]:
-        """Do as on a first step, so that the result does not depend on earlier ones."""
+    def _on_new_choice(self, request: _Request) -> tuple[_Result, Choice]:
+        """Choose an engine as on a first step, and run on it. Earlier steps have no say."""
         call, other = request.call, OtherState()
         if self._settings.vectorize is not False or self._settings.chunk is not None:
             self._warm_up(call)
@@ -244,12 +254,12 @@ class ParticleRunner:
         return result, choice
 
     def _run_on(self, engine: Engine, request: _Request) -> _Result:
-        """All particles at once. Only if that fails are the invalid ones looked for."""
+        """Run all particles at once. Only if that fails are the invalid ones looked for."""
         if not request.known_invalid:
             try:
                 with Restoring():
                     return _Result(self._run_all(engine, request))
-            except Exception as error:
+            except Exception as error:  # the sifter raises it again unless a particle explains it
                 if not self._may_be_invalid(engine, error):
                     raise
             request.start.restore()
@@ -268,6 +278,7 @@ class ParticleRunner:
         return not (is_out_of_memory(error) or isinstance(error, OutdatedSetup))
 
     def _run_all(self, engine: Engine, request: _Request) -> ModelRun:
+        """Run the particles on the engine, in chunks if the settings ask for that."""
         setup, call, count = self._setup, request.call, self._count
         with self._one_step(request.minibatch):
             if chunk := self._chunk_for(request):
@@ -297,7 +308,7 @@ class ParticleRunner:
             try:
                 with PrivateStream(), Minibatch():
                     self._setup = replace(setup, needs_plate=True).run_until_known(call).setup
-            except Exception:
+            except Exception:  # the plate was no cure, so the first error is the one to show
                 raise error from None
 
 
@@ -305,17 +316,22 @@ class RunnerCache:
     """The runners of one loss object, which may serve several models."""
 
     def __init__(self) -> None:
+        #: Each with its exact key and its family's. The newest comes first.
         self._runners: list[tuple[Any, Any, ParticleRunner]] = []
 
     def get(
         self, call: Call, settings: Settings, trace_maker: TraceMaker = _PLAIN
     ) -> ParticleRunner:
-        """The runner for this call. Calls that differ on every step come to share one."""
-        key = (*map(_identity, call[:2]), _kind(call[2:], str), settings, trace_maker)
+        """The runner for calls like this one, made if there is none yet.
+
+        Calls that differ on every step, but only in their wrappers or texts, come to share one.
+        """
+        functions, arguments = (call.model, call.guide), (call.args, call.kwargs)
+        key = (*map(_identity, functions), _kind(arguments, str), settings, trace_maker)
         for known, _, runner in self._runners:
             if known == key:
                 return runner
-        family = (*map(_origin, call[:2]), _kind(call[2:], type), settings, trace_maker)
+        family = (*map(_origin, functions), _kind(arguments, type), settings, trace_maker)
         relatives = [runner for _, known, runner in self._runners if known == family]
         if len(relatives) >= _MAX_RELATIVES:
             return relatives[0]
@@ -327,6 +343,7 @@ class RunnerCache:
 
 
 def _identity(fn: Any) -> Any:
+    """A model or guide, and whether it is a module in training mode."""
     return fn, getattr(getattr(fn, "__self__", fn), "training", None)
 
 
@@ -339,13 +356,16 @@ def _origin(fn: Any) -> Any:
 
 
 def _kind(value: Any, of_text: Callable[[str], Any]) -> Any:
-    """The side of an argument that may steer a model's control flow."""
+    """What of an argument may steer a model's control flow: types and flags, but no sizes.
+
+    :param of_text: Says what counts of a string: its value with ``str``, or nothing with ``type``.
+    """
     if isinstance(value, Tensor):
         return value.dim(), value.dtype, value.device
     if isinstance(value, dict):
         return [(key, _kind(item, of_text)) for key, item in value.items()]
     if isinstance(value, list | tuple):
-        kinds = [_kind(item, of_text) for item in value[:8]]
+        kinds = [_kind(item, of_text) for item in value[:_MAX_ITEMS]]
         return kinds if any(kind != kinds[0] for kind in kinds) else kinds[:1]
     if isinstance(value, str):
         return of_text(value)

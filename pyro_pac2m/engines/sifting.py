@@ -85,15 +85,16 @@ class Sifter:
         """
         is_loop = isinstance(self._engine, Loop)
         if is_loop:
-            parts = [RecordedNumbers([particle]) for particle in particles]
+            shares = [RecordedNumbers([particle]) for particle in particles]
+        elif chunk:
+            shares = numbers_of_chunks(len(particles), chunk)
         else:
-            parts = (
-                numbers_of_chunks(len(particles), chunk) if chunk else [RecordedNumbers(particles)]
-            )
+            shares = [RecordedNumbers(particles)]
         runs: dict[tuple[int, ...], ModelRun] = {}
-        for numbers in parts:
+        for numbers in shares:
             if (found := self._run_together(numbers, is_chunk=bool(chunk))) is not None:
-                runs[tuple(found[0].particles)] = found[1]
+                valid, run = found
+                runs[tuple(valid.particles)] = run
         if not runs:
             return None
         groups = [(particle,) for particle in self._to_run(particles)] if is_loop else list(runs)
@@ -132,7 +133,7 @@ class Sifter:
                         run = run_chunk(engine, setup, call, numbers)
                     else:
                         run = engine.run(setup, call, numbers)
-            except Exception as error:
+            except Exception as error:  # raised again unless invalid particles explain it
                 if not (invalid := self._invalid_among(numbers, error)):
                     raise
             else:
@@ -145,7 +146,10 @@ class Sifter:
             numbers = numbers.only(self._to_run(wanted))
 
     def _to_run(self, particles: Sequence[int]) -> list[int]:
-        """The valid ones. To replace the others they take turns, as an ensemble's members must."""
+        """The valid ones among these particles.
+
+        Under ``REPLACE`` they also stand in for the others, in turn, as an ensemble's members must.
+        """
         valid = [particle for particle in particles if particle not in self.invalid]
         if self._on_invalid is not OnInvalid.REPLACE:
             return valid
@@ -164,7 +168,9 @@ class Sifter:
         # Under vmap a failed validation can fail again as it words its message, so the error's
         # kind says nothing. A plain run of one of the suspects has the last word.
         with self._origins[numbers.particles[0]].bookmark.going_back():
-            suspects = self._engine.failing_particles(self._setup, self._call, _Recorded(numbers))
+            suspects = self._engine.failing_particles(
+                self._setup, self._call, _OnlyRecorded(numbers)
+            )
         if suspects and self._is_invalid(min(suspects)):
             return suspects
         return set(filter(self._is_invalid, numbers.particles)) if is_invalid_here(error) else set()
@@ -173,15 +179,15 @@ class Sifter:
         """Whether the model is invalid at this particle, as far as its numbers were recorded."""
         try:
             self.repeat(particle)
-        except Exception as error:  # any other error is left for the real run to show
+        except Exception as error:  # any other error says nothing here, and the real run shows it
             if is_invalid_here(error):
                 self.error = self.error or error
                 return True
         return False
 
 
-class _Recorded(RecordedNumbers):
-    """Gives a run the numbers that ``numbers`` has recorded, and ends it when it wants more."""
+class _OnlyRecorded(RecordedNumbers):
+    """Gives a run the recorded numbers of another, and ends it when it wants more."""
 
     def __init__(self, numbers: RecordedNumbers) -> None:
         super().__init__(numbers.particles)

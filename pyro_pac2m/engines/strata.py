@@ -47,9 +47,12 @@ class Strata(NoiseTable, DrawnOnce):
             self._draw(number, block.shape[1], like)
         table = block.narrow(1, start, width)
         # A run has each particle at most once, and in order.
-        return table if particles.numel() == self._count else table[particles % self._count]
+        if particles.numel() == self._count:
+            return table
+        return table[(particles % self._count).to(table.device)]
 
     def _new_place(self, width: int, like: Tensor) -> tuple[int, int]:
+        """Reserve ``width`` columns, in a new block if the last is full."""
         if not self._blocks or self._taken + width > self._blocks[-1].shape[1]:
             is_small = not self._blocks and width <= _SMALL_BLOCK
             size = _SMALL_BLOCK if is_small else max(width, _LARGE_BLOCK)
@@ -79,20 +82,19 @@ def latin_hypercube(count: int, width: int, dtype: torch.dtype, device: torch.de
     take ten times as long as drawing it.
     """
     dtype = torch.promote_types(dtype, torch.float32)
-    edge = torch.finfo(dtype).eps  # at the levels 0 and 1 the normal would be infinite
-    spaced = _spaced_levels(count, min(width, _LARGE_BLOCK), dtype, device)
-    if width <= _LARGE_BLOCK:
-        levels = (spaced + torch.rand(width, dtype=dtype, device=device)).frac_()
-        return torch.special.ndtri(levels.clamp_(edge, 1 - edge))
-    turns = torch.rand(math.ceil(width / _LARGE_BLOCK), _LARGE_BLOCK, dtype=dtype, device=device)
-    centred = (spaced[:, None] + turns).frac_().mul_(2).sub_(1).clamp_(edge - 1, 1 - edge)
-    # On this many numbers, erfinv is five times as fast as ndtri.
-    return centred.erfinv().mul_(math.sqrt(2)).flatten(1)[:, :width]
+    block = min(width, _LARGE_BLOCK)
+    spaced = _spaced_levels(count, block, dtype, device)
+    turns = torch.rand(math.ceil(width / block), block, dtype=dtype, device=device)
+    levels = (spaced + turns).frac_()
+    edge = 1 - torch.finfo(dtype).eps  # at the levels 0 and 1 the normal would be infinite
+    # The normal's quantiles. erfinv is five times as fast as ndtri, which Apple's MPS lacks.
+    quantiles = levels.mul_(2).sub_(1).clamp_(-edge, edge).erfinv().mul_(math.sqrt(2))
+    return quantiles.flatten(1)[:, :width]
 
 
 @lru_cache
 def _spaced_levels(count: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """``[count, width]``: each column has the multiples of ``1 / count``, in its own order."""
-    orders = np.random.default_rng(width).random((count, width)).argsort(0)
+    """``[count, 1, width]``: each column has the multiples of ``1 / count``, in its own order."""
+    orders = np.random.default_rng(width).random((count, 1, width)).argsort(0)
     with without_dispatch_modes():  # so that a graph takes it for a constant
         return torch.from_numpy(orders / count).to(dtype).to(device)

@@ -13,26 +13,30 @@ from pyro_pac2m._runtime.pyro_runtime import DIRICHLET, SAFE_LOG
 from pyro_pac2m._runtime.tensors import map_tensors, tensors_in
 from pyro_pac2m._runtime.vmap import decomposed
 
+#: The names of torch's recurrent layers.
 RECURRENT = ("gru", "lstm", "rnn_tanh", "rnn_relu")
 
 
 def _new(func: Any, template: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """``rsample`` makes its buffers with ``Tensor.new``."""
+    """For ``Tensor.new``, with which ``rsample`` makes its buffers."""
     return func(vmap.unbatch(template), *args, **kwargs)
 
 
 def _data(func: Any, tensor: Tensor) -> Tensor:
-    """Pyro's enumeration reads ``Tensor.data``."""
+    """For ``Tensor.data``, which Pyro's enumeration reads."""
     return tensor.detach() if vmap.is_batched(tensor) else func(tensor)
 
 
 def _is_valid(func: Any, tensor: Tensor) -> bool:
-    """Some distributions, and all in torch 2.6, validate with a plain ``if not valid.all()``."""
+    """For ``bool(tensor)`` in a validation, which must then hold for all particles.
+
+    Some distributions, and all in torch 2.6, validate with a plain ``if not valid.all()``.
+    """
     return func(vmap.unbatch(tensor).all() if is_validating() else tensor)
 
 
 def _set_item(func: Any, tensor: Tensor, key: Any, value: Any) -> Any:
-    """``tensor[mask] = number``, as in ``Multinomial.log_prob``."""
+    """For ``tensor[mask] = number``, as in ``Multinomial.log_prob``."""
     is_mask = isinstance(key, Tensor) and key.dtype is torch.bool and vmap.is_batched(key)
     if not (is_mask and isinstance(value, int | float)):
         return func(tensor, key, value)
@@ -53,6 +57,7 @@ def _batch_norm(
 
 
 def _recurrent_layer(kind: str, func: Any, *args: Any) -> Any:
+    """For a recurrent layer that reads a latent: torch's own spelling in simple operations."""
     return decomposed(kind, *args) if any(map(vmap.is_batched, tensors_in(args))) else func(*args)
 
 
@@ -61,10 +66,11 @@ def _recurrent_cell(kind: str, func: Any, x: Tensor, state: Any, *weights: Tenso
     given = [weight for weight in weights if weight is not None]
     if not any(map(vmap.is_batched, tensors_in([x, state, given]))):
         return func(x, state, *weights)
-    start = map_tensors(lambda part: part[None], state)
+    start = map_tensors(lambda tensor: tensor[None], state)
     # One layer, without dropout, in one direction, and with time first.
-    _, *end = decomposed(kind, x[None], start, given, len(given) > 2, 1, 0.0, False, False, False)
-    return tuple(part[0] for part in end) if kind == "lstm" else end[0][0]
+    has_biases = len(given) > 2
+    _, *end = decomposed(kind, x[None], start, given, has_biases, 1, 0.0, False, False, False)
+    return tuple(tensor[0] for tensor in end) if kind == "lstm" else end[0][0]
 
 
 def _safe_log(noise: Any, original: Any, x: Tensor) -> Tensor:
@@ -74,6 +80,7 @@ def _safe_log(noise: Any, original: Any, x: Tensor) -> Tensor:
 
 
 def _dirichlet(noise: Any, original: Any, concentration: Tensor) -> Tensor:
+    """For the sampler of Dirichlet and Beta, which draws like any other random operation."""
     return noise.draw(original, concentration, reads_inputs=True)
 
 

@@ -1,4 +1,7 @@
-"""The unchanged model under vmap."""
+"""The vmap engine, which runs the unchanged model once for all particles.
+
+To the model each latent looks like one draw. Behind it, torch's vmap keeps a row for each particle.
+"""
 
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -8,15 +11,17 @@ from typing import Any
 from pyro.distributions import Delta
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pyro_pac2m._runtime import vmap
+from pyro_pac2m._runtime.dispatch import is_all_true, without_function_modes
 from pyro_pac2m._runtime.interrupts import Restoring
+from pyro_pac2m._runtime.invalid import is_validating
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS, UnderVmap
 from pyro_pac2m._runtime.sandbox import Quiet
 from pyro_pac2m.engines import shortcuts
 from pyro_pac2m.engines.engine import Engine, NoNewParams
 from pyro_pac2m.engines.escapes import Escapes
-from pyro_pac2m.engines.failed_checks import FailedChecks
 from pyro_pac2m.engines.noise import FreshNoise
 from pyro_pac2m.engines.output_draws import OutputDraws
 from pyro_pac2m.engines.random_numbers import RandomNumbers
@@ -28,13 +33,17 @@ from pyro_pac2m.points.run import ModelRun, RunSetup
 
 @dataclass(frozen=True)
 class Vmap(Engine):
-    """Runs each operation once, for all particles."""
+    """Runs each of the model's operations once, for all particles.
+
+    The chooser tries it in three forms, from the cheapest to the one that takes the most models.
+    """
 
     name = "vmap"
     #: Whether to take over operations outside ``pyro.sample`` too, which costs time.
     has_substitutes: bool = False
     #: Whether Normal sites take the shortcuts, which round otherwise than a very narrow Normal.
     has_shortcuts: bool = True
+    #: These three carry what the engine has learnt of the model from one run to the next.
     escapes: Escapes = field(default_factory=Escapes, compare=False)
     output_draws: OutputDraws = field(default_factory=OutputDraws, compare=False)
     #: Whether runs so far wrote in place. Watching for that costs time, so it stops if none did.
@@ -44,8 +53,10 @@ class Vmap(Engine):
         return self._run(setup, call, numbers)
 
     def failing_particles(self, setup: RunSetup, call: Call, numbers: RandomNumbers) -> set[int]:
-        checks = FailedChecks(len(numbers.particles))
-        with suppress(Exception):  # what the invalid numbers break further on changes nothing
+        checks = _FailedChecks(len(numbers.particles))
+        # Past a failed check, the model's own code may raise anything on the invalid numbers. The
+        # checks so far still stand, and the caller confirms them in a plain run.
+        with suppress(Exception):
             self._run(setup, call, numbers, checks)
         return {numbers.particles[place] for place in checks.places}
 
@@ -54,8 +65,9 @@ class Vmap(Engine):
         setup: RunSetup,
         call: Call,
         numbers: RandomNumbers,
-        checks: FailedChecks | None = None,
+        checks: "_FailedChecks | None" = None,
     ) -> ModelRun:
+        """As :meth:`run`. With ``checks``, failed validations are noted there and not raised."""
         writes = None if self.has_written == {False} else Writes(len(numbers.particles))
         noise = FreshNoise(numbers, True, writes)
         shortcut = shortcuts.log_prob if self.has_shortcuts else None
@@ -82,6 +94,7 @@ class Vmap(Engine):
 
 
 def _unbatch(tensor: Tensor, event_dims: int) -> Tensor:
+    """The ``Lift`` of a run under vmap."""
     return vmap.unbatch(tensor)
 
 
@@ -97,6 +110,7 @@ class _Sampler(NoNewParams):
             return
         if self._engine.has_shortcuts and shortcuts.draw_normal(msg, self._noise):
             return
+        # With substitutes the mode is on already, and a Delta draws no random number.
         is_mode_needed = not self._engine.has_substitutes and type(msg["fn"]) is not Delta
         with self._noise if is_mode_needed else nullcontext():
             msg["value"], msg["done"] = msg["fn"](*msg["args"], **msg["kwargs"]), True
@@ -107,3 +121,25 @@ class _Sampler(NoNewParams):
 
     def __exit__(self, *exception: object) -> None:
         HANDLERS.remove(self)
+
+
+class _FailedChecks(TorchFunctionMode):
+    """Lets each validation pass, and notes the particles for which it would have failed.
+
+    :param count: The number of particles in the run.
+    """
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._count = count
+        #: The places of those particles in the run.
+        self.places: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_check = func is is_all_true or func is Tensor.__bool__
+        if not (is_check and is_validating()):
+            return func(*args, **(kwargs or {}))
+        with without_function_modes():
+            is_valid = vmap.unbatch(args[0].all()).expand(self._count).tolist()
+        self.places.update(place for place, passes in enumerate(is_valid) if not passes)
+        return True

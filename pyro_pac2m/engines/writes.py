@@ -10,19 +10,22 @@ from torch import Tensor
 from pyro_pac2m._runtime import vmap
 from pyro_pac2m._runtime.tensors import tensors_in
 
+#: The messages of the two refusals, by which ``obstacle`` knows them.
 STALE_VIEW = "another view of this tensor has been written to"
 OLDER_TENSOR = "this tensor is older than the run"
 
 
 class Writes:
-    """Gives each particle a copy of such a tensor, just before the write.
+    """Gives each of ``count`` particles a copy of such a tensor, just before the write.
 
     Only memory that this run has made is copied. A write to any other, such as the data or a
     running total, would reach the next particle in the loop, and is refused.
     """
 
     def __init__(self, count: int) -> None:
-        self._count, self._made = count, WeakSet[Any]()
+        self._count = count
+        #: The memory that this run has allocated.
+        self._made = WeakSet[Any]()
         #: By the memory that has missed a write: the tensor as it was, and as it is now.
         self._left: dict[Any, tuple[Tensor, Tensor]] = {}
 
@@ -33,17 +36,17 @@ class Writes:
 
     def call(self, func: Any, run: Any, args: Any, kwargs: Any) -> Any:
         """Call ``run``, which is the torch function ``func`` or its substitute."""
-        first = _memory(args[0]) if args else None
+        target = _memory(args[0]) if args else None
         inputs = partial(tensors_in, [args, kwargs])
         is_stale = self._left and any(_memory(tensor) in self._left for tensor in inputs())
         if is_stale and not self._puts_back(func, args):
             raise RuntimeError(STALE_VIEW)
-        if first is not None and _writes(func) and any(map(vmap.is_batched, inputs())):
-            if first not in self._made:
+        if target is not None and _writes(func) and any(map(vmap.is_batched, inputs())):
+            if target not in self._made:
                 raise RuntimeError(OLDER_TENSOR)
-            self._left[first] = vmap.spread(args[0], self._count), args[0]
+            self._left[target] = vmap.spread(args[0], self._count), args[0]
         result = run(*args, **kwargs)
-        if (memory := _memory(result)) not in (None, first) and _allocates(func):
+        if (memory := _memory(result)) not in (None, target) and _allocates(func):
             self._made.add(memory)
         return result
 
@@ -56,18 +59,25 @@ class Writes:
 
 
 def _memory(value: Any) -> Any:
-    """The storage itself, since an older one may get a new wrapper with the id of a dead one."""
+    """The storage of a tensor that all particles share, or None for anything else.
+
+    An id would not do, since an older storage may get a new wrapper with the id of a dead one.
+    """
     is_plain = isinstance(value, Tensor) and not vmap.is_batched(value)
     return value.untyped_storage() if is_plain and value.layout is torch.strided else None
 
 
 @cache
 def _writes(func: Any) -> bool:
-    """By torch's convention for names. It passes ``+=`` on as ``add_``."""
+    """Whether the function writes in place, by its name. Torch passes ``+=`` on as ``add_``."""
     name = getattr(func, "__name__", "")
-    return name in ("__setitem__", "__iand__", "__ior__") or name[-1:] == "_" != name[-2:-1]
+    ends_in_one_underscore = name.endswith("_") and not name.endswith("__")
+    return ends_in_one_underscore or name in ("__setitem__", "__iand__", "__ior__")
 
 
 def _allocates(func: Any) -> bool:
-    """These may return memory that is older than the run, though not their first argument's."""
+    """Whether a result that is no view of the first argument has new memory.
+
+    The functions listed here may return memory that is older than the run.
+    """
     return getattr(func, "__name__", "") not in ("__get__", "as_tensor", "asarray", "einsum")

@@ -13,14 +13,20 @@ from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.roles import Role
 from pyro_pac2m.points.sites import Kind, Site
 
-# Robust weights are too concentrated if their effective number falls below this share.
-_LEAST_SHARE, _LEAST_POINTS = 0.1, 8
-# An ensemble has collapsed if it beats its average member by less than this, in nats per point.
+#: Robust weights are too concentrated if their effective number falls below this share.
+_LEAST_SHARE = 0.1
+#: Among fewer points than this, one can take nearly all the weight by chance.
+_LEAST_POINTS = 8
+#: Particles agree if their log-likelihoods differ by no more than rounding in single precision.
+_AGREEMENT = 1e-6
+#: After running out of memory, advise this many times fewer particles at a time.
+_CHUNK_DIVISOR = 4
+#: An ensemble has collapsed if it beats its average member by less than this, in nats per point.
 _LEAST_GAIN = 0.002
 
 
 def why_no_gain(call: Call, estimate: Estimate) -> str | None:
-    """Why this loss will do little or nothing beyond the ELBO, with the cure."""
+    """Why this loss will do little or nothing beyond the ELBO, with the cure. Otherwise None."""
     points = estimate.points
     data = [p for p in points.layout.placements if p.role is Role.DATA]
     if not data:
@@ -47,9 +53,10 @@ def why_no_gain(call: Call, estimate: Estimate) -> str | None:
 
 
 def _particles_agree(call: Call, estimate: Estimate) -> bool:
+    """Whether the particles give the data the same likelihood, now and whatever they draw."""
     points, sites, setup = estimate.points, estimate.particles.sites, estimate.particles.setup
     log_lik = points.log_lik.detach()
-    if setup.ensemble_size or not torch.allclose(log_lik, log_lik[:1], rtol=1e-6, atol=0):
+    if setup.ensemble_size or not torch.allclose(log_lik, log_lik[:1], rtol=_AGREEMENT, atol=0):
         return False
     # They may agree only for now, as under a layer that starts at zero, or on a masked batch.
     description = analyse(setup, call)
@@ -66,7 +73,7 @@ def _particles_agree(call: Call, estimate: Estimate) -> bool:
 
 
 def stand_in_message(estimate: Estimate, objective: Objective) -> str | None:
-    """Says so if ``mean_weight`` acts as an ``elbo_weight``."""
+    """A message if ``mean_weight`` acts as an ``elbo_weight``, and otherwise None."""
     if estimate.why_no_mean_term is None:
         return None
     return (
@@ -95,17 +102,17 @@ def log_max_message(estimate: Estimate, log_max: float) -> str:
 
 def nan_message(sites: list[Site]) -> str:
     """Pyro's warning about a NaN loss, with the sites to blame."""
-    dense = [site for site in sites if site.log_prob is not None]
-    names = [s.name for s in dense if s.scaled().isnan().any()]
-    names = names or [s.name for s in dense if s.scaled().isinf().any()]
+    with_density = [site for site in sites if site.log_prob is not None]
+    names = [s.name for s in with_density if s.scaled().isnan().any()]
+    names = names or [s.name for s in with_density if s.scaled().isinf().any()]
     where = ", ".join(f"'{name}'" for name in dict.fromkeys(names))
     return "Encountered NaN: loss" + (f", from the log-prob at site {where}" if where else "")
 
 
 def memory_message(error: Exception, settings: Settings) -> str:
-    """How to make a step fit."""
+    """The message for a step that ran out of memory, with a ``particle_chunk`` to try."""
     held = min(settings.num_particles, settings.chunk or settings.num_particles)
-    cure = f"Pass particle_chunk={max(1, held // 4)}, or use" if held > 1 else "Use"
+    cure = f"Pass particle_chunk={max(1, held // _CHUNK_DIVISOR)}, or use" if held > 1 else "Use"
     return (
         f"A step that holds {held} particles at a time ran out of memory ({first_line(error)}). "
         f"{cure} smaller batches or fewer particles."
@@ -113,7 +120,7 @@ def memory_message(error: Exception, settings: Settings) -> str:
 
 
 def collapse_message(summands: Summands) -> str | None:
-    """Says so if an ensemble's members have come to predict alike."""
+    """A message if an ensemble's members have come to predict alike, and otherwise None."""
     gains = log_mean_exp(summands.log_lik) - summands.log_lik.mean(0)
     if not (summands.weight * gains).sum() < _LEAST_GAIN * summands.weight.sum():
         return None
@@ -125,7 +132,7 @@ def collapse_message(summands: Summands) -> str | None:
 
 
 def concentration_message(summands: Summands, robustness: float) -> str | None:
-    """Says so if robustness has left nearly all the weight on a few points."""
+    """A message if robustness has left nearly all the weight on a few points, and else None."""
     assert summands.factors is not None
     weight, robust = summands.weight, summands.weight * summands.factors
     before, after = (float(w.sum().square() / w.square().sum()) for w in (weight, robust))

@@ -35,13 +35,17 @@ def kinds_of(points: Points) -> Tensor | None:
     for number, span in zip(numbers, points.spans.values(), strict=True):
         labels[span] = number
     for position in sorted(masked):
+        # Each mask splits the kinds in two. Their ranks then bring the labels below N again.
         labels = 2 * labels + torch.cat([_is_masked(points, s, position) for s in groups.values()])
         labels = torch.searchsorted(labels.sort().values, labels)
     return labels
 
 
 def _form(key: GroupKey, sites: list[Placement]) -> Hashable:
-    """In a Python loop each point has sites of its own, so there only their sorts can tell."""
+    """What two groups must share for their points to be of one kind.
+
+    In a Python loop each point has sites of its own, so there only their sorts can tell.
+    """
     if all(plate.dim is not None for plate in key):
         return key
     declared = frozenset(plate.name for plate in key if plate in sites[0].site.plates)

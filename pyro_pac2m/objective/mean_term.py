@@ -18,9 +18,9 @@ from pyro_pac2m.points.sites import Kind, Lift, Site
 
 #: Where the term cannot be had, each unit of ``mean_weight`` adds this much ``elbo_weight``.
 ELBO_PER_MEAN_WEIGHT = 0.25
-# Numbers whose mean and variance are finite for all parameters. LogNormal and Weibull are left
-# out: their mean has no finite average over an uncertain shape, which inflates totals.
-_NAMES = """
+#: Numbers whose mean and variance are finite for all parameters. LogNormal and Weibull are left
+#: out: their mean has no finite average over an uncertain shape, which inflates totals.
+_FAMILY_NAMES = """
     AsymmetricLaplace Beta BetaBinomial Binomial Chi2 Dirichlet Exponential Gamma GammaPoisson
     Geometric Gumbel HalfNormal Laplace Logistic LowRankMultivariateNormal
     MultivariateNormal NanMaskedNormal NegativeBinomial Normal Poisson
@@ -29,10 +29,10 @@ _NAMES = """
 FAMILIES = frozenset(
     getattr(module, name)
     for module in (dist, torch.distributions)
-    for name in _NAMES.split()
+    for name in _FAMILY_NAMES.split()
     if hasattr(module, name)
 )
-# A class that a user builds on these has only such moments as the user has written.
+#: A class that a user builds on these has only such moments as the user has written.
 _BASES = (
     dist.TorchDistribution,
     torch.distributions.Distribution,
@@ -42,23 +42,27 @@ _BASES = (
 
 @dataclass(frozen=True)
 class MomentTraceMaker(TraceMaker):
-    """Carries each observed element's ``residual`` and ``variance`` out of the run."""
+    """Keeps each observed element's ``residual`` and ``variance`` among its site's ``extras``."""
 
     def finish(self, site: Site, message: Any, lift: Lift) -> None:
         fn, value = message["fn"], message["value"]
         if message["infer"].get("shared_noise"):  # a network's KL, which is no likelihood
             site.kind = Kind.DENSITY
         nearest = family(fn)
-        is_sure = nearest in FAMILIES
-        if site.kind is not Kind.OBSERVED or site.enum_ids or not (is_sure or nearest in _BASES):
+        is_known_finite = nearest in FAMILIES
+        if (
+            site.kind is not Kind.OBSERVED
+            or site.enum_ids
+            or not (is_known_finite or nearest in _BASES)
+        ):
             return
         if (found := moments(fn)) is None:
             return
         mean, variance = found
         residual = (value.to(mean.dtype) if value.dtype is torch.bool else value) - mean
         event_dims = len(fn.event_shape)
-        if site.present is not None or not is_sure:
-            mask = counted(message) & (is_sure or (mean + variance).isfinite())
+        if site.present is not None or not is_known_finite:
+            mask = counted(message) & (is_known_finite or (mean + variance).isfinite())
             residual, variance = residual.where(mask, 0.0), variance.where(mask, 0.0)
         if isinstance(message["scale"], Tensor):  # which may repeat the site, as it does log_prob
             residual, _ = torch.broadcast_tensors(residual, widen(message["scale"], event_dims))
@@ -69,7 +73,7 @@ class MomentTraceMaker(TraceMaker):
 
 
 def why_no_mean_term(layout: Layout, is_ensemble: bool) -> str | None:
-    """What keeps the term from being a fair score of this model's mean, if anything."""
+    """In words, what keeps the term from being a fair score of this model's mean, or None."""
     # The choice of an ensemble's member has a score function, but is not random.
     scored = [p.site for p in layout.placements if p.site.score_function is not None]
     if len(scored) > is_ensemble:

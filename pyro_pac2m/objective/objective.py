@@ -1,4 +1,4 @@
-"""One step: from a call to a loss with the right gradient."""
+"""The loss's formula: from the particles of one step to a loss with the right gradient."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from pyro_pac2m.bounds import Blend, Bound, robust_factors
+from pyro_pac2m.engines.precision import is_autocast_on
+from pyro_pac2m.engines.push import cost_of_invalid
 from pyro_pac2m.engines.runner import Particles
-from pyro_pac2m.objective.invalid_cost import cost_of_invalid
 from pyro_pac2m.objective.kinds import kinds_of
 from pyro_pac2m.objective.mean_term import (
     ELBO_PER_MEAN_WEIGHT,
@@ -26,7 +27,7 @@ from pyro_pac2m.points.roles import Layout, Role, Selection, assign_roles
 from pyro_pac2m.points.run import TraceMaker
 from pyro_pac2m.points.sites import FIXED_DENSITY, aligned
 
-# A log-probability of zero can come out a little above it.
+#: A log-probability of zero can come out this far above it by rounding.
 _LOG_MAX_SLACK = 1e-5
 _PLAIN, _MOMENTS = TraceMaker(), MomentTraceMaker()
 
@@ -34,6 +35,7 @@ _PLAIN, _MOMENTS = TraceMaker(), MomentTraceMaker()
 class Estimate(NamedTuple):
     """A step's loss, and what it was made of."""
 
+    #: Its ``backward()`` gives the training gradient.
     loss: Tensor
     summands: Summands
     #: For each point, whether it is above the bound's ``log_max``. None if there is no such limit.
@@ -51,15 +53,21 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective:
-    """``-Σ_i w_i · bound(l[:, i]) + kl_weight · KL``, over the points that ``selection`` makes."""
+    """A loss as a formula, without any state: ``-Σ_i w_i · bound(l[:, i]) + kl_weight · KL``.
+
+    ``l[k, i]`` is the log-likelihood of point ``i`` under particle ``k``, and ``selection`` says
+    what makes a point. Eager and compiled steps both call :meth:`estimate`.
+    """
 
     bound: Bound
+    #: The loss's arguments of these names. In a graph the weights are tensors.
     kl_weight: Tensor | float = 1.0
     selection: Selection = Selection()
     robustness: Tensor | float = 0.0
     #: Whether that is above zero, which in a graph its value cannot tell.
     is_robust: bool = False
     mean_weight: Tensor | float = 0.0
+    #: Likewise, whether that is above zero.
     has_mean_term: bool = False
     #: Whether an ELBO counts the density of what the model itself imputes, as Trace_ELBO does.
     counts_imputations: bool = True
@@ -76,7 +84,9 @@ class Objective:
 
     def weights(self) -> dict[str, Any]:
         """The numbers that a user may change on every step, by name."""
-        own = ["kl_weight", "robustness"] + ["mean_weight"] * self.has_mean_term
+        own = ["kl_weight", "robustness"]
+        if self.has_mean_term:
+            own.append("mean_weight")
         of_bound = {name: getattr(self.bound, name) for name in self.bound.annealed}
         return {name: getattr(self, name) for name in own} | of_bound
 
@@ -91,7 +101,7 @@ class Objective:
         sites, count = aligned(particles.sites), particles.count
         layout = assign_roles(sum_out(sites, count), particles.description, self.selection)
         if not (self.is_elbo and self.counts_imputations):
-            _set_imputations_apart(layout, particles.description, not self.is_elbo)
+            _set_imputations_apart(layout, particles.description, also_guided=not self.is_elbo)
         return assemble(layout, count)
 
     def estimate(self, particles: Particles) -> Estimate:
@@ -100,49 +110,61 @@ class Objective:
             return _without_particles(particles)
         devices = (s.log_prob.device.type for s in particles.sites[::-1] if s.log_prob is not None)
         device = next(devices, "cpu")
-        is_coarse = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        with torch.autocast(device, enabled=False) if is_coarse else nullcontext():
+        with torch.autocast(device, enabled=False) if is_autocast_on(device) else nullcontext():
             return self._estimate(particles)
 
     def _estimate(self, particles: Particles) -> Estimate:
-        bound = self.bound.for_ensemble() if particles.setup.ensemble_size else self.bound
         points = self.points(particles)
-        obstacle = None
-        if self.has_mean_term:
-            obstacle = why_no_mean_term(points.layout, bool(particles.setup.ensemble_size))
-        if obstacle:
-            bound = Blend(ELBO_PER_MEAN_WEIGHT * self.mean_weight, bound)
+        bound, obstacle = self._bound_for(points, bool(particles.setup.ensemble_size))
         per_point, kl = bound(points.log_lik), points.kl.mean()
         if self.has_mean_term and not obstacle:
             share = self.mean_weight
             per_point = (1 - share) * per_point - mean_term(points, share)
         factors = None
         if self.is_robust:
-            factors = robust_factors(
-                points.log_lik, points.weight, self.robustness, kinds_of(points)
-            )
+            kinds = kinds_of(points)
+            factors = robust_factors(points.log_lik, points.weight, self.robustness, kinds)
             per_point = factors * per_point.masked_fill(factors == 0, 0.0)  # even if it is -inf
+
         loss = self.kl_weight * kl - (points.weight * per_point).sum()
-        outside_points = kl.new_zeros(())
-        if points.outside_points is not None:
+        if points.outside_points is None:
+            outside_points = kl.new_zeros(())
+        else:
             outside_points = points.outside_points.mean()
             loss = loss - outside_points
+
+        # Two more terms add to the gradient, and not to the value.
         surrogate = score_surrogate(points, particles.description, self.kl_weight, bound, factors)
         if surrogate is not None:
             loss = loss - _GradientOnly.apply(surrogate)
         if isinstance(particles.push, Tensor):
             loss = loss + _GradientOnly.apply(cost_of_invalid(points) * particles.push.to(loss))
-        summands = [points.log_lik, points.weight, per_point, kl, outside_points]
-        summands += [] if factors is None else [factors]
-        is_too_likely = None
-        if bound.log_max is not None:
-            excess = points.log_lik.detach().amax(0) - bound.log_max
-            is_too_likely = (points.weight > 0) & (excess > _LOG_MAX_SLACK)
-        detached = Summands(*(summand.detach() for summand in summands))
-        return Estimate(loss, detached, is_too_likely, points, particles, obstacle)
+
+        terms = points.log_lik, points.weight, per_point, kl, outside_points
+        summands = Summands(*map(Tensor.detach, terms))
+        if factors is not None:
+            summands = summands._replace(factors=factors.detach())
+        return Estimate(loss, summands, _too_likely(points, bound), points, particles, obstacle)
+
+    def _bound_for(self, points: Points, is_ensemble: bool) -> tuple[Bound, str | None]:
+        """The bound for these points, and the reason if it has to stand in for the mean term."""
+        bound = self.bound.for_ensemble() if is_ensemble else self.bound
+        obstacle = why_no_mean_term(points.layout, is_ensemble) if self.has_mean_term else None
+        if obstacle:
+            bound = Blend(ELBO_PER_MEAN_WEIGHT * self.mean_weight, bound)
+        return bound, obstacle
+
+
+def _too_likely(points: Points, bound: Bound) -> Tensor | None:
+    """For each point, whether a particle lies above the bound's ``log_max``, if it has one."""
+    if bound.log_max is None:
+        return None
+    excess = points.log_lik.detach().amax(0) - bound.log_max
+    return (points.weight > 0) & (excess > _LOG_MAX_SLACK)
 
 
 def _without_particles(particles: Particles) -> Estimate:
+    """The estimate of a step that has no valid particle."""
     points = assemble(Layout([], {}), 0)
     infinite, zero = points.weight.new_full((), torch.inf), points.weight.new_zeros(())
     summands = Summands(points.log_lik, points.weight, points.weight, infinite, zero)
@@ -150,9 +172,11 @@ def _without_particles(particles: Particles) -> Estimate:
 
 
 def _set_imputations_apart(layout: Layout, description: Description, also_guided: bool) -> None:
-    """What ``obs_mask`` imputes and nothing reads must not train the rest, as under a mask.
+    """Take out of the points what ``obs_mask`` imputes and nothing reads, as a mask would.
 
-    It would ask every particle to fit the same value. The guide's imputations still learn.
+    Such a value would ask every particle to fit it. The guide's imputations still learn.
+
+    :param also_guided: Whether to do that also where the guide draws the imputed values.
     """
     imputed = [p for p in layout.placements if FIXED_DENSITY in p.site.extras]
     if not imputed:
@@ -162,15 +186,12 @@ def _set_imputations_apart(layout: Layout, description: Description, also_guided
     read = description.steering.union(*map(description.of, modelled.values()))
     for placement in imputed:
         name, density = placement.site.name, placement.site.extras[FIXED_DENSITY]
-        if (
-            name in read
-            or (False, name) not in description.parents
-            or (name in guided) > also_guided
-        ):
+        is_unread = (False, name) in description.parents and name not in read
+        if not is_unread or (name in guided and not also_guided):
             continue
         placement.site = replace(placement.site, log_prob=density if name in guided else None)
-        steps = description.of(guided[name]) - modelled.keys() if name in guided else set()
-        for own in (p for p in layout.placements if p.site.name in {name, *steps}):
+        auxiliaries = description.of(guided[name]) - modelled.keys() if name in guided else set()
+        for own in (p for p in layout.placements if p.site.name in {name, *auxiliaries}):
             own.role, own.group = Role.PARAMETER, None
 
 

@@ -1,4 +1,8 @@
-"""Gradient terms for guide sites that cannot be reparameterised."""
+"""Gradient terms for guide sites that cannot be reparameterised, such as discrete ones.
+
+Such a draw passes no gradient on. Its score, the gradient of its log q, is multiplied instead by a
+reward: the part of the objective that the draw can affect.
+"""
 
 from dataclasses import replace
 
@@ -22,8 +26,11 @@ def score_surrogate(
 ) -> Tensor | None:
     """A term whose gradient, added to the bound's pathwise one, makes that unbiased.
 
-    The mean term gets Trace_ELBO's plate-wise estimator. The correction gets one of its own, from
-    how much each particle adds to it at each point. The robust ``factors`` count as constants.
+    It is None if all the guide's sites are reparameterised. The ELBO within the bound gets
+    Trace_ELBO's plate-wise estimator. The correction beyond it gets one of its own, from how much
+    each particle adds to it at each point.
+
+    :param factors: The robust weights, if any. They count as constants.
     """
     placements = points.layout.placements
     scored = [p for p in placements if p.site.score_function is not None]
@@ -33,7 +40,7 @@ def score_surrogate(
     with torch.no_grad():
         # An impossible draw must not make NaN of a bound that the other particles keep finite.
         finite = replace(points.layout, placements=list(map(_made_finite, placements)))
-        rewards = _mean_term_rewards(finite.placements, description, kl_weight, count)
+        rewards = _elbo_rewards(finite.placements, description, kl_weight, count)
         gains = _correction_rewards(points, finite, bound, factors)
     # Where a latent reaches other cells of a plate, a draw can affect all of that plate's rewards.
     crossed = set(description.mixed.values())
@@ -49,25 +56,28 @@ def score_surrogate(
             for source, tensor in (*rewards.items(), *own)
         )
         total = total + (reward * project(site.score_function, plates, plates)).sum()
-        # The bound holds -log q, whose gradient is only noise in the mean term: take it out.
+        # The bound holds -log q, whose gradient is only noise in the ELBO: take it out.
         noise = site.log_prob if site.entropy_term is None else site.log_prob - site.entropy_term
         total = total + _share(placement, kl_weight) * site.scaled(noise).sum() / len(noise)
     return total
 
 
 def _made_finite(placement: Placement) -> Placement:
+    """The placement with zero in place of each log-prob of minus infinity."""
     log_prob = placement.site.log_prob
     finite = None if log_prob is None else log_prob.masked_fill(log_prob.isneginf(), 0.0)
     return replace(placement, site=replace(placement.site, log_prob=finite))
 
 
 def _share(placement: Placement, kl_weight: Tensor | float) -> Tensor | float:
+    """What the site's log-prob counts for in the loss."""
     return kl_weight if placement.group is None else 1.0
 
 
-def _mean_term_rewards(
+def _elbo_rewards(
     placements: list[Placement], description: Description, kl_weight: Tensor | float, count: int
 ) -> dict[Plates, Tensor]:
+    """The ELBO's terms by particle and cell, summed for each set of plates."""
     # Trace_ELBO leaves out every site that only the guide has. Those that a score-function draw
     # affects must count, or the gradient is biased.
     counted = {p.site.name for p in placements if not p.site.in_guide}
@@ -93,16 +103,17 @@ def _mean_term_rewards(
 def _correction_rewards(
     points: Points, finite: Layout, bound: Bound, factors: Tensor | None
 ) -> dict[Plates, Tensor]:
+    """By each group's plates: how much each particle adds to the bound beyond the ELBO."""
     log_lik = points.log_lik.detach()
     if (type(bound) is Bound and factors is None) or len(log_lik) == 1:
         return {}
     counted = assemble(finite, len(log_lik)).log_lik
-    in_mean_term = counted.mean(0) - mean_without_each(counted)
+    in_elbo = counted.mean(0) - mean_without_each(counted)
     # Where a baseline is infinite, zero serves. Where the bound is, there is no gradient to have.
     advantage = bound.advantage(log_lik)
     advantage = advantage.where(advantage.isfinite(), bound(log_lik).nan_to_num(0.0, 0.0, 0.0))
     advantage = advantage if factors is None else advantage * factors
-    weighted = (advantage - in_mean_term) * points.weight
+    weighted = (advantage - in_elbo) * points.weight
     return {
         plates: weighted[:, points.spans[key]].reshape(len(weighted), *cell_shape(plates))
         for key, plates in points.layout.groups.items()

@@ -23,12 +23,22 @@ if TYPE_CHECKING:
     from pyro_pac2m.engines.compiling.compiler import Compiler
     from pyro_pac2m.engines.compiling.graph import KnownGradients, TensorStep
 
+#: The checks for a warning wait for the device, so they run at steps 1, 2, 4 and so on, and then
+#: once in so many steps. Before that an ensemble's members may agree only because they began alike.
+_STEPS_PER_CHECK = 256
+
 
 class Stepper:
-    """What a loss remembers between steps: its runners, its graphs and its last summands."""
+    """Takes the steps of one loss object, and holds what that remembers between them.
+
+    A step has a runner draw the particles, and the objective turn them into a loss. A compiled step
+    replays a graph of just that.
+    """
 
     def __init__(self, objective: Objective, settings: Settings) -> None:
+        #: Of the last step. ``loss.terms`` is computed from them.
         self.summands: Summands | None = None
+        #: Whether we have looked if the loss can gain anything over the ELBO. That is done once.
         self.has_advised = False
         #: How many steps so far have left out a particle at which the model is invalid.
         self.num_pushed_steps = 0
@@ -39,7 +49,7 @@ class Stepper:
         self.configure(objective, settings, compiles=False)
 
     def configure(self, objective: Objective, settings: Settings, compiles: bool) -> None:
-        """Use these from the next step on."""
+        """Use this objective and these settings from the next step on, compiled if ``compiles``."""
         self.objective, self.settings, self._compiles = objective, settings, compiles
         self._weights = objective.weights()
         #: All that shapes a graph. The weights do not, since they are among its inputs.
@@ -55,23 +65,28 @@ class Stepper:
     def eager_step(
         self, call: Call, backward: bool = False, retain_graph: bool | None = None
     ) -> tuple[Tensor, float]:
-        """The loss as a tensor and as a number."""
+        """Take a step without a graph, and return its loss as a tensor and as a number.
+
+        :param backward: Whether to add the gradient to the parameters' ``.grad``.
+        """
         try:
             loss, value = self._forward(call)
             if backward and loss.requires_grad:
                 loss.backward(retain_graph=retain_graph)
-        except Exception as error:
+        except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise torch.OutOfMemoryError(advice.memory_message(error, self.settings)) from error
             raise
         return loss, value
 
     def _forward(self, call: Call) -> tuple[Tensor, float]:
+        """The loss as a tensor and as a number, with the warnings that it calls for."""
         with Restoring():
             estimate = self.estimate(call)
             has_correction = type(self.objective.bound) is not Bound
             if not self.has_advised and estimate.particles.count > 1 and has_correction:
-                message, self.has_advised = advice.why_no_gain(call, estimate), True
+                message = advice.why_no_gain(call, estimate)
+                self.has_advised = True
                 if message:
                     warn(message)
 
@@ -125,35 +140,37 @@ class Stepper:
         if self.compiler is None:
             try:
                 from pyro_pac2m.engines.compiling.compiler import Compiler
-            except ImportError as error:
+            except ImportError as error:  # a private name of torch is gone
                 self._compiles = False
                 warn(f"compile=True is set, but steps run eagerly in this torch ({error}).")
                 return None
             self.compiler = Compiler()
         with Restoring():
-            result = self.compiler.step(call, self._form, self._weights, self._fixed_step)
+            result = self.compiler.step(call, self._form, self._weights, self._step_for_graph)
         if result is not None:
             self._keep(Summands(*result.reported))
         return result
 
     def _keep(self, summands: Summands) -> None:
+        """Keep a step's summands, and now and then warn if they show that training is amiss."""
         self.summands = summands
         steps = self._steps = self._steps + 1
-        is_due = steps & (steps - 1) == 0 or steps % 256 == 0  # the checks wait for the device
+        is_due = steps.bit_count() == 1 or steps % _STEPS_PER_CHECK == 0
         if not is_due or self._has_warned_in_training:
             return
         objective, message = self.objective, None
         if objective.is_robust:
             message = advice.concentration_message(summands, float(objective.robustness))
-        if self._is_ensemble and type(objective.bound) is SecondOrder and steps >= 256:
+        may_collapse = self._is_ensemble and type(objective.bound) is SecondOrder
+        if may_collapse and steps >= _STEPS_PER_CHECK:
             message = message or advice.collapse_message(summands)
         if message:
             self._has_warned_in_training = True
             warn(message)
 
-    def _fixed_step(self, call: Call) -> "TensorStep | None":
-        """The step on the engine that has been chosen, or None while there is none."""
-        objective, run = self.objective, self._runner(call).fixed()
+    def _step_for_graph(self, call: Call) -> "TensorStep | None":
+        """The function that a graph is traced from, or None until an engine has been chosen."""
+        objective, run = self.objective, self._runner(call).for_graph()
         if run is None:
             return None
 

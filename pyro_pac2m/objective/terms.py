@@ -30,9 +30,12 @@ class Terms(NamedTuple):
 class Summands(NamedTuple):
     """What the terms are computed from, detached. Most steps never ask for them."""
 
+    #: ``[K, N]`` and ``[N]``, as in ``Points``.
     log_lik: Tensor
     weight: Tensor
+    #: ``[N]``: the bound's value at each point.
     per_point: Tensor
+    #: Scalars: those of ``Points``, averaged over the particles.
     kl: Tensor
     outside_points: Tensor
     #: What robustness has multiplied each point's weight by.

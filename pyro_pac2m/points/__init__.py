@@ -1,1 +1,1 @@
-"""What a model is: its sites, plates, roles and dependencies."""
+"""One run of a model, and what it is made of: its sites, their roles, and the data points."""

@@ -10,7 +10,7 @@ from pyro_pac2m._runtime.tensors import tensors_in
 
 
 class Call(NamedTuple):
-    """A model, its guide, and their arguments."""
+    """A model, its guide, and the arguments that both are called with."""
 
     model: Callable[..., Any]
     guide: Callable[..., Any]
@@ -23,4 +23,5 @@ class Call(NamedTuple):
 
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         """The shapes of the arrays among the arguments, in any container."""
-        return tuple(tuple(getattr(a, "shape", None) or [len(a)]) for a in arrays_in(self[2:]))
+        arrays = arrays_in((self.args, self.kwargs))
+        return tuple(tuple(getattr(array, "shape", None) or [len(array)]) for array in arrays)

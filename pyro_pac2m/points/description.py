@@ -7,6 +7,7 @@ from typing import Any
 from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.sites import Site
 
+#: Names of sites.
 Names = frozenset[str]
 
 
@@ -29,7 +30,7 @@ class Description:
     indices: list[Any] | None = None
 
     def of(self, site: Site) -> Names:
-        """The latents that the site's density reads."""
+        """The latents that the site's density reads. A sum also reads the sites it replaces."""
         if site.summed_sites:
             return frozenset(site.summed_sites).union(
                 *(self.parents.get((False, name), ()) for name in site.summed_sites)
@@ -37,7 +38,7 @@ class Description:
         return self.parents.get((site.in_guide, site.name), frozenset())
 
     def fits(self, call: Call) -> bool:
-        """False if the call has other indices than those that this rests on."""
+        """Whether it holds for this call, which it does unless it rests on other indices."""
         return self.indices is None or self.indices == indices_in(call)
 
 

@@ -22,7 +22,7 @@ def core(fn: Any) -> Any:
 
 
 def own_mask(fn: Any, value: Tensor) -> Tensor | bool:
-    """Where, over its batch shape, the distribution itself counts ``value``."""
+    """Where the distribution's own ``.mask`` or NaN rule counts ``value``, over its batch shape."""
     if isinstance(fn, _NAN_MASKED):
         return _any_in_event(value.isfinite(), fn.event_dim)
     if not isinstance(fn, _WRAPPERS):
@@ -36,7 +36,7 @@ def own_mask(fn: Any, value: Tensor) -> Tensor | bool:
 
 
 def joint_mask(first: Tensor | bool, second: Tensor | bool) -> Tensor | bool:
-    """Where both masks are true."""
+    """Where both masks are true. Each may be a tensor or a plain bool."""
     if first is False or second is False:
         return False
     return second if first is True else first if second is True else first & second
@@ -66,6 +66,7 @@ def widen(value: Any, dims: int) -> Any:
 
 
 def _any_in_event(mask: Tensor | bool, event_dims: int) -> Tensor | bool:
+    """Whether any element of each event counts."""
     if isinstance(mask, bool) or not event_dims:
         return mask
     return torch.any(mask, list(range(-min(event_dims, mask.dim()), 0)))

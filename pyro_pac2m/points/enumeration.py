@@ -12,68 +12,73 @@ from pyro_pac2m._runtime.pyro_runtime import DIM_NAMES
 from pyro_pac2m.points.plates import Plates, cell_shape, compact, project, vectorised
 from pyro_pac2m.points.sites import Kind, Site
 
+#: To the contraction, the particles are one more plate.
 _PARTICLES = "particles"
 
 
 def sum_out(sites: list[Site], count: int) -> list[Site]:
     """Replace each set of sites that share enumerated variables with one site for their sum.
 
-    The members stay in the list, without a density.
+    The replaced sites stay in the list, without a density.
+
+    :param count: The number of particles.
     """
     if not any(site.enum_ids for site in sites):
         return sites
     emptied = [replace(site, log_prob=None) if site.enum_ids else site for site in sites]
-    return emptied + [_contract(members, count) for members in _components(sites)]
+    return emptied + [_contract(linked, count) for linked in _components(sites)]
 
 
 def _components(sites: list[Site]) -> list[list[Site]]:
+    """The sets of sites that enumerated variables link, each in the order of the run."""
     components: list[tuple[set[int], list[int]]] = []
     for position, site in enumerate(sites):
         if site.enum_ids:
             ids, positions = set(site.enum_ids), [position]
-            for linked in [c for c in components if c[0] & ids]:
-                components.remove(linked)
-                ids, positions = ids | linked[0], positions + linked[1]
+            for their_ids, their_positions in [c for c in components if c[0] & ids]:
+                components.remove((their_ids, their_positions))
+                ids, positions = ids | their_ids, positions + their_positions
             components.append((ids, positions))
     return [[sites[p] for p in sorted(positions)] for _, positions in components]
 
 
-def _contract(members: list[Site], count: int) -> Site:
-    plates = compact(tuple(p for p in members[0].plates if all(p in m.plates for m in members)))
-    data = [m for m in members if m.is_data]
-    _check(members, data, plates)
+def _contract(linked: list[Site], count: int) -> Site:
+    """One site whose log-prob is the linked sites' sum, in each cell of the plates they share."""
+    plates = compact(tuple(p for p in linked[0].plates if all(p in s.plates for s in linked)))
+    data = [s for s in linked if s.is_data]
+    _check_separate_points(linked, data, plates)
     symbols: dict[object, str] = {}
 
     def symbol(key: object) -> str:
         return symbols.setdefault(key, get_symbol(len(symbols)))
 
     tree: OrderedDict[frozenset[str], list[Tensor]] = OrderedDict()
-    for member in members:
-        outer = symbol(_PARTICLES) + "".join(map(symbol, vectorised(member.plates)))
-        term = _pack(member, count)
-        setattr(term, DIM_NAMES, outer + "".join(map(symbol, member.enum_ids)))
+    for site in linked:
+        outer = symbol(_PARTICLES) + "".join(map(symbol, vectorised(site.plates)))
+        term = _pack(site, count)
+        setattr(term, DIM_NAMES, outer + "".join(map(symbol, site.enum_ids)))
         tree.setdefault(frozenset(outer), []).append(term)
-    enum_symbols = {symbol(i) for member in members for i in member.enum_ids}
+    enum_symbols = {symbol(i) for site in linked for i in site.enum_ids}
     ((result,),) = contract_tensor_tree(tree, enum_symbols).values()
     names = getattr(result, DIM_NAMES)
     order = [names.index(symbol(key)) for key in (_PARTICLES, *vectorised(plates))]
 
     present = None
-    if data and all(member.present is not None for member in data):
+    if data and all(site.present is not None for site in data):
         present = result.new_zeros((count, *cell_shape(plates)), dtype=torch.bool)
-        for member in data:
-            assert member.present is not None
-            present = present | project(member.present, member.plates, plates, torch.any)
+        for site in data:
+            assert site.present is not None
+            present = present | project(site.present, site.plates, plates, torch.any)
     return Site(
-        name=(data or members)[0].name,
+        name=(data or linked)[0].name,
         in_guide=False,
         kind=Kind.OBSERVED if data else Kind.DENSITY,
         plates=plates,
         log_prob=result.permute(order),
-        scale=_common_scale(members, plates),
+        scale=_common_scale(linked, plates),
         present=present,
-        summed_sites=tuple(member.name for member in members),
-        shape_fault=next((m.shape_fault for m in members if m.shape_fault), None),
+        summed_sites=tuple(site.name for site in linked),
+        shape_fault=next((s.shape_fault for s in linked if s.shape_fault), None),
     )
 
 
@@ -89,10 +94,11 @@ def _pack(site: Site, count: int) -> Tensor:
     return log_prob.reshape(len(log_prob), *shape, -1).sum(-1).expand(count, *shape)
 
 
-def _check(members: list[Site], data: list[Site], plates: Plates) -> None:
-    plated = next((member for member in data if member.plates), None)
+def _check_separate_points(linked: list[Site], data: list[Site], plates: Plates) -> None:
+    """Refuse a sum that would turn plated data into a single point."""
+    plated = next((site for site in data if site.plates), None)
     if plated is not None and not plates:
-        shared = min((m for m in members if m.kind is Kind.ENUMERATED), key=lambda m: len(m.plates))
+        shared = min((s for s in linked if s.kind is Kind.ENUMERATED), key=lambda s: len(s.plates))
         raise ValueError(
             f"The enumerated site '{shared.name}' cannot be summed out per data point, because "
             f"it ties together all the points of '{plated.name}' in plate "
@@ -101,23 +107,24 @@ def _check(members: list[Site], data: list[Site], plates: Plates) -> None:
         )
 
 
-def _common_scale(members: list[Site], plates: Plates) -> Tensor | float:
-    first = members[0]
-    scales = [member.scale for member in members]
+def _common_scale(linked: list[Site], plates: Plates) -> Tensor | float:
+    """The one scale that the linked sites have in each point. It refuses scales that differ."""
+    first = linked[0]
+    scales = [site.scale for site in linked]
     if all(isinstance(scale, float) and scale == first.scale for scale in scales):
         return first.scale
     # Tensor scales may differ between points, but not within one.
-    bounds = [
-        project(m.scale, m.plates, plates, reduce)
-        if isinstance(m.scale, Tensor)
-        else torch.tensor(m.scale, dtype=torch.float64, device="cpu")
-        for m in members
+    extremes = [
+        project(s.scale, s.plates, plates, reduce)
+        if isinstance(s.scale, Tensor)
+        else torch.tensor(s.scale, dtype=torch.float64, device="cpu")  # cast to the others' type
+        for s in linked
         for reduce in (torch.amin, torch.amax)
     ]
-    common = max(bounds, key=Tensor.dim)
-    for position, bound in enumerate(bounds):
-        if not common.dim() or not bool(torch.isclose(bound.to(common), common).all()):
-            odd = next((m for m in members if m.scale is not first.scale), members[position // 2])
+    common = max(extremes, key=Tensor.dim)
+    for position, extreme in enumerate(extremes):
+        if not common.dim() or not bool(torch.isclose(extreme.to(common), common).all()):
+            odd = next((s for s in linked if s.scale is not first.scale), linked[position // 2])
             raise ValueError(
                 f"Sites '{first.name}' and '{odd.name}' share an enumerated variable but not "
                 "their scale, so it cannot be summed out per data point. Subsample and scale "

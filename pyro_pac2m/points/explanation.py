@@ -12,7 +12,9 @@ from pyro_pac2m.points.points import Points
 from pyro_pac2m.points.roles import Layout, Placement, Role
 from pyro_pac2m.points.sites import Kind
 
+#: A longer table prints only its start and its end, so that it fits a screen.
 _MAX_ROWS = 40
+_LINE_WIDTH = 100
 
 
 @dataclass(repr=False)
@@ -28,6 +30,7 @@ class Explanation(Stored):
     num_particles: int
     #: ``"vmap"``, ``"plate"`` or ``"loop"``.
     engine: str
+    #: Why that engine, and why not a faster one.
     reason: str
     #: Why the loss cannot help here, if so.
     warning: str | None
@@ -47,7 +50,7 @@ class Explanation(Stored):
             rows = [*rows[: _MAX_ROWS // 2], hidden, *rows[-_MAX_ROWS // 2 :]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in self._lines()]
+        lines = [textwrap.fill(line, _LINE_WIDTH, subsequent_indent="  ") for line in self._lines()]
         return "\n".join([*table, "", *lines])
 
     def _repr_html_(self) -> str:
@@ -56,6 +59,7 @@ class Explanation(Stored):
 
 
 def site_table(points: Points) -> pd.DataFrame:
+    """The table of an :class:`Explanation`: a row for each site that the user wrote."""
     layout = points.layout
     placements = [p for p in layout.placements if not p.site.summed_sites]
     guided = {p.site.name for p in placements if p.site.in_guide}
@@ -65,19 +69,20 @@ def site_table(points: Points) -> pd.DataFrame:
         p for p in placements if p.site.name not in modelled and p.site.kind is not Kind.LATENT
     ]
     rows = [
-        (p.site.name, p.role.value, _describe(p.site.plates), _note(p, layout, guided))
+        (p.site.name, p.role.value, _plates_as_text(p.site.plates), _note(p, layout, guided))
         for p in shown
     ]
     return pd.DataFrame(rows, columns=["site", "role", "plates", "note"]).set_index("site")
 
 
-def _describe(plates: Plates) -> str:
+def _plates_as_text(plates: Plates) -> str:
     return " × ".join(
         f"{p.name}[{p.iteration}]" if p.dim is None else f"{p.name} ({p.size})" for p in plates
     )
 
 
 def _note(placement: Placement, layout: Layout, guided: set[str]) -> str:
+    """What a reader may not expect of this site, or an empty text."""
     site = placement.site
     if placement.note:
         return placement.note

@@ -4,12 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 from typing import Any
 
+#: An error lists at most so many sites, since a Python loop may make thousands.
+_MAX_NAMES = 30
+
 
 def element_labels(name: str, shape: Sequence[int], labels: Mapping[str, Any] | None) -> list[str]:
-    """Such as "a", "weight[2]" or "weight[age]", in the order of ``flatten``.
+    """A label for each element of a site, such as "weight[2]" or "weight[age]", in flat order.
 
-    ``labels[name]`` names the elements of a vector, or holds such names (or None) for each dim.
-    Dims of size 1 do not count.
+    :param shape: That of the site's value. Dims of size 1 do not count.
+    :param labels: The user's. ``labels[name]`` names the elements of a vector, or holds such names
+        (or None) for each dim.
     """
     sizes = [size for size in shape if size != 1]
     given = None if labels is None else labels.get(name)
@@ -31,9 +35,10 @@ def check_labelled_sites(labels: Mapping[str, Any] | None, sites: Collection[str
     if not isinstance(labels, Mapping | None):
         raise TypeError("labels must be a dict by site, such as {'weight': frame.columns}.")
     if unknown := [name for name in labels or () if name not in sites]:
-        raise ValueError(f"labels names '{unknown[0]}'. Choose from {list(sites)[:30]}.")
+        raise ValueError(f"labels names '{unknown[0]}'. Choose from {list(sites)[:_MAX_NAMES]}.")
 
 
 def _fits(axis: Any, size: int) -> bool:
+    """Whether ``axis`` is None, or a list of ``size`` names."""
     is_list = isinstance(axis, Collection) and not isinstance(axis, str)
     return axis is None or (is_list and len(axis) == size)

@@ -1,4 +1,7 @@
-"""One minibatch for all particles."""
+"""The handlers that give all the particles of a step one and the same minibatch.
+
+The losses compare the particles point by point, so each must see the same rows.
+"""
 
 from collections.abc import Hashable
 from functools import partial
@@ -27,7 +30,10 @@ def different_data(where: str) -> ValueError:
 
 
 def picks_rows(msg: Any) -> bool:
-    """Whether it is a plate's indices. Floats index nothing: Pyro reads only their length."""
+    """Whether the message holds a plate's indices of rows.
+
+    Floats index nothing: Pyro reads only their length.
+    """
     value = msg["value"]
     return site_is_subsample(msg) and not (torch.is_tensor(value) and value.is_floating_point())
 
@@ -48,10 +54,14 @@ class DrawnOnce(Messenger):
 
 
 class Minibatch(DrawnOnce):
-    """Gives each plate the indices that it first had, or that it had under ``like``."""
+    """Draws each plate's indices once, and gives them to every run inside it.
+
+    :param like: Another such handler, whose indices this one starts with.
+    """
 
     def __init__(self, like: "Minibatch | None" = None) -> None:
         super().__init__()
+        #: By a plate's name, size and subsample_size.
         self.indices: dict[tuple[str, int, int | None], Any] = dict(like.indices) if like else {}
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -60,7 +70,7 @@ class Minibatch(DrawnOnce):
         fn, given = msg["fn"], msg["value"]
         size = fn.subsample_size
         key = (msg["name"], int(fn.size), None if size is None else int(size))
-        if given is not None:
+        if given is not None:  # by the user, or if it is done, by an inner handler
             if not msg["done"] and not _same(given, self.indices.setdefault(key, given)):
                 raise different_data(f"plate '{msg['name']}'")
             return
@@ -75,8 +85,9 @@ class SeededBatches(Messenger):
 
     def __init__(self, seed: int, step: int) -> None:
         super().__init__()
-        self._seed = hash((seed, step)) % 2**63
+        self._seed = hash((seed, step)) % 2**63  # a generator takes no larger seed
         self._generator: torch.Generator | None = None
+        #: By a plate's name.
         self.indices: dict[str, Any] = {}
         #: For each plate whose rows were drawn here: its size, its subsample_size and its device.
         self.drawn: dict[str, tuple[int, int, Any]] = {}
@@ -87,7 +98,10 @@ class SeededBatches(Messenger):
         return next((handler for handler in HANDLERS if isinstance(handler, cls)), None)
 
     def rows(self, name: str, plate: tuple[int, int, Any]) -> torch.Tensor:
-        """The plate's minibatch."""
+        """The indices of this step's minibatch for the plate ``name``.
+
+        :param plate: Its size, its subsample_size and its device.
+        """
         if name not in self.indices:
             size, batch_size, device = self.drawn[name] = plate
             self._generator = self._generator or torch.Generator().manual_seed(self._seed)
@@ -125,6 +139,7 @@ class ReplayGuide(ReplayMessenger):
 
 
 def _same(first: Any, second: Any) -> bool:
+    """Whether two plates' indices are equal. Those that differ between particles never are."""
     if isinstance(first, torch.Tensor) and vmap.is_batched(first):
         return False
     return first is second or torch.equal(tensor_of(first), tensor_of(second))

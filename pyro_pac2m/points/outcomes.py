@@ -31,15 +31,19 @@ def moments(fn: Any) -> tuple[Tensor, Tensor] | None:
     if is_angle(fn) or isinstance(fn, Categorical) or not defines(fn, "mean", "variance"):
         return None
     if type(fn).mean is StudentT.mean:  # which writes in place, as vmap cannot
-        excess = (fn.df - 2).where(fn.df > 2, 1.0)
-        variance = (fn.scale**2 * fn.df / excess).where(fn.df > 2, math.inf)
-        return fn.loc.where(fn.df > 1, math.nan), variance
+        return _student_moments(fn)
     if exact := _WITH_COMPLEMENTS.get(type(fn)):
         return exact(fn)
     try:
         return tensor_of(fn.mean), tensor_of(fn.variance)
-    except (AttributeError, NotImplementedError):
+    except (AttributeError, NotImplementedError):  # the two ways in which a class lacks a moment
         return None
+
+
+def _student_moments(fn: Any) -> tuple[Tensor, Tensor]:
+    excess = (fn.df - 2).where(fn.df > 2, 1.0)
+    variance = (fn.scale**2 * fn.df / excess).where(fn.df > 2, math.inf)
+    return fn.loc.where(fn.df > 1, math.nan), variance
 
 
 def _chances(probs: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,8 +51,8 @@ def _chances(probs: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
 
     In single precision ``1 - p`` is zero from a logit of 17 on, and with it the variance.
     """
-    is_likely, of_logits = logits > 0, (-logits).sigmoid()
-    return torch.where(is_likely, 1 - of_logits, probs), of_logits
+    complement = (-logits).sigmoid()
+    return torch.where(logits > 0, 1 - complement, probs), complement
 
 
 def _binomial_moments(fn: Any) -> tuple[Tensor, Tensor]:
@@ -87,9 +91,8 @@ def defines(fn: Any, *names: str) -> bool:
     missing = set(names)
     for cls in type(fn).__mro__:
         missing -= vars(cls).keys()
-        if not missing:  # a mixture's moments are made from those of its parts
-            parts = (part for part in vars(fn).values() if isinstance(part, Distribution))
-            return not _is_built_in(cls) or all(defines(part, *names) for part in parts)
+        if not missing:  # a mixture's moments are made from those of its components
+            return not _is_built_in(cls) or all(defines(inner, *names) for inner in _inner(fn))
         if "log_prob" in vars(cls) and not _is_built_in(cls):
             break
     return False
@@ -99,8 +102,8 @@ def check_sampler(fn: Any) -> None:
     """Refuse a density whose draws would be those of its parent class."""
     for cls in type(fn).__mro__:
         if _is_built_in(cls):
-            for part in (part for part in vars(fn).values() if isinstance(part, Distribution)):
-                check_sampler(part)
+            for inner in _inner(fn):
+                check_sampler(inner)
         if _is_built_in(cls) or vars(cls).keys() & {"sample", "rsample"}:
             return
         if "log_prob" in vars(cls):
@@ -116,10 +119,10 @@ def family(fn: Any) -> type:
 
 
 def support_of(fn: Any) -> Any:
-    """Its support, or None if it does not say."""
+    """The distribution's support, or None if it does not say."""
     try:
         return fn.support
-    except (AttributeError, NotImplementedError):
+    except (AttributeError, NotImplementedError):  # the two ways in which a class lacks one
         return None
 
 
@@ -132,7 +135,7 @@ def is_discrete(support: Any) -> bool:
 
 
 def is_angle(fn: Any) -> bool:
-    """Whether its values lie on a circle, where means and quantiles make no sense."""
+    """Whether the distribution's values lie on a circle, where means and quantiles mislead."""
     return isinstance(core(fn), _ANGLES)
 
 
@@ -148,7 +151,7 @@ def class_probs(fn: Any) -> Tensor | None:
 
 
 def fresh_draw(fn: Any, like: Tensor) -> Tensor:
-    """A draw for each of the value's cells."""
+    """A draw from ``fn`` for each cell of the value ``like``, even where ``fn`` only broadcasts."""
     check_sampler(fn)
     cells = like.shape[: like.dim() - len(fn.event_shape)]
     shape = torch.broadcast_shapes(fn.batch_shape, cells)
@@ -161,6 +164,11 @@ def counted(message: Any) -> Tensor:
     outer = True if message["mask"] is None else widen(message["mask"], freed)
     mask = torch.as_tensor(joint_mask(outer, own_mask(elements, value)), device=value.device)
     return widen(mask, len(elements.event_shape))
+
+
+def _inner(fn: Any) -> list[Distribution]:
+    """The distributions that this one holds, such as a mixture's components."""
+    return [value for value in vars(fn).values() if isinstance(value, Distribution)]
 
 
 def _is_built_in(cls: type) -> bool:

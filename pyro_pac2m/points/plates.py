@@ -15,7 +15,9 @@ class Plate:
     """
 
     name: str
+    #: Its number of cells in this run.
     size: int = 1
+    #: A sequential plate has an iteration, and a vectorised one a negative dim.
     iteration: int | None = None
     dim: int | None = field(default=None, compare=False)
     #: Full size over minibatch size: the plate's share in a site's scale.
@@ -26,10 +28,12 @@ Plates = tuple[Plate, ...]
 
 
 def vectorised(plates: Iterable[Plate]) -> Plates:
+    """Those of the plates that take a dim, which sequential ones do not."""
     return tuple(plate for plate in plates if plate.dim is not None)
 
 
 def cell_shape(plates: Plates) -> tuple[int, ...]:
+    """The sizes of the vectorised plates, in their order."""
     return tuple(plate.size for plate in vectorised(plates))
 
 
@@ -48,7 +52,9 @@ def project(
 ) -> Tensor:
     """Lay ``[particles, *source dims]`` out as ``[particles, *target plates]``.
 
-    Dims that the target lacks are reduced, and plates that the source lacks get size 1.
+    Plates that the source lacks get size 1. With no target, the result is one number a particle.
+
+    :param reduce: Reduces the dims that the target lacks, as ``torch.sum`` or ``torch.amax`` does.
     """
     source_dims = {plate: plate.dim for plate in source if plate.dim is not None}
     wanted = [source_dims.get(plate) for plate in target if plate.dim is not None]

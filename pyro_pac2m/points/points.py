@@ -15,16 +15,17 @@ from pyro_pac2m.points.sites import Kind, Site
 
 @dataclass
 class Points:
-    """Whatever has a particle dim has it first."""
+    """All that a loss needs of a run: its N points under its K particles, and the KL term."""
 
     #: ``[K, N]``. Zero for a point that is masked or has no weight.
     log_lik: Tensor
-    #: ``[N]``
+    #: ``[N]``: how many points of the whole data set each stands for, by its scale and mask.
     weight: Tensor
     #: ``[K]``: log q - log p of the parameters, less the regularisers.
     kl: Tensor
     #: ``[K]``: terms of local latents that belong to no point, and count as in the ELBO.
     outside_points: Tensor | None
+    #: The roles and places of the sites that were added up.
     layout: Layout
     #: Where each group lies along N.
     spans: dict[GroupKey, slice]
@@ -32,13 +33,13 @@ class Points:
 
 def assemble(layout: Layout, count: int) -> Points:
     """Add up the sites of ``count`` particles as ``layout`` places them."""
-    dense = [p for p in layout.placements if p.site.log_prob is not None]
-    example = dense[0].site.log_prob if dense else None
-    like = torch.zeros(()) if example is None else example.new_zeros(())
+    with_density = [p for p in layout.placements if p.site.log_prob is not None]
+    example = with_density[0].site.log_prob if with_density else None
+    zero = torch.zeros(()) if example is None else example.new_zeros(())
     guided = {p.site.name for p in layout.placements if p.site.in_guide}
-    members: dict[GroupKey, list[Placement]] = {key: [] for key in layout.groups}
-    kl, outside_points = like.expand(count), []
-    for placement in dense:
+    by_group: dict[GroupKey, list[Placement]] = {key: [] for key in layout.groups}
+    kl, outside_points = zero.expand(count), []
+    for placement in with_density:
         site = placement.site
         if placement.group is None:
             kl = kl + _total(site) if site.in_guide else kl - _total(site)
@@ -46,11 +47,11 @@ def assemble(layout: Layout, count: int) -> Points:
             # Drawn from its prior, so log p - log q is zero. Trace_ELBO counts log p all the same.
             outside_points.append(_total(site))
         else:
-            members[placement.group].append(placement)
+            by_group[placement.group].append(placement)
 
     log_liks, weights, spans, start = [], [], {}, 0
     for key, plates in layout.groups.items():
-        log_lik, weight, rest = _group(members[key], plates)
+        log_lik, weight, rest = _group(by_group[key], plates)
         shape = cell_shape(plates)
         log_liks.append(log_lik.expand(count, *shape).reshape(count, -1))
         weights.append(weight.expand(shape).reshape(-1))
@@ -58,8 +59,8 @@ def assemble(layout: Layout, count: int) -> Points:
         spans[key] = slice(start, start + math.prod(shape))
         start = spans[key].stop
     return Points(
-        log_lik=_join(log_liks) if log_liks else like.new_zeros(count, 0),
-        weight=_join(weights) if weights else like.new_zeros(0),
+        log_lik=_join(log_liks) if log_liks else zero.new_zeros(count, 0),
+        weight=_join(weights) if weights else zero.new_zeros(0),
         kl=kl,
         outside_points=reduce(add, outside_points) if outside_points else None,
         layout=layout,
@@ -77,50 +78,53 @@ def per_point(points: Points, placement: Placement, tensor: Tensor, fill: float)
     return result
 
 
-def _join(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+def _join(groups: list[Tensor]) -> Tensor:
+    return groups[0] if len(groups) == 1 else torch.cat(groups, -1)
 
 
 def _total(site: Site) -> Tensor:
+    """``[K]``: the site's scaled log-prob, summed over all its cells."""
     assert site.log_prob is not None
     if isinstance(site.scale, Tensor):
         return project(site.scaled(), (), ())
     return site.scaled(project(site.log_prob, (), ()))
 
 
-def _group(members: list[Placement], plates: Plates) -> tuple[Tensor, Tensor, list[Tensor]]:
+def _group(placements: list[Placement], plates: Plates) -> tuple[Tensor, Tensor, list[Tensor]]:
     """One group's log-likelihoods and weights, and the terms of its cells that hold no data.
 
     A point's weight is the largest of its data's, and all other scales count relative to it.
     """
-    site_weights = [_weight(p, plates) for p in members if p.role is Role.DATA]
+    site_weights = [_weight(p, plates) for p in placements if p.role is Role.DATA]
     fixed = max((w for w in site_weights if isinstance(w, float)), default=0.0)
     varying = [w for w in site_weights if isinstance(w, Tensor)]
     if not varying:
-        log_lik = _sum_in_cells(members, plates, unit=fixed)
+        log_lik = _sum_in_cells(placements, plates, unit=fixed)
         return log_lik, log_lik.new_full((), fixed), []
     weight = reduce(torch.maximum, varying).clamp(min=fixed)
-    total, counts = _sum_in_cells(members, plates, unit=1.0), weight > 0
-    log_lik = torch.where(counts, total, 0.0) / torch.where(counts, weight, 1.0)
-    return log_lik, weight, [project(torch.where(counts, 0.0, total), (), ())]
+    total, has_data = _sum_in_cells(placements, plates, unit=1.0), weight > 0
+    log_lik = torch.where(has_data, total, 0.0) / torch.where(has_data, weight, 1.0)
+    return log_lik, weight, [project(torch.where(has_data, 0.0, total), (), ())]
 
 
-def _sum_in_cells(members: list[Placement], plates: Plates, unit: float) -> Tensor:
+def _sum_in_cells(placements: list[Placement], plates: Plates, unit: float) -> Tensor:
+    """Each point's log p - log q over these sites, with their scales divided by ``unit``."""
     terms = []
-    for placement in members:
+    for placement in placements:
         site = placement.site
         assert site.log_prob is not None
-        factor = (-1.0 if site.in_guide else 1.0) / unit
+        sign = -1.0 if site.in_guide else 1.0
         if isinstance(site.scale, Tensor):
-            term = project(site.scaled(), placement.plates, plates)
+            term, factor = project(site.scaled(), placement.plates, plates), sign / unit
         else:
             term = project(site.log_prob, placement.plates, plates)
-            factor = math.copysign(site.scale / unit, factor)
+            factor = sign * site.scale / unit
         terms.append(term if factor == 1 else term * factor)
     return reduce(add, terms)
 
 
 def _weight(placement: Placement, plates: Plates) -> Tensor | float:
+    """The weight that one data site gives each of the points that ``plates`` make."""
     site = placement.site
     assert site.log_prob is not None
     # Subsampling inside a point estimates its log-likelihood, and is no part of its weight.

@@ -37,14 +37,16 @@ Tags = frozenset[str | int | bytes]
 #: The tags of indices, and of any numbers, that are drawn outside a sample site.
 RANDOM_INDEX, _NOISE = -1, -2
 
+#: The functions that read no tensor's values.
 _READS_ONLY_SHAPES = {"new", "new_zeros", "new_ones", "new_empty", "new_full"} | {
     f"{stem}_like" for stem in ("zeros", "ones", "empty", "full", "rand", "randn")
 }
-# Of these, the other tensor lends only its shape, dtype or device.
+#: The arguments whose values these functions read. The other lends its shape, dtype or device.
 _READ_ARGUMENTS = {
     **dict.fromkeys(["expand_as", "view_as", "reshape_as", "type_as", "to"], slice(1)),
     "new_tensor": slice(1, None),
 }
+#: The functions that bring an array of another library into torch.
 _CONVERSIONS = {torch.tensor, torch.as_tensor, torch.asarray}
 
 
@@ -53,13 +55,16 @@ class Statement(NamedTuple):
 
     #: Equal for the sites that one line of a loop makes.
     place: Hashable
+    #: Whether it lies inside ``pyro.markov``.
     is_markov: bool
     is_enumerated: bool
     fn: Any
 
 
 class Recorder(TorchFunctionMode):
-    """Run the call inside :meth:`watching`, and then ask what it has shown.
+    """Tags each tensor of a run with what it was computed from.
+
+    Run the call inside :meth:`watching`, and then ask :meth:`describe` or read the attributes.
 
     :param follows_rows: Whether the tape also follows each array of the arguments.
     """
@@ -67,6 +72,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, call: Call, follows_rows: bool = False) -> None:
         super().__init__()
         self.tape = Tape()
+        #: By a site's name.
         self.statements: dict[str, Statement] = {}
         #: The latents whose values the user's own code reads in Python, and those read as numbers.
         self.steering: set[Any] = set()
@@ -77,9 +83,13 @@ class Recorder(TorchFunctionMode):
         self.misfits: dict[str, tuple[int, int]] = {}
         #: The bytes that were allocated for what differs from draw to draw.
         self.allocated = 0
-        self.calls_autograd = self.has_widened_plate = False
+        #: Whether the model takes a derivative itself.
+        self.calls_autograd = False
+        #: Set by scoring, if it has made a subsampled plate cover all its rows.
+        self.has_widened_plate = False
         #: The sites that have a density in the guide or in the model.
         self.unmasked: set[str] = set()
+        #: Set by scoring, if the guide could not run to its end on these data.
         self.guide_error: Exception | None = None
         #: The unconstrained tensors of the parameters that the guide and the model have read.
         self.parameters: dict[str, Tensor] = {}
@@ -88,9 +98,13 @@ class Recorder(TorchFunctionMode):
         self._call, self._follows_rows = call, follows_rows
         self._tags = WeakIdKeyDictionary()
         self._roots: list[Tensor] = []  # kept alive, so that their ids stay their own
+        #: By a latent's name: what its value was computed from.
         self._sources: dict[str, Tags] = {}
+        #: By the id of a plate's indices: its name, its size and those indices.
         self._plates: dict[int, tuple[str, int, Tensor]] = {}
-        foreign = [array for array in arrays_in(call[2:]) if not isinstance(array, Tensor)]
+        foreign = [
+            array for array in arrays_in((call.args, call.kwargs)) if not isinstance(array, Tensor)
+        ]
         self._has_foreign = bool(foreign)
         self._columns = frozenset(d for array in foreign for d in column_digests(array))
         for tensor in call.tensors():
@@ -98,8 +112,8 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """The caller provides a sandbox."""
-        with _Sites(self), self.tape, self:
+        """Record the run inside this block. The caller provides a sandbox."""
+        with _Listener(self), self.tape, self:
             yield
 
     def tags(self, value: Any) -> Tags:
@@ -123,7 +137,10 @@ class Recorder(TorchFunctionMode):
         self._plates[id(indices)] = name, size, indices
 
     def note_site(self, message: Any) -> None:
-        """Forget where a site's value came from: it is that latent, or a plate's indices."""
+        """Tag a sample site's value as that latent alone, or a plate's indices as nothing.
+
+        What reads the value then counts as reading the latent, and not the latent's own parents.
+        """
         name, value = message["name"], message["value"]
         if site_is_subsample(message):
             if picks_rows(message):
@@ -140,7 +157,7 @@ class Recorder(TorchFunctionMode):
             self.tape.follow(name, value)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, draws = getattr(func, "__name__", ""), self.tape.num_draws
+        name, draws_before = getattr(func, "__name__", ""), self.tape.num_draws
         self.calls_autograd |= name in ("grad", "backward")
         if self._plates and name not in ("__get__", "size", "__len__", "dim"):
             self._note_indices(name, args, kwargs)
@@ -158,7 +175,7 @@ class Recorder(TorchFunctionMode):
         elif outputs:
             if func in (torch.randint, torch.randperm, torch.multinomial):
                 tags |= {RANDOM_INDEX}
-            if self.tape.num_draws > draws:
+            if self.tape.num_draws > draws_before:
                 tags |= {_NOISE}
             if func in _CONVERSIONS and self._has_foreign and args and not tags:
                 tags = self._imported(result) if is_array(args[0]) else tags
@@ -167,7 +184,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def describe(self, sites: list[Site]) -> Description:
-        """What the run that gave these sites has shown."""
+        """The description of the run that gave these sites, but for ``mixed`` and ``indices``."""
         in_model = {site.name for site in sites if not site.in_guide}
         observed = {s.name: _roots(self.tags(s.value)) for s in sites if s.value is not None}
         tensors = self._call.tensors()
@@ -186,16 +203,22 @@ class Recorder(TorchFunctionMode):
                 roots_read[site.name] = roots
                 if roots & data:
                     amortised[site.name] = frozenset(n for n in observed if observed[n] & roots)
-        arguments = _roots(self.tags([t for t in tensors if t.dtype is not torch.bool]))
-        readers = [
+        readers = self._readers_of_arguments(sites)
+        return Description(parents, {}, amortised, readers, _latents(self.steering))
+
+    def _readers_of_arguments(self, sites: list[Site]) -> frozenset[str]:
+        """The model's sites whose densities read any of the call's arguments, other than masks."""
+        tensors = [tensor for tensor in self._call.tensors() if tensor.dtype is not torch.bool]
+        arguments = _roots(self.tags(tensors))
+        return frozenset(
             site.name
             for site in sites
-            for tag in self.tags(None if site.in_guide else site.log_prob)
-            if tag in arguments or isinstance(tag, bytes)
-        ]
-        return Description(parents, {}, amortised, frozenset(readers), _latents(self.steering))
+            if not site.in_guide
+            and any(tag in arguments or isinstance(tag, bytes) for tag in self.tags(site.log_prob))
+        )
 
     def _tag(self, output: Tensor, tags: Tags, is_written: bool) -> None:
+        """Tag the result of a function. A write through a view tags its base too."""
         self._tags[output], base = tags, base_of(output)
         if base is not None and is_written:
             self._tags[base] = tags | self.tags(base)
@@ -204,7 +227,10 @@ class Recorder(TorchFunctionMode):
             self.allocated += output.nbytes
 
     def _imported(self, tensor: Tensor) -> Tags:
-        """Torch cannot see what is done to a frame, so its columns are known by their contents."""
+        """The tags of a tensor that has come from NumPy or a frame.
+
+        Torch cannot see what is done to a frame, so its columns are known by their contents.
+        """
         with without_function_modes(), without_dispatch_modes():
             digests = frozenset(column_digests(tensor))
             if digests and digests <= self._columns:
@@ -217,6 +243,7 @@ class Recorder(TorchFunctionMode):
             self.tape.follow(self.row_keys[-1], tensor)
 
     def _note_indices(self, operation: str, args: Any, kwargs: Any) -> None:
+        """Note each plate whose indices this function takes, and whether they fit their target."""
         for given in self._plates.keys() & map(id, tensors_in([args, kwargs])):
             plate, size, indices = self._plates[given]
             self.indexing_plates.add(plate)
@@ -226,15 +253,17 @@ class Recorder(TorchFunctionMode):
 
 
 def _roots(tags: Tags) -> Tags:
+    """The tags of tensors and columns that came from outside the run."""
     return frozenset(tag for tag in tags if not isinstance(tag, str)) - {RANDOM_INDEX, _NOISE}
 
 
 def _latents(tags: Any) -> frozenset[str]:
+    """The tags that are names of latents."""
     return frozenset(tag for tag in tags if isinstance(tag, str))
 
 
 def _is_of_numpy(tensor: Tensor) -> bool:
-    """As after ``torch.from_numpy``, which no mode sees."""
+    """Whether the memory is NumPy's, as after ``torch.from_numpy``, which no mode sees."""
     with without_function_modes():
         return tensor.layout is torch.strided and not tensor.untyped_storage().resizable()
 
@@ -251,6 +280,7 @@ def place() -> Hashable:
 
 
 def _indexed_length(operation: str, args: Any, index: Tensor) -> int | None:
+    """The length of the dim that ``index`` picks from, or None if the function is no such pick."""
     if operation == "index_select" and len(args) == 3:
         return int(args[0].shape[args[1]])
     if operation != "__getitem__" or args[0] is index:
@@ -262,7 +292,9 @@ def _indexed_length(operation: str, args: Any, index: Tensor) -> int | None:
     return int(args[0].shape[at - len(keys) if any(k is ... for k in keys[:at]) else at])
 
 
-class _Sites(Messenger):
+class _Listener(Messenger):
+    """Tells a recorder of each sample site and each parameter."""
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder

@@ -15,16 +15,24 @@ from pyro_pac2m.points.run import ModelRun, RunSetup
 from pyro_pac2m.points.sites import Kind, Site
 from pyro_pac2m.points.stacking import same_values
 
-# A batch of one binary label repeats by chance half of the time.
+#: A batch of one binary label repeats by chance half of the time, and in all of these runs once in
+#: two thousand times.
 _RERUNS = 12
+#: A GPU may add up in another order on each run. Other rows change a factor by far more than this.
+_TOLERANCE = 1e-3
 
 
 def reruns(setup: RunSetup, call: Call, same_latents: bool, same_noise: bool) -> list[list[Site]]:
-    """Runs on one minibatch, and as asked on the same latents or the same numbers from torch."""
+    """The sites of several plain runs on one minibatch, which leave no trace.
+
+    :param same_latents: Whether all the runs get the same values of the latents.
+    :param same_noise: Whether all the runs get the same numbers from torch's generators.
+    """
     latents = _SameLatents()
     with sandbox(call), Minibatch(), latents if same_latents else nullcontext():
         setup = setup.run_until_known(call).setup
-        latents.are_valid, start, runs = True, TorchState(), []
+        latents.are_valid = True
+        start, runs = TorchState(), []
         for _ in range(_RERUNS):
             if same_noise:
                 start.restore()
@@ -45,6 +53,7 @@ def check_same_data(run: ModelRun, call: Call) -> None:
 
 
 def _compare(runs: list[list[Site]], kind: Kind) -> None:
+    """Raise unless all runs agree: in their data for ``Kind.OBSERVED``, else in their factors."""
     first, *others = (
         {s.name: s for s in run if not s.in_guide and s.kind in (Kind.OBSERVED, Kind.FACTOR)}
         for run in runs
@@ -61,14 +70,15 @@ def _agree(first: Site, second: Site, kind: Kind) -> bool:
     a, b = first.log_prob, second.log_prob
     if not first.plates or a is None or b is None:
         return True
-    return a.shape == b.shape and torch.allclose(a, b, 1e-3, 1e-3, equal_nan=True)
+    return a.shape == b.shape and torch.allclose(a, b, _TOLERANCE, _TOLERANCE, equal_nan=True)
 
 
 class _SameLatents(Messenger):
-    """Keeps the latest value of each latent, and gives it again once the model has taken it."""
+    """Keeps the latest value of each latent, and gives it to each run once ``are_valid`` is set."""
 
     def __init__(self) -> None:
         super().__init__()
+        #: Set once a run has gone through, and so has shown the model to be valid at the values.
         self.are_valid = False
         self._values: dict[object, Any] = {}
 

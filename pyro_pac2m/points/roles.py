@@ -15,10 +15,15 @@ from pyro_pac2m.points.sites import Kind, Site, nested_sites_of
 class Role(enum.Enum):
     """How a site counts in the loss."""
 
+    #: Its cells make the points, and the bound applies to them.
     DATA = "data"
+    #: A latent that belongs to one point. Its log p - log q joins that point's log-likelihood.
     LOCAL = "local"
+    #: A latent that points share. It counts in the KL term.
     PARAMETER = "parameter"
+    #: An observed site or factor that is no data. It counts with the prior.
     REGULARISER = "regulariser"
+    #: It has no density, as a deterministic site.
     IGNORED = "ignored"
 
 
@@ -27,14 +32,14 @@ GroupKey = frozenset[Plate]
 
 
 class Selection(NamedTuple):
-    """The user's ``data_plates`` and ``data_sites``."""
+    """The user's ``data_plates`` and ``data_sites``. None leaves each to the default rule."""
 
     plates: tuple[str, ...] | None = None
     sites: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, plates: Iterable[str] | None, sites: Iterable[str] | None) -> "Selection":
-        """From the arguments as given, checked."""
+        """The selection for these arguments as the user gave them. It refuses what is no name."""
         return cls(checked_names("data_plates", plates), checked_names("data_sites", sites))
 
 
@@ -48,12 +53,16 @@ class Placement:
     plates: Plates
     #: The group of points that a data or local site joins.
     group: GroupKey | None = None
+    #: Why it has this place, for ``explain``, if that is not plain.
     note: str = ""
 
 
 @dataclass
 class Layout:
-    """The placements of all sites."""
+    """The placements of all sites, and the groups of points that they form.
+
+    A group is the points of one set of plates, with a point for each of their cells.
+    """
 
     placements: list[Placement]
     #: Each group's plates, in the order of its tensors' dims.
@@ -61,7 +70,11 @@ class Layout:
 
 
 def assign_roles(sites: Sequence[Site], description: Description, selection: Selection) -> Layout:
-    """Place each site by the rules of the manual's page on data points."""
+    """Give each site its role and its place, by the rules of the manual's page on data points.
+
+    :param sites: Those of one run, with any enumerated variables summed out.
+    :param description: Which latents each site reads.
+    """
     data = _select_data(sites, selection)
     latents = [site for site in sites if site.kind is Kind.LATENT and site.plates]
     encoded = [s for s in latents if not s.in_guide and description.amortised.get(s.name)]
@@ -80,6 +93,7 @@ def assign_roles(sites: Sequence[Site], description: Description, selection: Sel
 
 
 def _default_role(site: Site) -> Role:
+    """The role of a site that is neither data nor shown to be local."""
     if site.kind is Kind.ENUMERATED:
         return Role.LOCAL if site.plates else Role.PARAMETER
     if site.kind is Kind.LATENT:
@@ -88,6 +102,7 @@ def _default_role(site: Site) -> Role:
 
 
 def _select_data(sites: Sequence[Site], selection: Selection) -> set[str]:
+    """The names of the data sites. It refuses a selection that names what the model lacks."""
     observed = [s for s in sites if not s.in_guide and s.kind in (Kind.OBSERVED, Kind.FACTOR)]
     if selection.sites is None:
         names = {site.name for site in observed if site.is_data}
@@ -106,9 +121,10 @@ def _select_data(sites: Sequence[Site], selection: Selection) -> set[str]:
 
 
 def _resolve(name: str, sites: Sequence[Site], observed: list[Site]) -> set[str]:
+    """The observed sites that one name in ``data_sites`` stands for."""
     if any(site.name == name for site in observed):
         return {name}
-    if moved := {part.name for part in nested_sites_of(name, sites)} & {
+    if moved := {site.name for site in nested_sites_of(name, sites)} & {
         site.name for site in observed
     }:
         return moved
@@ -121,6 +137,11 @@ def _resolve(name: str, sites: Sequence[Site], observed: list[Site]) -> set[str]
 def _place_data(
     placement: Placement, encoders: list[Site], selection: Selection, layout: Layout
 ) -> None:
+    """Decide which of a data site's plates make its points, and add their group to the layout.
+
+    :param encoders: The latents that the site reads, and that the guide computes from the data. The
+        cells that share such a latent are one point, as the pixels of a VAE's picture are.
+    """
     site = placement.site
     if site.shape_fault:
         raise ValueError(site.shape_fault)
@@ -140,69 +161,54 @@ def _place_data(
 
 
 def _element_plates(site: Site, encoders: list[Site]) -> Plates:
-    """Plates that make each element of a plate-free site a point."""
+    """Plates that make each element of a plate-free site a point.
+
+    If the site's leading dims have the sizes of an encoded latent's plates, they are those plates.
+    """
     assert site.log_prob is not None
     shape = site.log_prob.shape
     dims = [dim for dim in range(1 - len(shape), 0) if shape[dim] != 1]
     plates = [Plate(f"{site.name}[{dim}]", shape[dim], dim=dim) for dim in dims]
     for latent in encoders:
-        rows = compact(latent.plates)
-        if vectorised(rows) != rows:
+        theirs = compact(latent.plates)
+        sizes = [plate.size for plate in theirs if plate.size > 1]
+        if vectorised(theirs) != theirs or sizes != [plate.size for plate in plates[: len(sizes)]]:
             continue
-        sizes = [plate.size for plate in rows if plate.size > 1]
-        if sizes == [plate.size for plate in plates[: len(sizes)]]:
-            spare = iter(dim for dim in range(1 - len(shape), 0) if dim not in dims)
-            leading = iter(dims)
-            placed = [(row, next(leading if row.size > 1 else spare, None)) for row in rows]
-            if all(dim is not None for _, dim in placed):
-                # The site is outside these plates, so their ratio is no part of its scale.
-                rows = tuple(replace(row, dim=dim, ratio=1.0) for row, dim in placed)
-                return rows + tuple(plates[len(sizes) :])
+        large_dims = iter(dims)
+        single_dims = iter(dim for dim in range(1 - len(shape), 0) if dim not in dims)
+        placed = [(p, next(large_dims if p.size > 1 else single_dims, None)) for p in theirs]
+        if all(dim is not None for _, dim in placed):
+            # The site is outside these plates, so their ratio is no part of its scale.
+            borrowed = tuple(replace(plate, dim=dim, ratio=1.0) for plate, dim in placed)
+            return borrowed + tuple(plates[len(sizes) :])
     return tuple(plates) or (Plate(f"{site.name}[]", iteration=0),)
 
 
 def _home(plates: Plates, layout: Layout) -> GroupKey | None:
     """The finest group of which each cell of ``plates`` lies in a single point."""
-    if 2 ** len(plates) > len(layout.groups):  # try whichever are fewer
+    # A Python loop makes a group for each row, and then the subsets of the plates are fewer.
+    if 2 ** len(plates) > len(layout.groups):
         found = [key for key in layout.groups if key.issubset(plates)]
     else:
         subsets = (c for size in range(len(plates)) for c in combinations(plates, size + 1))
         found = [key for key in map(frozenset, subsets) if key in layout.groups]
-    return min(found, key=lambda key: (-len(key), sorted(map(plates.index, key))), default=None)
+
+    def finest_then_first(key: GroupKey) -> tuple[int, list[int]]:
+        return -len(key), sorted(map(plates.index, key))
+
+    return min(found, key=finest_then_first, default=None)
 
 
 def _place_locals(layout: Layout, description: Description) -> None:
+    """Make local each latent that lies in one point and that nothing outside that point reads."""
     latents = [p for p in layout.placements if p.site.kind is Kind.LATENT]
     in_model = {p.site.name: p for p in latents if not p.site.in_guide}
     for placement in latents:
         twin = in_model.get(placement.site.name, placement)
         if twin is not placement and _same_cells(placement, twin):
             placement.plates = twin.plates  # a guide may name its plates otherwise
-    homes, notes = _homes(latents, layout), {}
-
-    def demote(name: str, why: str) -> None:
-        del homes[name]
-        notes[name] = why
-
-    # A latent counts with one point only if nothing outside that point reads it.
-    for name in description.mixed.keys() & homes.keys():
-        if description.mixed[name] in {plate.name for plate in homes[name]}:
-            demote(name, "other cells of its plate read it")
-    readers = [p for p in layout.placements if p.group is not None or p.site.kind is Kind.LATENT]
-    remaining = -1
-    while remaining != len(homes):
-        remaining = len(homes)
-        for reader in readers:
-            site = reader.site
-            home = reader.group or homes.get(site.name)
-            parents = [name for name in description.of(site) if name in homes]
-            for name in parents:
-                if homes[name] != home:
-                    demote(name, f"'{site.name}' reads it from outside its point")
-            is_delta = site.in_guide and site.is_point_mass and site.name in homes
-            if is_delta and not any(name in homes for name in parents):
-                demote(site.name, "the guide gives it no density of its own for each point")
-
+    homes = _homes(latents, layout)
+    notes = _demote_shared(homes, layout, description)
     for placement in layout.placements:
         site = placement.site
         if site.kind is Kind.LATENT:
@@ -215,12 +221,45 @@ def _place_locals(layout: Layout, description: Description) -> None:
             placement.role = Role.LOCAL
 
 
+def _demote_shared(
+    homes: dict[str, GroupKey], layout: Layout, description: Description
+) -> dict[str, str]:
+    """Remove from ``homes`` each latent that is read outside its point, and return the reasons."""
+    reasons = {}
+
+    def demote(name: str, why: str) -> None:
+        del homes[name]
+        reasons[name] = why
+
+    for name in description.mixed.keys() & homes.keys():
+        if description.mixed[name] in {plate.name for plate in homes[name]}:
+            demote(name, "other cells of its plate read it")
+    readers = [p for p in layout.placements if p.group is not None or p.site.kind is Kind.LATENT]
+    # A latent that has lost its point now reads its parents from outside theirs, so this repeats.
+    num_before = None
+    while homes and num_before != len(homes):
+        num_before = len(homes)
+        for reader in readers:
+            site = reader.site
+            home = reader.group or homes.get(site.name)
+            parents = [name for name in description.of(site) if name in homes]
+            for name in parents:
+                if homes[name] != home:
+                    demote(name, f"'{site.name}' reads it from outside its point")
+            is_delta = site.in_guide and site.is_point_mass and site.name in homes
+            if is_delta and not any(name in homes for name in parents):
+                demote(site.name, "the guide gives it no density of its own for each point")
+    return reasons
+
+
 def _same_cells(first: Placement, second: Placement) -> bool:
+    """Whether their plates have the same dims and sizes, whatever their names."""
     cells = [{(p.dim, p.size) for p in vectorised(x.plates)} for x in (first, second)]
     return cells[0] == cells[1]
 
 
 def _homes(latents: list[Placement], layout: Layout) -> dict[str, GroupKey]:
+    """By name, the group that could hold each latent, where guide and model agree on it."""
     found: dict[str, set[GroupKey | None]] = {}
     for placement in latents:
         found.setdefault(placement.site.name, set()).add(_home(placement.plates, layout))
@@ -229,6 +268,7 @@ def _homes(latents: list[Placement], layout: Layout) -> dict[str, GroupKey]:
 
 
 def _check_summed_sites(layout: Layout, selection: Selection) -> None:
+    """Refuse points that are finer than a sum over enumerated variables allows."""
     for summed in (p for p in layout.placements if p.site.summed_sites and p.role is Role.DATA):
         own = {plate.name for plate in summed.plates}
         for member in (p for p in layout.placements if p.site.name in summed.site.summed_sites):

@@ -1,4 +1,9 @@
-"""One run of a guide and its model."""
+"""One run of a guide and its model, from a call to its sites.
+
+:class:`RunSetup` makes the run, and holds what earlier runs have shown of the model. Its
+    :class:`TraceMaker` makes the two Pyro traces, from which the sites are read. An engine decides
+    whether the run stands for one particle or for many.
+"""
 
 import inspect
 import math
@@ -17,26 +22,25 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from pyro.util import check_if_enumerated, check_model_guide_match, check_site_shape
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from pyro_pac2m._runtime.interrupts import Restoring
 from pyro_pac2m._runtime.invalid import is_invalid_here
 from pyro_pac2m._runtime.pyro_runtime import HANDLERS
-from pyro_pac2m._runtime.tensors import tensors_in
 from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import ReplayGuide
+from pyro_pac2m.points.operations import Operations
 from pyro_pac2m.points.sites import PARTICLE_PLATE, Kind, Lift, Shortcut, Site, read_site
 
 #: The ``infer`` key of a guide site that picks one of this many ensemble members.
 ENSEMBLE_SIZE = "ensemble_size"
 #: So many draws tell a model that is invalid nearly everywhere from one that was unlucky.
 ENOUGH_DRAWS = 16
-#: Makes a context to run code in.
+#: Makes a context to run code in, such as the particle plate.
 Context = Callable[[], AbstractContextManager[Any]]
 
 
 class ModelRun(NamedTuple):
-    """What running a setup gave."""
+    """The result of :meth:`RunSetup.run`, or of several such runs joined."""
 
     #: The guide's sites, and then the model's.
     sites: list[Site]
@@ -47,7 +51,7 @@ class ModelRun(NamedTuple):
 
 
 class OutdatedSetup(Exception):
-    """A run has shown that it had to be made otherwise, namely as ``setup``."""
+    """A run has shown that it needed another setup, and must be repeated with ``setup``."""
 
     def __init__(self, setup: "RunSetup") -> None:
         super().__init__("the model's enumerated sites or ensemble have changed")
@@ -56,19 +60,29 @@ class OutdatedSetup(Exception):
 
 @dataclass(frozen=True)
 class TraceMaker:
-    """How the guide's draws reach the model. This is as in training; scoring has its own."""
+    """Makes the traces of one run: the guide's, and the model's on the guide's draws.
+
+    This class does that as Trace_ELBO does. A subclass can take the latents from elsewhere, as
+    scoring does, or keep more of each site, as the mean term does.
+    """
 
     #: Whether to check that guide and model match, and their shapes, as Trace_ELBO does.
     validates: bool = field(default=True, kw_only=True)
+    #: Whether the latents that ask for it are enumerated, rather than drawn.
     may_enumerate: bool = field(default=True, kw_only=True)
 
     def trace(
         self, call: Call, plate: Context, enumeration: Messenger | None, around_model: Any
     ) -> tuple[Trace, Trace]:
-        """The model's trace and the guide's. ``around_model`` is a context for the model's code."""
+        """Return the model's trace and the guide's.
+
+        :param plate: Makes the particle plate, which goes around both.
+        :param enumeration: The handler that enumerates the model's latents, if it has such.
+        :param around_model: A context for the model's own code.
+        """
         model, guide, args, kwargs = call
         inner: Any = poutine.unwrap(guide)
-        if isinstance(inner, Messenger):
+        if isinstance(inner, Messenger):  # such a guide runs the model itself
             with plate(), around_model:
                 guide(*args, **kwargs)
             return inner.get_traces()  # type: ignore[attr-defined]
@@ -95,12 +109,12 @@ def traced(function: Callable[..., Any], call: Call, *contexts: Any) -> Trace:
 
 
 def add_particle_dim(tensor: Tensor, event_dims: int) -> Tensor:
-    """The lift of a plain run."""
+    """The ``Lift`` of a plain run, whose tensors have no particle dim yet."""
     return tensor.unsqueeze(0)
 
 
 def particle_plate(size: int, nesting: int) -> tuple[Lift, Callable[[], Any]]:
-    """How to bring the particles to the front, and the plate that puts them left of the model's."""
+    """The ``Lift`` and the plate for ``size`` particles, left of the model's ``nesting`` dims."""
 
     def lift(tensor: Tensor, event_dims: int) -> Tensor:
         dim = -1 - nesting - event_dims
@@ -111,16 +125,22 @@ def particle_plate(size: int, nesting: int) -> tuple[Lift, Callable[[], Any]]:
 
 @dataclass(frozen=True)
 class RunSetup:
-    """How to run one model and guide."""
+    """What must be known to run one model and guide: their plates, enumeration and ensemble.
+
+    It starts out knowing nothing. Each run returns the setup for the next.
+    """
 
     trace_maker: TraceMaker = TraceMaker()
+    #: The loss's ``max_plate_nesting``, and the most dims that plates have taken in any run so far.
     declared_nesting: float = math.inf
     deepest_plate: int = 0
-    #: None until a run has told.
+    #: Whether the model has latents to enumerate. None until a run has told.
     enumerates: bool | None = None
+    #: The number of members, if the guide is an ensemble. They are then the particles.
     ensemble_size: int | None = None
     #: For a model that runs only under a particle plate: a plain run then has one of size 1.
     needs_plate: bool = False
+    #: Whether to fill ``ModelRun.operations``, which slows each of the model's operations.
     lists_operations: bool = True
 
     @property
@@ -137,30 +157,25 @@ class RunSetup:
         plate: Context | None = None,
         shortcut: Shortcut | None = None,
     ) -> ModelRun:
-        """Run the particle or particles ``index``."""
+        """Run the guide and the model once, and read their sites. By default it is a plain run.
+
+        It raises :class:`OutdatedSetup` if the run shows that it needed another setup.
+
+        :param index: The particle's number, or under vmap or the plate those of all the particles.
+        :param lift: Brings the engine's particle dim to the front of a site's tensors.
+        :param plate: Makes the particle plate, if the run is to have one.
+        :param shortcut: The engine's quicker way to some log-probs.
+        """
         if plate is None and self.needs_plate:
             lift, plate = particle_plate(1, self.nesting)
-        # A model written for enumeration may need it from the start.
-        is_unknown = self.enumerates is None and math.isfinite(self.declared_nesting)
-        enumeration = None
-        if self.trace_maker.may_enumerate and (self.enumerates or is_unknown):
-            enumeration = EnumMessenger(first_available_dim=-1 - self.nesting - (plate is not None))
+        enumeration = self._enumeration(has_plate=plate is not None)
         operations = Operations() if self.lists_operations else None
-        with _Members(index) as members:
+        with _ParticleIndex(index) as particles:
             model_trace, guide_trace = self.trace_maker.trace(
                 call, plate or nullcontext, enumeration, operations or nullcontext()
             )
         guided, modelled = _samples(guide_trace), _samples(model_trace)
-        asks = any(_asks_for_enumeration(m) and m["name"] not in guide_trace for m in modelled)
-        setup = replace(
-            self,
-            deepest_plate=max([self.deepest_plate, *map(_depth, guided + modelled)]),
-            enumerates=bool(self.enumerates) or (asks and self.trace_maker.may_enumerate),
-            ensemble_size=members.size,
-        )
-        lacked_dims = setup.enumerates and (not enumeration or setup.nesting > self.nesting)
-        if lacked_dims or (self.enumerates is not None and members.size != self.ensemble_size):
-            raise OutdatedSetup(setup)
+        setup = self._after_run(guided, modelled, particles.ensemble_size, enumeration is not None)
 
         is_plain = isinstance(index, int) and plate is None
         validates = is_plain and self.trace_maker.validates and is_validation_enabled()
@@ -176,8 +191,43 @@ class RunSetup:
             _check_shapes(guided + modelled, sites, nesting)
         return ModelRun(sites, setup, frozenset([operations.digest()] if operations else []))
 
+    def _enumeration(self, has_plate: bool) -> Messenger | None:
+        """The handler that enumerates, on the dims left of all plates, if the run needs one."""
+        # A model written for enumeration may need it from the start.
+        may_need_it = self.enumerates is None and math.isfinite(self.declared_nesting)
+        if not (self.trace_maker.may_enumerate and (self.enumerates or may_need_it)):
+            return None
+        plate_dims = self.nesting + 1 if has_plate else self.nesting
+        return EnumMessenger(first_available_dim=-1 - plate_dims)
+
+    def _after_run(
+        self, guided: list[Any], modelled: list[Any], ensemble_size: int | None, enumerated: bool
+    ) -> "RunSetup":
+        """This setup with what a run's messages have shown. It raises if that run cannot stand.
+
+        :param enumerated: Whether the run had a handler that enumerates.
+        """
+        asking = {message["name"] for message in modelled if _asks_for_enumeration(message)}
+        asking.difference_update(message["name"] for message in guided)
+        enumerates = bool(self.enumerates or (asking and self.trace_maker.may_enumerate))
+        deepest_plate = max([self.deepest_plate, *map(_depth, guided + modelled)])
+        known = self.deepest_plate, self.enumerates, self.ensemble_size
+        setup = self
+        if (deepest_plate, enumerates, ensemble_size) != known:
+            setup = replace(
+                self,
+                deepest_plate=deepest_plate,
+                enumerates=enumerates,
+                ensemble_size=ensemble_size,
+            )
+        lacked_dims = enumerates and (not enumerated or setup.nesting > self.nesting)
+        has_other_ensemble = self.enumerates is not None and ensemble_size != self.ensemble_size
+        if lacked_dims or has_other_ensemble:
+            raise OutdatedSetup(setup)
+        return setup
+
     def run_until_known(self, call: Call) -> ModelRun:
-        """A plain run, repeated while it shows that the setup is outdated.
+        """A plain run, repeated for as long as it shows that its setup is outdated.
 
         If the model is invalid at the draw, the next particle is tried, up to ``ENOUGH_DRAWS``.
         """
@@ -188,7 +238,7 @@ class RunSetup:
                     return setup.run(call, particle)
             except OutdatedSetup as news:
                 setup = news.setup
-            except Exception as error:
+            except Exception as error:  # all but an invalid draw are raised again
                 particle += 1
                 if particle == ENOUGH_DRAWS or not is_invalid_here(error):
                     raise
@@ -199,6 +249,7 @@ def _asks_for_enumeration(message: Any) -> bool:
 
 
 def _check_shapes(messages: list[Any], sites: list[Site], nesting: Any) -> None:
+    """Pyro's own check that each site's log-prob has the shape that its plates declare."""
     for message, site in zip(messages, sites, strict=True):
         if site.log_prob is None:
             continue
@@ -220,30 +271,35 @@ def unconstrained_of(value: Any) -> Tensor:
 
 
 def current_particles() -> Tensor | int:
-    """The ``index`` of the run that is under way."""
-    return next(h for h in reversed(HANDLERS) if isinstance(h, _Members)).index
+    """From inside a run: its particle's number, or a tensor of its particles' numbers."""
+    return next(h for h in reversed(HANDLERS) if isinstance(h, _ParticleIndex)).index
 
 
-class _Members(Messenger):
-    """Makes an ensemble's members the particles, and notes how each site came about."""
+class _ParticleIndex(Messenger):
+    """Holds the ``index`` of a run, by which it picks an ensemble's member.
+
+    It also notes in each message what Pyro does not: whether the value was drawn from the site's
+    own distribution, and whether the site is nested in another.
+    """
 
     def __init__(self, index: Tensor | int) -> None:
         super().__init__()
         self.index = index
-        self.size: int | None = None
+        self.ensemble_size: int | None = None
 
     def _pyro_sample(self, msg: Any) -> None:
         msg["drawn_from_fn"] = msg["value"] is None
         msg["is_nested"] = _is_nested()
-        size = msg["infer"].get(ENSEMBLE_SIZE)
-        if size is None:
-            return
-        if self.size not in (None, size):
+        if (size := msg["infer"].get(ENSEMBLE_SIZE)) is not None:
+            self._pick_member(msg, size)
+
+    def _pick_member(self, msg: Any, size: int) -> None:
+        if self.ensemble_size not in (None, size):
             raise ValueError(
                 f"Site '{msg['name']}' has {size} ensemble members, where the guide had "
-                f"{self.size}. Give all its ensembles the same num_members."
+                f"{self.ensemble_size}. Give all its ensembles the same num_members."
             )
-        self.size = size
+        self.ensemble_size = size
         members = msg["fn"].enumerate_support(expand=False).reshape(-1)
         # In older versions of torch, vmap cannot index by a tensor that has no dims.
         index = torch.as_tensor(self.index % size, device=members.device)
@@ -254,55 +310,23 @@ def _is_nested() -> bool:
     """Whether the site that is being sent lies inside the ``pyro.sample`` call of another."""
     frame: Any = inspect.currentframe()
     calls = []
-    while frame is not None and frame.f_code is not _RUN:
-        if frame.f_code is _SAMPLE:
+    while frame is not None and frame.f_code is not _CODE_OF_RUN:
+        if frame.f_code is _CODE_OF_SAMPLE:
             calls.append(frame)
         frame = frame.f_back
     return len(calls) > 1 and calls[0].f_locals["name"] != calls[-1].f_locals["name"]
 
 
-_RUN, _SAMPLE = RunSetup.run.__code__, pyro.sample.__code__
+_CODE_OF_RUN, _CODE_OF_SAMPLE = RunSetup.run.__code__, pyro.sample.__code__
 
 
 def _samples(trace: Any) -> list[Any]:
+    """The messages of a trace's sample sites, without those that hold a plate's indices."""
     nodes = trace.nodes.values()
     return [node for node in nodes if node["type"] == "sample" and not site_is_subsample(node)]
 
 
 def _depth(message: Any) -> int:
+    """How many dims the site's own plates take."""
     frames = message["cond_indep_stack"]
     return max((-f.dim for f in frames if f.vectorized and f.name != PARTICLE_PLATE), default=0)
-
-
-# Their whole-number arguments decide which cells reach which.
-_MOVES_CELLS = {"roll", "narrow", "pad", "diff", "unfold", "__getitem__", "__setitem__"}
-
-
-class Operations(TorchFunctionMode):
-    """Lists the torch functions that are called inside it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._listed: list[Any] = []
-
-    def digest(self) -> int:
-        """Equal for two runs that took the same path."""
-        return hash(tuple(self._listed))
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        self._listed.append(name)
-        # A single index is left out, since it is how a loop picks its rows from a minibatch.
-        if name in _MOVES_CELLS and not (name.startswith("__") and type(args[1]) is int):
-            self._listed.append(_numbers([args, kwargs and list(kwargs.values())]))
-            if name == "roll":  # it wraps around, so some sizes leave each cell in its place
-                self._listed.append(next(tensors_in([args, kwargs])).shape)
-        return func(*args, **(kwargs or {}))
-
-
-def _numbers(value: Any) -> Any:
-    if isinstance(value, slice):
-        value = value.start, value.stop, value.step
-    if isinstance(value, tuple | list):
-        return tuple(map(_numbers, value))
-    return value if type(value) is int else None

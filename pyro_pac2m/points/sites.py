@@ -16,6 +16,7 @@ from pyro_pac2m._runtime.tensors import tensor_of
 from pyro_pac2m.points.distributions import core, factorise, joint_mask, own_mask, widen
 from pyro_pac2m.points.plates import Plate, Plates
 
+#: The name of the plate that holds the particles, which is that of Pyro's own losses.
 PARTICLE_PLATE = "num_particles_vectorized"
 #: What ``obs_mask`` adds to a site's name for the values that it imputes.
 _IMPUTED = "_unobserved"
@@ -31,9 +32,13 @@ Shortcut = Callable[[Any, Any, bool], Tensor | None]
 class Kind(enum.Enum):
     """What a sample statement is, whatever role it then gets."""
 
+    #: Drawn, by the guide or from its prior.
     LATENT = enum.auto()
+    #: A discrete latent of the model that takes all its values at once, to be summed out.
     ENUMERATED = enum.auto()
+    #: Given a value with ``obs=``.
     OBSERVED = enum.auto()
+    #: A ``pyro.factor``.
     FACTOR = enum.auto()
     #: An observed Delta or a summed-out prior: never data, but it may carry a density.
     DENSITY = enum.auto()
@@ -41,7 +46,10 @@ class Kind(enum.Enum):
 
 @dataclass
 class Site:
-    """Every tensor has the particles on dim 0 (size 1 if they agree), then Pyro's batch dims."""
+    """One ``pyro.sample`` statement of the guide or the model, for all the particles of a run.
+
+    Every tensor has the particles on dim 0, with size 1 if they agree, and then Pyro's batch dims.
+    """
 
     name: str
     in_guide: bool
@@ -64,21 +72,22 @@ class Site:
     event_dims: int = 0
     #: The shape of one run's value.
     shape: tuple[int, ...] = ()
+    #: Whether its distribution is a Delta.
     is_point_mass: bool = False
     #: In a forecast: whether the run on the past had this site too.
     has_past: bool = False
-    #: Whether a reparameteriser or ``obs_mask`` made it, for the next site that is no part.
+    #: Whether a reparameteriser or ``obs_mask`` made it, for the next site that is not nested.
     is_nested: bool = False
     #: Pyro's score parts, for a guide site that is not fully reparameterised.
     score_function: Tensor | None = None
     entropy_term: Tensor | None = None
     #: The enumerated variables on the leading batch dims of size over 1, from the left.
     enum_ids: tuple[int, ...] = ()
-    #: The sites that were contracted into this one.
+    #: If this site is a sum over enumerated variables: the names of the sites that it replaces.
     summed_sites: tuple[str, ...] = ()
     #: Why this site cannot serve as data, if its shape is not the one that its plates declare.
     shape_fault: str | None = None
-    #: What scoring keeps beside the density, such as draws from the site's distribution.
+    #: What a trace maker keeps beside the density, such as draws from the site's distribution.
     extras: dict[str, Tensor] = field(default_factory=dict)
 
     @property
@@ -100,41 +109,43 @@ class Site:
 
 
 def read_site(message: Any, in_guide: bool, lift: Lift, shortcut: Shortcut | None = None) -> Site:
-    """Compute a traced site's log-prob, and keep it with the site's plates, scale and mask."""
-    site, value = _described(message, in_guide), message["value"]
+    """Compute a traced site's log-prob, and keep it with the site's plates, scale and mask.
+
+    :param message: The site's node in the guide's trace if ``in_guide``, and else in the model's.
+    :param lift: Brings the engine's particle dim to the front of a tensor.
+    :param shortcut: The engine's quicker way to some log-probs.
+    """
+    site, value = _without_density(message, in_guide), message["value"]
     if site.kind is Kind.DENSITY and own_mask(message["fn"], value) is False:
-        return site
+        return site  # as pyro.deterministic makes
     enum_dims = {} if in_guide else message["infer"].get(ENUMERATED_BY_DIM, {})
     fn, mask, scale, freed = cells = _cells(site, message, enum_dims)
 
-    quick = shortcut(message, fn, in_guide) if shortcut else None
-    unmasked, score_function, entropy_term = (
-        _score_parts(message, fn, in_guide) if quick is None else (quick, None, None)
-    )
+    unmasked = shortcut(message, fn, in_guide) if shortcut else None
+    score_function = entropy_term = None
+    if unmasked is None:
+        unmasked, score_function, entropy_term = _score_parts(message, fn, in_guide)
     if not unmasked.is_floating_point():  # as a factor's may be
         unmasked = unmasked.to(torch.get_default_dtype())
-    log_prob = scale_and_mask(unmasked, mask=None if mask is True else mask)
+    log_prob = unmasked if mask is True else scale_and_mask(unmasked, mask=mask)
     if isinstance(scale, Tensor):
         log_prob, scale = torch.broadcast_tensors(log_prob, scale.to(log_prob))
-    depth = max((-f.dim for f in site.frames if f.dim is not None), default=0)
+    plate_dims = max([0, *(-frame.dim for frame in site.frames if frame.dim is not None)])
 
     def lifted(tensor: Tensor) -> Tensor:
+        """With the particles first, and after them at least a dim for each plate."""
         tensor = lift(tensor, freed)
-        missing = depth + 1 - tensor.dim()
+        missing = plate_dims + 1 - tensor.dim()
         return tensor[(slice(None),) + (None,) * missing] if missing > 0 else tensor
 
     site.log_prob = lifted(log_prob)
     site.scale = lifted(scale) if isinstance(scale, Tensor) else float(scale)
     site.plates = tuple(_plate(frame, site.log_prob) for frame in site.frames)
-    if not freed:
+    if enum_dims and not freed:
         used = [d for d in sorted(enum_dims) if -d <= log_prob.dim() and log_prob.shape[d] > 1]
         site.enum_ids = tuple(enum_dims[d] for d in used)
-    if (
-        site.kind is Kind.LATENT
-        and site.is_nested
-        and site.name.endswith(_IMPUTED)
-        and not in_guide
-    ):
+    is_imputed = site.kind is Kind.LATENT and site.is_nested and site.name.endswith(_IMPUTED)
+    if is_imputed and not in_guide:
         site.extras[FIXED_DENSITY] = lifted(scale_and_mask(detach(fn).log_prob(value), mask=mask))
     if score_function is not None:
         site.score_function = lifted(score_function)
@@ -151,10 +162,11 @@ class _Cells(NamedTuple):
     fn: Any
     mask: Any
     scale: Any
+    #: The number of those dims.
     freed: int = 0
 
 
-def _described(message: Any, in_guide: bool) -> Site:
+def _without_density(message: Any, in_guide: bool) -> Site:
     """What is known of a site without its density."""
     fn, value = message["fn"], message["value"]
     return Site(
@@ -172,11 +184,16 @@ def _described(message: Any, in_guide: bool) -> Site:
 
 
 def _cells(site: Site, message: Any, enum_dims: dict[int, int]) -> _Cells:
-    """Outside any plate, each independent element of the data is a cell."""
+    """The site's distribution by cell. Outside any plate, each independent element is a cell."""
     fn, mask, scale = message["fn"], message["mask"], message["scale"]
     if mask is None or site.kind is Kind.ENUMERATED:  # a masked variable must still sum to one
         mask = True
-    if site.kind is not Kind.OBSERVED or site.in_guide or site.frames or _uses(enum_dims, fn):
+    if (
+        site.kind is not Kind.OBSERVED
+        or site.in_guide
+        or site.frames
+        or _reads_enumerated(enum_dims, fn)
+    ):
         return _Cells(fn, mask, scale)
     fn, freed = factorise(fn)
     return _Cells(fn, widen(mask, freed), widen(scale, freed), freed)
@@ -185,7 +202,10 @@ def _cells(site: Site, message: Any, enum_dims: dict[int, int]) -> _Cells:
 def _add_data(
     site: Site, value: Any, cells: _Cells, lift: Lift, as_log_prob: Callable[[Tensor], Tensor]
 ) -> None:
-    """Where the site is present, and what it observes."""
+    """Note where the site is not masked, and what it observes.
+
+    :param as_log_prob: Gives a tensor the shape of ``site.log_prob``.
+    """
     assert site.log_prob is not None
     if (present := joint_mask(cells.mask, own_mask(cells.fn, value))) is not True:
         present = torch.as_tensor(present, device=site.log_prob.device)
@@ -199,12 +219,12 @@ def _add_data(
 
 
 def nested_sites_of(name: str, sites: Sequence[Site]) -> list[Site]:
-    """The model's sites to which a reparameteriser or ``obs_mask`` has moved this one."""
-    parts: list[Site] = []
+    """The model's sites to which a reparameteriser or ``obs_mask`` has moved the site ``name``."""
+    nested: list[Site] = []
     for site in (site for site in sites if not site.in_guide):
         if site.name == name:
-            return parts if site.kind is Kind.DENSITY and not site.is_nested else []
-        parts = [*parts, site] if site.is_nested else []
+            return nested if site.kind is Kind.DENSITY and not site.is_nested else []
+        nested = [*nested, site] if site.is_nested else []
     return []
 
 
@@ -218,7 +238,8 @@ def _kind(message: Any, in_guide: bool) -> Kind:
     return Kind.DENSITY if isinstance(inner, dist.Delta) else Kind.OBSERVED
 
 
-def _uses(enum_dims: dict[int, int], fn: Any) -> bool:
+def _reads_enumerated(enum_dims: dict[int, int], fn: Any) -> bool:
+    """Whether the distribution depends on any of the enumerated variables on these dims."""
     shape = getattr(fn, "batch_shape", ())
     return any(-dim <= len(shape) and shape[dim] > 1 for dim in enum_dims)
 
@@ -247,7 +268,8 @@ def _log_prob(fn: Any, value: Any, args: Any, kwargs: Any) -> Tensor:
     try:
         return tensor_of(fn.log_prob(value, *args, **kwargs))
     except RuntimeError:
-        # Some distributions need integers and others floats, and none says which.
+        # Some distributions need integers and others floats, and none says which. Any other fault
+        # is raised again by the second try.
         if not isinstance(value, Tensor) or value.is_floating_point():
             raise
     return fn.log_prob(value.to(torch.get_default_dtype()), *args, **kwargs)
@@ -262,15 +284,16 @@ def aligned(sites: list[Site]) -> list[Site]:
     devices = {site.log_prob.device for site in sites if site.log_prob is not None}
     device = max(devices, key=lambda device: device.type != "cpu") if len(devices) > 1 else None
     for site in sites:
-        if site.log_prob is not None and site.log_prob.element_size() < 4:
+        if site.log_prob is not None and site.log_prob.element_size() < torch.float32.itemsize:
             site.log_prob = site.log_prob.float()
-        for name, value in vars(site).items() if device else ():
-            if isinstance(value, Tensor):
-                setattr(site, name, value.to(device))
+        if device is not None:
+            tensors = {name: t for name, t in vars(site).items() if isinstance(t, Tensor)}
+            vars(site).update({name: tensor.to(device) for name, tensor in tensors.items()})
     return sites
 
 
 def _plate(frame: Any, log_prob: Tensor) -> Plate:
+    """The plate for one of Pyro's frames, with the size that the site's log-prob has there."""
     size = int(frame.size)
     ratio = float(frame.full_size or size) / size
     if frame.dim is None:
@@ -280,17 +303,23 @@ def _plate(frame: Any, log_prob: Tensor) -> Plate:
 
 
 def _shape_fault(site: Site) -> str | None:
+    """The message for a log-prob that has a dim by accident, or None if its shape is in order.
+
+    A dim that no plate declares is harmless if the data have it too, and it lies inside the plates.
+    """
     assert site.log_prob is not None
     shape, value_shape = site.log_prob.shape, site.value_shape
     declared = [plate.dim for plate in site.plates if plate.dim is not None]
-    large = [dim for dim in range(1 - len(shape), 0) if shape[dim] > 1][len(site.enum_ids) :]
+    large = [dim for dim in range(1 - len(shape), 0) if shape[dim] > 1]
+    large = large[len(site.enum_ids) :]  # the leading ones hold enumerated variables
     stray = [dim for dim in large if dim not in declared]
     if not stray:
         return None
     repeats_value = value_shape is not None and any(
         -dim > len(value_shape) or value_shape[dim] == 1 for dim in large
     )
-    if not repeats_value and not (declared and stray[0] < min(declared)):
+    is_left_of_plates = bool(declared) and stray[0] < min(declared)
+    if not (repeats_value or is_left_of_plates):
         return None
     observed = "" if value_shape is None else f" for a value of batch shape {tuple(value_shape)}"
     return (

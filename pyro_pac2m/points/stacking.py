@@ -9,7 +9,9 @@ from torch import Tensor
 from pyro_pac2m.points.plates import Plate, Plates, project
 from pyro_pac2m.points.sites import Kind, Site
 
+#: Data whose cells do not line up between the particles are pooled into this one point.
 _POOL = (Plate("data that only some particles have", iteration=0),)
+#: The attributes of a site that are joined in the same way.
 _TENSORS = ("log_prob", "score_function", "entropy_term")
 
 
@@ -27,7 +29,7 @@ def stack(runs: list[list[Site]], counts: list[int]) -> list[Site]:
 
 
 def same_values(first: Tensor | None, second: Tensor | None) -> bool:
-    """Whether they are equal, with NaN equal to NaN."""
+    """Whether two tensors, or two Nones, are equal. NaN counts as equal to NaN."""
     if first is None or second is None or first.shape != second.shape:
         return first is second
     if first.data_ptr() == second.data_ptr() and first.stride() == second.stride():
@@ -36,21 +38,28 @@ def same_values(first: Tensor | None, second: Tensor | None) -> bool:
 
 
 def _form(site: Site) -> object:
+    """What must agree between runs for a site's cells to line up."""
     shape = None if site.log_prob is None else site.log_prob.shape[1:]
     return shape, [(plate, plate.dim) for plate in site.plates], site.enum_ids
 
 
 def _stack_site(column: list[Site | None], counts: list[int], common_plates: set[Plates]) -> Site:
+    """Join one site across the runs.
+
+    :param column: The site in each run, or None where a run lacks it.
+    :param common_plates: The plates in which every run has some data.
+    """
     found = [site for site in column if site is not None]
-    first, partial = found[0], len(found) < len(column)
+    first, is_missing_somewhere = found[0], len(found) < len(column)
     varies = first.is_data and (
-        partial
+        is_missing_somewhere
         or any(site.varies for site in found)
         or not all(same_values(site.value, first.value) for site in found[1:])
         or not all(same_values(site.present, first.present) for site in found[1:])
     )
     # Points line up only if every particle has data in those very cells.
-    unmatched = partial and first.is_data and not (first.plates and first.plates in common_plates)
+    has_common_cells = bool(first.plates) and first.plates in common_plates
+    unmatched = is_missing_somewhere and first.is_data and not has_common_cells
     if unmatched or any(_form(site) != _form(first) for site in found[1:]):
         column = [site and _collapse(site) for site in column]
         first = next(site for site in column if site is not None)
@@ -59,7 +68,7 @@ def _stack_site(column: list[Site | None], counts: list[int], common_plates: set
         setattr(joined, name, _cat([site and getattr(site, name) for site in column], counts))
     if all(site and site.extras.keys() == first.extras.keys() for site in column):
         extras = {name: [site.extras[name] for site in column if site] for name in first.extras}
-        joined.extras = {name: _cat(parts, counts) for name, parts in extras.items()}
+        joined.extras = {name: _cat(tensors, counts) for name, tensors in extras.items()}
     if first.log_prob is None:
         return joined
 
@@ -67,7 +76,7 @@ def _stack_site(column: list[Site | None], counts: list[int], common_plates: set
     if any(isinstance(s.scale, Tensor) or s.scale != first.scale for s in column if s):
         scales = [site and _filled(site.scale, like) for site in column]
         joined.scale = _cat(scales, counts)
-    if first.is_data and (partial or any(s.present is not None for s in column if s)):
+    if first.is_data and (is_missing_somewhere or any(s.present is not None for s in column if s)):
         full = torch.ones_like(like, dtype=torch.bool)
         masks = [site and (full if site.present is None else site.present) for site in column]
         joined.present = _cat(masks, counts)
@@ -78,21 +87,20 @@ def _filled(value: Tensor | float, like: Tensor) -> Tensor:
     return value if isinstance(value, Tensor) else torch.full_like(like, value)
 
 
-def _cat(parts: list, counts: list[int]) -> Any:
-    like = next((part for part in parts if part is not None), None)
+def _cat(tensors: list, counts: list[int]) -> Any:
+    """The runs' tensors along the particle dim, with zeros for None. None if all of them are."""
+    like = next((tensor for tensor in tensors if tensor is not None), None)
     if like is None:
         return None
-    parts = [torch.zeros_like(like[:1]) if part is None else part for part in parts]
-    return torch.cat(
-        [
-            p if len(p) == n else p.expand(n, *p.shape[1:])
-            for p, n in zip(parts, counts, strict=True)
-        ]
-    )
+    blocks = []
+    for tensor, count in zip(tensors, counts, strict=True):
+        block = torch.zeros_like(like[:1]) if tensor is None else tensor
+        blocks.append(block if len(block) == count else block.expand(count, *block.shape[1:]))
+    return torch.cat(blocks)
 
 
 def _collapse(site: Site) -> Site:
-    """The site as one number a particle."""
+    """The site summed to one number a particle, for a shape that differs between particles."""
     if site.enum_ids:
         raise ValueError(
             f"Site '{site.name}' reads an enumerated variable, but its shape differs between "

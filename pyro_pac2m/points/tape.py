@@ -8,7 +8,6 @@ mask that hides every row, cannot conceal a path. The model never sees an altere
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import reduce
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -19,13 +18,17 @@ from pyro_pac2m._runtime.tensors import map_tensors, tensors_in
 
 #: What :meth:`Tape.owners` gives for an element that reads no slice, or several.
 NONE, MANY = -1, -2
-# The tag of tensors that the run did not compute from scratch, such as the data.
+#: The tag of tensors that the run did not compute from scratch, such as the data.
 _GIVEN = object()
+#: The operations that pick from a table by index.
 _PICKS = {"index", "index_select", "gather", "embedding"}
+#: Reductions whose results cannot carry a NaN.
 _REDUCES_TO_INTEGERS = {"any", "all", "argmax", "argmin"}
 
 
 class _Entry(NamedTuple):
+    """One recorded operation."""
+
     op: Any
     arguments: dict[str, Any]
     outputs: list[Tensor]
@@ -38,8 +41,10 @@ class Tape(DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
+        #: By a piece of memory: the keys of the followed tensors that it was computed from.
         self._tags: dict[Any, frozenset[Any]] = {}
         self._entries: dict[Hashable, list[_Entry]] = defaultdict(list)
+        #: The followed tensors, by their keys.
         self.sources: dict[Hashable, Tensor] = {}
         #: How many random operations have run.
         self.num_draws = 0
@@ -47,7 +52,7 @@ class Tape(DispatchMode):
         self.steered_by_labels: set[Hashable] = set()
 
     def follow(self, key: Hashable, tensor: Tensor) -> None:
-        """From here on, record what reads ``tensor``."""
+        """From here on, record what reads ``tensor``. The other methods know it by ``key``."""
         self.sources[key], self._entries[key] = tensor, []
         self._tags[_memory(tensor)] = self._tags_of(tensor) | {key}
 
@@ -76,31 +81,37 @@ class Tape(DispatchMode):
                 found = _pass_on(entry, marks)
                 if is_lenient and "batch_norm" in traits_of(entry.op).name:
                     found = [marks.of(entry.arguments["input"])]
-                for output, flags in zip(
-                    entry.outputs, found or repeat(_flag(not is_lenient)), strict=False
-                ):
+                if not found:  # the operation cannot be followed
+                    found = [_flag(not is_lenient)] * len(entry.outputs)
+                for output, flags in zip(entry.outputs, found, strict=False):
                     marks.add(output, flags)
             return [marks.of(target) for target in targets]
 
     def owners(
         self, key: Hashable, dim: int, targets: Sequence[Tensor], is_lenient: bool = False
     ) -> list[Tensor]:
-        """For each element of each target: the slice along ``dim`` that it reads, NONE or MANY."""
+        """For each element of each target, the one slice of the followed tensor that it reads.
+
+        The result holds the slice's index along ``dim``, or ``NONE``, or ``MANY``.
+
+        :param is_lenient: As for :meth:`reach`.
+        """
         source = self.sources[key]
         trailing = source.dim() - 1 - dim % source.dim()
         index = torch.arange(source.shape[dim], device="cpu").reshape(-1, *[1] * trailing)
         owners = [torch.zeros(target.shape, dtype=torch.long, device="cpu") for target in targets]
         # Two slices differ in some bit, so whatever reads both is reached from both of its halves.
-        for bit in (2**power for power in range(max(1, (len(index) - 1).bit_length()))):
-            halves = (
-                self.reach(key, (index & bit) == side, targets, is_lenient) for side in (0, bit)
-            )
-            for owner, low, high in zip(owners, *halves, strict=True):
+        num_bits = max(1, (len(index) - 1).bit_length())
+        for bit in (2**power for power in range(num_bits)):
+            from_low = self.reach(key, (index & bit) == 0, targets, is_lenient)
+            from_high = self.reach(key, (index & bit) != 0, targets, is_lenient)
+            for owner, low, high in zip(owners, from_low, from_high, strict=True):
                 owner += bit * (high & (owner >= 0))
                 owner.masked_fill_(low & high, MANY).masked_fill_(~(low | high), NONE)
         return owners
 
     def perform(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the operation, and record it under each followed tensor that it reads."""
         result, traits = op(*args, **kwargs), traits_of(op)
         if traits.is_random and "attention" not in traits.name:  # tagged even without dropout
             self.num_draws += 1
@@ -132,12 +143,14 @@ class _Marks:
         self._flags: dict[Any, Tensor] = {}
 
     def of(self, tensor: Tensor) -> Tensor:
+        """The flags of the tensor's elements, in its shape, on the CPU."""
         flags = self._flags.get(_memory(tensor))
         if flags is None or tensor.layout is not torch.strided:
             return _flag(flags is not None).expand(tensor.shape)
         return flags.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def add(self, tensor: Tensor, marked: Tensor) -> None:
+        """Set the flags of the tensor's elements wherever ``marked`` is true."""
         if not marked.any():
             return
         is_dense = tensor.layout is torch.strided
@@ -151,7 +164,7 @@ class _Marks:
 
 
 def _leading_to(targets: Sequence[Tensor], entries: list[_Entry]) -> list[_Entry]:
-    """Leaves out what no target reads, such as the validation of arguments."""
+    """The entries that some target reads, which leaves out the validation of arguments."""
     needed, kept = set(map(_memory, targets)), []
     for entry in reversed(entries):
         if not needed.isdisjoint(map(_memory, entry.outputs)):
@@ -189,11 +202,15 @@ def _pass_on(entry: _Entry, marks: _Marks) -> list[Tensor] | None:
             return [found[0].cpu() | _by_index(op, arguments, marks)]
         return found
     except (RuntimeError, IndexError, ValueError):
+        # The operation refuses NaN or floats, or has no rule. The caller then assumes the worst.
         return None
 
 
 def _by_nan(op: Any, arguments: dict[str, Any], marks: _Marks) -> list[Tensor]:
-    """Arithmetic passes NaN on, even through a zero."""
+    """The outputs' marks, found by running the operation with NaN in the marked elements.
+
+    Arithmetic passes NaN on, even through a zero.
+    """
     indices = {id(index) for index in _indices(arguments)}
 
     def poisoned(tensor: Tensor) -> Tensor:
@@ -202,8 +219,9 @@ def _by_nan(op: Any, arguments: dict[str, Any], marks: _Marks) -> list[Tensor]:
         numbers = tensor.nan_to_num(0, 1, -1) if tensor.is_floating_point() else tensor.float()
         return numbers.masked_fill(marks.of(tensor).to(tensor.device), torch.nan)
 
-    first, *rest = map_tensors(poisoned, arguments).items()
-    results = list(tensors_in(op(first[1], **{k: v for k, v in rest if k != "dtype"})))
+    (_, first), *rest = map_tensors(poisoned, arguments).items()
+    others = {name: value for name, value in rest if name != "dtype"}  # an integer would drop NaN
+    results = list(tensors_in(op(first, **others)))
     found = results[0].isnan()
     # The integers beside a result, as in max and sort, read what it reads.
     return [r.isnan() if r.is_floating_point() else _like(found, r) for r in results]
@@ -232,10 +250,12 @@ def _flag(value: bool) -> Tensor:
 
 
 def _like(marked: Tensor, tensor: Tensor) -> Tensor:
+    """The marks for a tensor: these if they have its shape, and else any of them for all."""
     return marked if marked.shape == tensor.shape else marked.any()
 
 
 def _indices(arguments: dict[str, Any]) -> list[Tensor]:
+    """The arguments of an operation that pick elements: integer indices and masks."""
     found = tensors_in([arguments.get(name) for name in ("index", "indices", "mask", "target")])
     return [tensor for tensor in found if not tensor.is_floating_point()]
 
@@ -245,4 +265,5 @@ def _is_mask(index: Tensor) -> bool:
 
 
 def _memory(tensor: Tensor) -> Any:
+    """What a tensor shares with its views. A sparse one has no storage, so its shape stands in."""
     return tensor.untyped_storage() if tensor.layout is torch.strided else tensor.shape

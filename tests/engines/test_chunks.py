@@ -1,6 +1,7 @@
 """particle_chunk changes memory, and nothing else."""
 
 import gc
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -124,3 +125,35 @@ def test_a_step_keeps_no_graph():
     for _ in range(3):
         loss.loss_and_grads(model, location_guide, data())
     assert [ref() for ref in kept] == [None] * len(kept)
+
+
+def test_ctrl_c_anywhere_in_a_checkpoint_leaves_the_users_saved_tensor_hooks():
+    loss, packed = PAC2Bayes(2, particle_chunk=1), []
+    loss.loss(location, location_guide, data())
+
+    def is_interrupted(lines_left):
+        def tracer(frame, event, argument):
+            nonlocal lines_left
+            if frame.f_code.co_name != "checkpoint":
+                return None
+            lines_left -= event == "line"
+            if lines_left == 0:
+                raise KeyboardInterrupt
+            return tracer
+
+        before = sys.gettrace()
+        sys.settrace(tracer)
+        try:
+            loss.loss(location, location_guide, data())
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(before)
+        return False
+
+    for line in range(1, 25):
+        with torch.autograd.graph.saved_tensors_hooks(packed.append, lambda saved: saved):
+            assert is_interrupted(line)
+            packed.clear()
+            torch.ones((), requires_grad=True).exp()
+            assert packed

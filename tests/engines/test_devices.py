@@ -1,5 +1,7 @@
 """Autocast, host reads, and the GPU where there is one."""
 
+import math
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -8,8 +10,9 @@ from pyro.infer.autoguide import AutoNormal
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import ENGINES, LOSSES, Draws, compiled_steps
-from pyro_pac2m import AutoEnsemble, PAC2Bayes, evaluate, fit
+from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, evaluate, fit
 from pyro_pac2m.engines.compiling import kernel
+from stand_in_device import stand_in_device
 from zoo import ZOO, N, data, location_guide, standard
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -81,6 +84,49 @@ def test_a_compiled_fit_and_its_score_stay_on_the_datas_device(y, kind, monkeypa
     fit(on_its_datas_device, guide, (y,), loss=loss, num_steps=6, progress=False)
     assert compiled_steps(loss) == 5
     assert evaluate(on_its_datas_device, guide, (y,)).pointwise.device == y.device
+
+
+def mixture_on_its_datas_device(y):
+    zero = y.new_zeros(())
+    mu = pyro.sample("mu", dist.Normal(zero, 1.0))
+    with pyro.plate("data", len(y), device=y.device), pyro.poutine.scale(scale=1 + y.abs()):
+        side = pyro.sample("side", dist.Bernoulli(zero + 0.3), infer={"enumerate": "parallel"})
+        pyro.sample("y", dist.Normal(mu + side, 1.0), obs=y)
+
+
+def locals_on_its_datas_device(y):
+    with pyro.plate("data", len(y), device=y.device):
+        logit = pyro.sample("logit", dist.Normal(y.new_zeros(()), 1.0))
+        with pyro.poutine.mask(mask=y < 1):
+            pyro.sample("y", dist.Binomial(3, logits=logit), obs=(y > 0).to(y))
+
+
+@pytest.mark.filterwarnings("ignore:.*Found vars in model but not guide")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"robustness": 0.01},
+        {"particle_chunk": 3},
+        {"vectorize_particles": True},
+        {"vectorize_particles": False},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "model", [on_its_datas_device, mixture_on_its_datas_device, locals_on_its_datas_device]
+)
+def test_a_step_on_a_device_without_float64_takes_the_cpus_engine(model, options, float32):
+    def engine_of_a_step(device):
+        pyro.clear_param_store()
+        loss, y = PACmBayes(4, **options), data().to(device)
+        guide = AutoNormal(pyro.poutine.block(model, hide=["side"]))
+        assert math.isfinite(loss.loss_and_grads(model, guide, y))
+        assert all(param.grad.device == y.device for param in guide.parameters())
+        return loss.explain(model, guide, y).engine
+
+    expected = engine_of_a_step("cpu")
+    with stand_in_device() as device:
+        assert engine_of_a_step(device) == expected
 
 
 class AnswersForMeta(TorchDispatchMode):

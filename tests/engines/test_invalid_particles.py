@@ -17,10 +17,10 @@ from pyro_pac2m.bounds import Bound
 from pyro_pac2m.engines import choice
 from pyro_pac2m.engines.choice import Settings
 from pyro_pac2m.engines.compiling import kernel
+from pyro_pac2m.engines.push import COST_PER_GAIN, LEAST_GAIN
 from pyro_pac2m.engines.runner import RunnerCache
 from pyro_pac2m.engines.sifting import OnInvalid
 from pyro_pac2m.objective import objective as steps
-from pyro_pac2m.objective.invalid_cost import COST_PER_GAIN, LEAST_GAIN
 from pyro_pac2m.objective.objective import Objective
 from pyro_pac2m.points.call import Call
 

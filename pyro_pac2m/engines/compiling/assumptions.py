@@ -14,16 +14,21 @@ from pyro_pac2m._runtime.dispatch import DispatchMode, is_all_true
 from pyro_pac2m._runtime.tensors import READS_VALUES
 from pyro_pac2m._runtime.tracing import untraced
 
-# These read the tensors in a list out of the tracer's sight.
+#: These read the tensors in a list out of the sight of torch's tracer.
 _READS_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 
 
 class Assumptions(TorchFunctionMode):
-    """Enter it with its ``hidden_reads``, then ask for the :meth:`conditions`."""
+    """Notes each value that Python reads from a tensor while a graph is traced.
+
+    Enter it together with its ``hidden_reads``, and then ask for the :meth:`conditions`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
+        #: The conditions of the branches that Python took.
         self._truths: list[Tensor] = []
+        #: Each tensor that Python read as numbers, with the value that it had.
         self._reads: list[tuple[Tensor, Tensor]] = []
         self.hidden_reads = _HiddenReads(self._reads)
 
@@ -70,8 +75,8 @@ def _built_from_tensors(result: Tensor, arguments: list[Any]) -> Tensor:
     items = _leaves([a for a in arguments if isinstance(a, list | tuple)])
     if not any(isinstance(item, Tensor) for item in items):
         return result
-    parts = (torch.as_tensor(item, dtype=result.dtype, device=result.device) for item in items)
-    return torch.cat([part.detach().reshape(-1) for part in parts]).reshape(result.shape)
+    pieces = (torch.as_tensor(item, dtype=result.dtype, device=result.device) for item in items)
+    return torch.cat([piece.detach().reshape(-1) for piece in pieces]).reshape(result.shape)
 
 
 def _leaves(value: Any) -> list[Any]:

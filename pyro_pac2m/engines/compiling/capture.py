@@ -12,6 +12,9 @@ from pyro_pac2m._runtime.messages import NotCompilable
 from pyro_pac2m._runtime.tracing import make_fx
 from pyro_pac2m.engines.compiling.assumptions import Assumptions
 
+#: With this many times as many rows as particles, a product is worth turning round.
+_TALL = 4
+
 
 def capture(
     step: Callable[[list[Tensor]], tuple[Tensor, list[Tensor], list[Tensor]]],
@@ -29,10 +32,13 @@ def capture(
             loss, reported, conditions = step(list(tensors))
         gradients = quiet_gradients(loss, tensors[:num_differentiable])
         # A loss or a gradient that is not finite is for the eager path to deal with.
-        holds = loss.detach().isfinite() & (sum((g * 0).sum() for g in gradients) == 0)
+        zero_if_finite = sum((gradient * 0).sum() for gradient in gradients)
+        holds = loss.detach().isfinite() & (zero_if_finite == 0)
         for condition in conditions + assumptions.conditions():
             holds = holds & condition.to(holds.device)
         summary = torch.stack([holds.to(loss.dtype), loss.detach()])
+        # An output keeps its layout, and vmap's would put the particles last in all the loops.
+        reported = [tensor.contiguous() if tensor.dim() > 1 else tensor for tensor in reported]
         return summary, *(g.contiguous() for g in gradients), *reported
 
     graph = make_fx(traced, _REWRITES)(*inputs)
@@ -54,7 +60,7 @@ def _bmm_with_shared_operand(left: Tensor, right: Tensor) -> Any:
 
 def _tall_mm(left: Tensor, right: Tensor) -> Any:
     """vmap's ``x @ w`` puts the particles last, and all that follows wants them first."""
-    if len(left) > 4 * right.shape[1] and right.stride(0) == 1 and right.stride(1) != 1:
+    if len(left) > _TALL * right.shape[1] and right.stride(0) == 1 and right.stride(1) != 1:
         return (right.T @ left.T).T.contiguous()
     return NotImplemented
 
@@ -79,10 +85,10 @@ def _left_to_torch(name: str, function: Callable[[Tensor], Tensor]) -> Any:
     return getattr(torch.ops.pyro_pac2m, name).default
 
 
+#: Operations that are spelled otherwise in the graph. ``NotImplemented`` leaves one as it is.
 _REWRITES: Any = {
     torch.ops.aten.lgamma.default: _left_to_torch("lgamma", torch.lgamma),
     torch.ops.aten.erfinv.default: _left_to_torch("erfinv", torch.erfinv),
-    torch.ops.aten.special_ndtri.default: _left_to_torch("ndtri", torch.special.ndtri),
     torch.ops.aten.bernoulli.default: _bernoulli,
     torch.ops.aten.bmm.default: _bmm_with_shared_operand,
     torch.ops.aten.mm.default: _tall_mm,
@@ -90,6 +96,7 @@ _REWRITES: Any = {
 
 
 def _has_dynamic_shape(node: torch.fx.Node) -> bool:
+    """Whether the shape of the node's result depends on values, as that of ``x[mask]`` does."""
     if node.target is torch.ops.aten.index.Tensor:
         indices: Any = node.args[1]
         return any(i is not None and i.meta["val"].dtype is torch.bool for i in indices)

@@ -18,9 +18,13 @@ from pyro_pac2m.engines.compiling.watch import Watch
 from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.minibatch import SeededBatches
 
+#: Each graph takes seconds to compile. This many serve a last short batch, ``eval()`` and the like.
 _MAX_GRAPHS = 8
-# Calls in a row without a graph, before the warning, and before we stop trying.
-_PATIENCE, _GIVE_UP = 5, 64
+#: After so many calls in a row without a graph, the user is told. A new signature needs one or two.
+_PATIENCE = 5
+#: After so many, no more graphs are tried, since looking for one adds to each step's time.
+_GIVE_UP = 64
+#: A graph may decline so many steps, or half of all, before it counts as useless.
 _MAX_BROKEN_ASSUMPTIONS = 3
 
 
@@ -30,18 +34,27 @@ class _Entry:
 
     signature: list[Any]
     graphs: list[Graph] = field(default_factory=list)
+    #: The state for which a graph is to be made, if it lasts for another step.
     candidate: Watch | None = None
 
 
 class Compiler:
-    """The graphs of one loss object."""
+    """Keeps the graphs of one loss object, and finds or makes the one for each call.
+
+    A call's signature is its model and guide, its arguments' shapes, and the values of those that
+    are no tensors. The first call of a signature runs eagerly, and the second is compiled.
+    """
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
         #: The entries of the latest calls.
         self._recent: deque[_Entry] = deque(maxlen=2 * _MAX_GRAPHS)
-        self._num_graphs = self._misses = 0
-        self._is_closed = self._has_warned = False
+        self._num_graphs = 0
+        #: The calls in a row that have found no graph.
+        self._misses = 0
+        #: Whether we have stopped making graphs. Those that exist go on.
+        self._is_closed = False
+        self._has_warned = False
         #: How many steps have run compiled.
         self.compiled_steps = 0
         #: The graph that has declined the step that is under way.
@@ -68,17 +81,16 @@ class Compiler:
             return None
         tensors: list[Tensor] = []
         objects: list[Any] = []
-        signature = [call.model, call.guide, form, len(others), torch.get_default_dtype()]
-        signature += [torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
-        signature += [torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()]
-        signature.append(dist.is_validation_enabled())
+        signature = [call.model, call.guide, form, len(others), *_global_settings()]
         try:
-            _describe((call.args, call.kwargs), signature, tensors, objects)
+            _take_apart((call.args, call.kwargs), signature, tensors, objects)
             graph, entry = self._find(signature)
             if entry is not None and (step := make_step(call)) is not None:
                 graph = self._compile(entry, step, call, weights, tensors, [form, *objects])
             result = None if graph is None else self._run(graph, call, tensors, weights)
         except Exception as error:
+            # Torch's tracer and compiler raise many classes. No gradient has been touched, and the
+            # eager step that follows is always right, and raises any fault of the model's own.
             self._entries, self._is_closed = [], True
             self._warn(str(error) if isinstance(error, NotCompilable) else _failure(error))
             return None
@@ -93,9 +105,10 @@ class Compiler:
     def _run(
         self, graph: Graph, call: Call, tensors: list[Tensor], weights: dict[str, float]
     ) -> KnownGradients | None:
+        """Run the graph, or return None if it declines this step."""
         graph.runs += 1
         start = TorchState()
-        if graph.runs & (graph.runs - 1) == 0:
+        if graph.runs.bit_count() == 1:  # at runs 1, 2, 4, 8 and so on
             result = graph.run_and_verify(call, tensors, weights)
         else:
             result = graph.run(tensors, weights)
@@ -152,6 +165,10 @@ class Compiler:
         tensors: list[Tensor],
         objects: list[Any],
     ) -> Graph | None:
+        """Make a graph for the entry, or return None if it is too early for that.
+
+        :param objects: The arguments that are neither tensors nor scalars, which must be watched.
+        """
         # After a change, wait for one eager step: a value that changes on each is not worth it.
         watch = entry.candidate
         if watch is None or watch.change() is not None:
@@ -159,7 +176,7 @@ class Compiler:
                 watch = entry.candidate = Watch(lambda: step(call, weights), call, objects)
             except NotCompilable:
                 raise
-            except Exception:
+            except Exception:  # from the model, so the eager step mends it or raises it again
                 self._postpone()
                 return None
             if entry.graphs:
@@ -174,9 +191,10 @@ class Compiler:
         return entry.graphs[0]
 
     def _postpone(self) -> None:
-        """After a trial step has failed, as on an invalid particle or a cleared parameter store.
+        """Do not count this call as a miss, since its trial step has failed.
 
-        The eager step mends or reports that, and it is no sign that the call keeps changing.
+        That happens on an invalid particle or a cleared parameter store. The eager step mends or
+        reports it, and it is no sign that the call keeps changing.
         """
         self._misses -= 1
 
@@ -184,6 +202,17 @@ class Compiler:
         if not self._has_warned:
             self._has_warned = True
             warn(f"compile=True is set, but steps run eagerly, because {reason}.")
+
+
+def _global_settings() -> list[Any]:
+    """The settings of torch and Pyro that a graph bakes in."""
+    return [
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
+        dist.is_validation_enabled(),
+        *map(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")),
+    ]
 
 
 def _failure(error: Exception) -> str:
@@ -201,7 +230,10 @@ class _Same:
         return isinstance(other, _Same) and other.item is self.item
 
 
-def _describe(value: Any, signature: list[Any], tensors: list[Tensor], objects: list[Any]) -> None:
+def _take_apart(
+    value: Any, signature: list[Any], tensors: list[Tensor], objects: list[Any]
+) -> None:
+    """Add an argument's form to ``signature``, and its tensors and other objects to those lists."""
     if isinstance(value, Tensor):
         if value.layout is not torch.strided:
             raise NotCompilable("an argument is a sparse tensor")
@@ -211,7 +243,7 @@ def _describe(value: Any, signature: list[Any], tensors: list[Tensor], objects: 
         is_dict = type(value) is dict
         signature += (type(value), list(value) if is_dict else len(value))
         for item in value.values() if is_dict else value:
-            _describe(item, signature, tensors, objects)
+            _take_apart(item, signature, tensors, objects)
     elif isinstance(value, SCALARS):
         signature += (type(value), value)
     else:

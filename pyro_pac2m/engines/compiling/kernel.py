@@ -10,19 +10,25 @@ from torch.fx import GraphModule, Node
 
 from pyro_pac2m._runtime.tracing import compile_graph
 
-# torch's own generator gives the compiled step the very draws of the eager one.
+#: Torch's own generator gives the compiled step the very draws of the eager one. The signature and
+#: ``Kernel.fits`` have checked the inputs' layout already.
 _OPTIONS: dict[str, Any] = {
     "fallback_random": True,
     "size_asserts": False,
     "alignment_asserts": False,
 }
+#: The most kernels that the process keeps for use by other graphs. The last used comes last.
 _MAX_BUILT = 64
 _built: dict[Any, Callable[..., Sequence[Tensor]]] = {}
 _form = attrgetter("dtype", "device", "shape")
 
 
 class Kernel:
-    """A compiled graph. Its inputs are ``params``, then arguments of the examples' very layout."""
+    """A graph as machine code. Call it with the graph's inputs, but for the parameters.
+
+    :param params: The graph's first inputs, which are the same tensors on every call.
+    :param examples: Its other inputs. Those of each call must have the very same layout.
+    """
 
     def __init__(
         self, graph: GraphModule, params: list[Tensor], examples: list[Tensor], is_cuda: bool
@@ -39,7 +45,7 @@ class Kernel:
             return self._run(*self._params, *arguments, *self._constants)
 
     def fits(self) -> bool:
-        """False after ``module.double()`` and the like. The code would misread that memory."""
+        """Whether the held tensors still have their layout. ``module.double()`` changes it."""
         return self._current_layout() == self._layout
 
     def _current_layout(self) -> list[Any]:
@@ -63,16 +69,17 @@ def _lift_constants(module: GraphModule) -> list[Tensor]:
 
 
 def _is_literal(node: Node, tensor: Tensor) -> bool:
-    """A Python number, as in ``Normal(0.0, 1.0)``. Baked in, it needs no check in each step."""
+    """Whether it is a Python number, as in ``Normal(0.0, 1.0)``, which may be baked in."""
     is_fresh = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
     return is_fresh and tensor.dim() == 0
 
 
 def _build(graph: GraphModule, inputs: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    """Other seeds, folds and weights give the same graph, which is then compiled only once."""
+    """The graph's machine code. Other seeds, folds and weights share it."""
     literals = [attrgetter(node.target)(graph) for node in graph.graph.find_nodes(op="get_attr")]
     memory = [tensor.untyped_storage().data_ptr() for tensor in inputs]
-    layouts = [(_form(t), t.stride(), memory.index(m)) for t, m in zip(inputs, memory, strict=True)]
+    sharing = map(memory.index, memory)  # which inputs are views of one another
+    layouts = [(_form(t), t.stride(), first) for t, first in zip(inputs, sharing, strict=True)]
     values = [(t.dtype, t.item()) if isinstance(t, Tensor) else t for t in literals]
     settings = torch.get_num_threads(), torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
     key = (compile_graph, graph.code, *layouts, *values, *settings)
@@ -83,6 +90,7 @@ def _build(graph: GraphModule, inputs: list[Tensor]) -> Callable[..., Sequence[T
 
 
 def _build_for_cuda(graph: GraphModule) -> Callable[..., Sequence[Tensor]]:
+    """The graph as a CUDA graph, which spares the launch of each of its kernels."""
     options = {**_OPTIONS, "triton.cudagraphs": True}
     compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
 

@@ -22,12 +22,19 @@ from pyro_pac2m._runtime.sandbox import sandbox
 from pyro_pac2m.points.call import Call
 from pyro_pac2m.points.run import params_in
 
+#: The types whose state lies outside any attribute or item.
 _OPAQUE = (bytearray, array.array, memoryview, io.IOBase, Iterator)
 _requires_grad = attrgetter("requires_grad")
 
 
 class Watch:
-    """All that the model and guide can reach, but for what each run writes anew."""
+    """A snapshot of all that the model and guide can reach, but for what each run writes anew.
+
+    It raises :class:`NotCompilable` for a model whose state it could not watch.
+
+    :param run: Takes one eager step. It is called twice, in a sandbox.
+    :param objects: Other things that the step reads, such as arguments that are no tensors.
+    """
 
     def __init__(self, run: Callable[[], Any], call: Call, objects: list[Any]) -> None:
         roots = [call.model, call.guide, *objects]
@@ -40,6 +47,7 @@ class Watch:
         #: The unconstrained parameters that a run uses, by name.
         self.params = params_in(params.trace)
         addresses = {slot.address for slot in rewritten}
+        #: The slots that each run writes anew, which are not watched.
         self.rewritten = [slot._replace(value=slot.now()) for slot in rewritten]
         reachable = Reachable(roots, skip=lambda slot: slot.address in addresses)
         stored = [name for name in self.params if name in pyro.get_param_store()]
@@ -55,7 +63,7 @@ class Watch:
         _refuse_hidden_state(reachable, objects)
 
     def change(self) -> str | None:
-        """What has changed, if anything."""
+        """In words, what has changed since the snapshot, or None if nothing has."""
         if changed := self._snapshot.changed():
             return f"'{changed[0].key}'"
         if self._snapshot.resized():
@@ -70,6 +78,8 @@ class Watch:
 
 
 class _Store:
+    """Pyro's parameter store as a container for a ``Slot``."""
+
     __getitem__ = staticmethod(stored_param)
 
 
@@ -78,6 +88,8 @@ def _items(container: Any) -> list[Any]:
 
 
 class _Opened(threading.local):
+    """The files that this thread opens, for as long as ``files`` is a list."""
+
     files: list[Any] | None = None
 
 
@@ -95,7 +107,7 @@ def _opened() -> _Opened:
 
 
 def _refuse_files(run: Callable[[], Any]) -> None:
-    """This is the second run, so what the first has imported does not count."""
+    """Raise if ``run`` opens a file. It has run before, so its imports do not count."""
     files = _opened().files = []
     try:
         run()
@@ -106,7 +118,7 @@ def _refuse_files(run: Callable[[], Any]) -> None:
 
 
 def _refuse_hidden_state(reachable: Reachable, arguments: list[Any]) -> None:
-    """Where a change could not be seen, a graph would go stale without a word."""
+    """Raise where a change could not be seen, since a graph would go stale without a word."""
     if not reachable.is_complete:
         raise NotCompilable("the model holds too many Python objects to watch them all")
     named = [(f"'{s.key}'", s.value) for s in reachable.slots if s.key in reachable.names]
@@ -131,7 +143,7 @@ def _is_opaque(value: Any) -> bool:
 
 
 def _refuse_python_effects(before: Changes, rewritten: list[Slot]) -> None:
-    """A graph runs no Python, so a counter or a log in the model would stop for good."""
+    """Raise if the model counts or logs. A graph runs no Python, so that would stop for good."""
     for slot in rewritten:
         if isinstance(slot.value, SCALARS):
             raise NotCompilable(f"the model changes '{slot.key}' each time it runs")
