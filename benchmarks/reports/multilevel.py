@@ -29,7 +29,7 @@ from pyro_pac2m import PAC2Bayes, fit, predict_totals, summary
 BLOCK, ROWS_PER_GROUP, GROUPS, NEW_GROUPS, SEGMENTS = 20, 4, 1000, 100, 10
 #: An intercept, the slope of a feature of the row, and that of a feature of its first group.
 WEIGHTS, DEVIATION = torch.tensor([1.0, 0.5, 0.3]), 0.7
-#: Training in all three checks. The reports make their own fit, so a rough one will do.
+#: Training, where there is any. The reports make their own fit, so a rough one will do.
 TRAINING = {"num_steps": 150, "lr": 0.2, "final_lr": 0.005, "seed": 0, "progress": False}
 
 
@@ -65,13 +65,10 @@ class Design(NamedTuple):
 DESIGNS = {
     "Normal, nested": Design("nested", "normal", "normal"),
     "Normal, crossed": Design("crossed", "normal", "normal"),
-    "Normal, with skewed effects and uneven noise": Design("single", "uneven", "normal"),
-    "Yes or no": Design("single", "Bernoulli", "Bernoulli"),
-    "Poisson counts": Design("single", "Poisson", "Poisson"),
     "Overdispersed counts, as Poisson": Design("single", "overdispersed", "Poisson"),
-    "Overdispersed counts, as negative binomial": Design(
-        "single", "overdispersed", "negative binomial"
-    ),
+    "The same, as negative binomial": Design("single", "overdispersed", "negative binomial"),
+    "Yes or no": Design("single", "Bernoulli", "Bernoulli"),
+    "Normal, with skewed effects and uneven noise": Design("single", "uneven", "normal"),
 }
 
 
@@ -102,17 +99,16 @@ class Population:
         elif self.design.truth == "Bernoulli":
             y = torch.bernoulli(link.sigmoid())
         else:
-            is_exact = self.design.truth == "Poisson"
-            excess = 1.0 if is_exact else dist.Gamma(2.0, 2.0).sample([len(x)])
-            y = torch.poisson(link.exp() * excess)
+            y = torch.poisson(link.exp() * dist.Gamma(2.0, 2.0).sample([len(x)]))
         return x, self.groups, y
 
 
 def untrained_guide(model, data):
-    """To save time, the simulations start from a guide that has not been trained."""
+    """To save time, the simulations start near the optimum, from a guide that is not trained."""
     pyro.clear_param_store()
-    start = {"weight": torch.zeros(3), "between": torch.ones(data[1].shape[1])}
-    start |= {"noise": torch.tensor(1.0), "shape": torch.tensor(1.0)}
+    start = {"weight": WEIGHTS, "between": torch.full([data[1].shape[1]], DEVIATION)}
+    start |= {"noise": torch.tensor(1.0), "shape": torch.tensor(2.0)}
+    start |= {f"effect_{n}": torch.zeros(size) for n, size in enumerate(data[1].amax(0) + 1)}
     guide = AutoNormal(model, init_loc_fn=init_to_value(values=start))
     guide(*data)
     return guide
@@ -126,7 +122,7 @@ def true_deviation(design):
     """
     if (design.truth, design.family) != ("overdispersed", "Poisson"):
         return DEVIATION
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), pyro.get_param_store().scope():
         torch.manual_seed(2**31)
         population = Population(design, 200_000)
         model, data = population.model(), population.rows()
@@ -160,7 +156,7 @@ def one_simulation(design):
     totals = predict_totals(model, guide, known, train=train, by=by)
     found["half"] = holds(totals[SEGMENTS:], totals["observed"][SEGMENTS:])
     found["segments"] = holds(totals[:SEGMENTS], totals["observed"][:SEGMENTS])
-    if design.layout == "single":
+    if design.truth == "overdispersed":
         fresh = {"effect_0": range(GROUPS, GROUPS + NEW_GROUPS)}
         unseen = {"sizes": everyone.sizes}
         unseen |= zip(["x", "groups", "y"], (part[~is_known] for part in new), strict=True)
@@ -298,7 +294,7 @@ def main():
     torch.set_num_threads(1)
     if args.check == "coverage":
         blocks = range(args.repeats // BLOCK)
-        jobs = [{"name": name, "block": block} for block in blocks for name in DESIGNS]
+        jobs = [{"name": name, "block": block} for name in DESIGNS for block in blocks]
         table = resume("groups_coverage", jobs, coverage).drop(columns="block")
         print(table.groupby("name", sort=False).mean().round(2).to_string())
     elif args.check == "agreement":

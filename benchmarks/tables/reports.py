@@ -74,6 +74,44 @@ def report_sizes():
     return cells.reset_index().set_axis(names, axis=1)
 
 
+def groups_agreement():
+    table = read("groups_agreement")
+    table["gap"] = (table["estimate"] - table["their_estimate"]).abs() / table["their_se"]
+    table["ratio"] = table["se"] / table["their_se"]
+    groups = table.groupby("name", sort=False)
+    low, high = groups["ratio"].min(), groups["ratio"].max()
+    cells = {
+        "Groups": groups["groups"].first().map("{:,}".format),
+        "Largest gap, in errors": groups["gap"].max().map("{:.2f}".format),
+        "Ratio of errors": low.map("{:.2f}".format) + high.map(" to {:.2f}".format),
+    }
+    names = {"single": "Simulated", "nested": "Simulated, nested", "crossed": "Simulated, crossed"}
+    return pd.DataFrame(cells).rename(names).rename_axis("Data").reset_index()
+
+
+def groups_coverage():
+    names = {"slopes": "Slopes", "deviations": "Deviations", "effects": "Effects"}
+    names |= {"half": "Total of 500 groups", "segments": "Of 50", "new": "Of 100 new"}
+    table = read("groups_coverage").groupby("name", sort=False)[list(names)].mean()
+    cells = table.map("{:.2f}".format, na_action="ignore").rename(columns=names)
+    return cells.rename_axis("Design").reset_index()
+
+
+def groups_scaling():
+    table = read("groups_scaling")
+    table["layout"] += table["batched"].map({False: "", True: ", in batches"})
+    table = table.set_index(["layout", "groups", "call"])
+    seconds = as_rows(table["seconds"].map("{:.1f}".format))
+    megabytes = as_rows(table["added_MB"].map(" ({:,.0f})".format))
+    cells = (seconds + megabytes).rename_axis(["Layout", "Groups"]).reset_index()
+    return cells.assign(Groups=cells["Groups"].map("{:,}".format))
+
+
+def as_rows(cells):
+    """The last level as columns, with everything in the order in which it appears."""
+    return cells.unstack().loc[cells.index.droplevel(-1).unique(), cells.index.unique(-1)]
+
+
 TABLES = (
     diagnosis,
     diagnosis_time,
@@ -84,4 +122,7 @@ TABLES = (
     components,
     summary_errors,
     report_sizes,
+    groups_agreement,
+    groups_coverage,
+    groups_scaling,
 )

@@ -188,9 +188,8 @@ class LogJoint:
         for batch, call in enumerate(self.calls()):
             row, tape = self._ask(vector[None].clone(), by_element=True), Tape()
             for number, key in enumerate(keys):
-                tape.follow(
-                    number, row.detach()[0, spans[key]].view(self.columns.examples[key].shape)
-                )
+                shape = self.columns.examples[key].shape
+                tape.follow(number, row.detach()[0, spans[key]].view(shape))
             with sandbox(call, 0), self._validation(), Minibatch(), tape:
                 sites, setup, _ = setup.run_until_known(call)
                 piece = self._piece(sites, row, 0, batch, first_point)

@@ -54,23 +54,20 @@ def estimates(
     if has_own_ends:
         coefficients = errors.covariance @ slopes
         error = (coefficients * slopes).sum(0).sqrt()
-        ends = _own_ends(
-            sides, errors.directions, (coefficients / error).T.nan_to_num(0.0), quantile
-        )
+        per_error = (coefficients / error).T.nan_to_num(0.0)
+        ends = _own_ends(sides, errors.directions, per_error, quantile)
     else:
         error = slopes.norm(dim=0) / math.sqrt(len(slopes))
-        ends = _ends_among_draws(
-            sides, errors.directions, slopes.div_(error).nan_to_num_(1.0), quantile
-        )
+        in_errors = slopes.div_(error).nan_to_num_(1.0)
+        ends = _ends_among_draws(sides, errors.directions, in_errors, quantile)
     ends = torch.cat([ends, estimate[None]])
     columns = {"se": error, "lower": ends.amin(0), "upper": ends.amax(0)}
 
     is_step = torch.zeros_like(is_flat)
     for _, *far in sides.of(errors.directions, _FAR) if is_flat.any() else ():
         is_step |= ~torch.cat(far).isclose(estimate, rtol=_ROUNDING, atol=0).all(0) & is_flat
-    return {"estimate": estimate} | {
-        k: v.masked_fill(is_step, math.nan) for k, v in columns.items()
-    }
+    columns = {name: column.masked_fill(is_step, math.nan) for name, column in columns.items()}
+    return {"estimate": estimate} | columns
 
 
 class _Sides:
@@ -88,9 +85,8 @@ class _Sides:
 
     def after(self, moves: Tensor) -> tuple[Tensor, Tensor]:
         """The values after each move, and after its opposite."""
-        above, below = self._values(torch.cat([self._centre + moves, self._centre - moves])).chunk(
-            2
-        )
+        table = torch.cat([self._centre + moves, self._centre - moves])
+        above, below = self._values(table).chunk(2)
         return above, below
 
 
@@ -119,9 +115,9 @@ def _ends_among_draws(sides: _Sides, draws: Tensor, moves: Tensor, quantile: flo
     for own, above, below in sides.of(draws, quantile):
         for picked, weights in ((of_low, 1 - share), (of_high, share)):
             (elements,) = ((picked >= own.start) & (picked < own.stop)).nonzero(as_tuple=True)
-            found = torch.stack(
-                [side[picked[elements] - own.start, elements] for side in (above, below)]
-            )
+            cells = picked[elements] - own.start, elements
+            found = torch.stack([above[cells], below[cells]])
+            # The first end is on the side on which the draw raises the element.
             found = found.where(moves[picked[elements], elements] > 0, found.flip(0))
             ends[:, elements] += weights[elements] * found
     return ends

@@ -20,7 +20,7 @@ from pyro_pac2m.tools.reports.multilevel.structure import (
 from pyro_pac2m.tools.reports.sandwich import Sandwich, full_sandwich
 
 #: The most latents that can have a full covariance. Its time grows with their cube, and is about
-#: half a minute here.
+#: half a minute at this number.
 MOST_SHARED = 1000
 #: Up to so many latents always get a full covariance, which takes a few seconds at most.
 ALWAYS_FULL = 500

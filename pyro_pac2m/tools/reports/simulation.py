@@ -172,8 +172,7 @@ class Simulation:
         self._batches = batches_like(batches, [whole for whole in wholes if whole is not None])
         try:
             with CheckedIndices():
-                together = self._moments_at_two_draws()
-            is_same = together.shape == apart.shape and close(together.float(), apart.float())
+                is_same = close(self._moments_at_two_draws().float(), apart.float())
         except (LookupError, RuntimeError, ValueError) as error:
             # The model cannot take the joined rows. It has just run on them as they were.
             if is_out_of_memory(error):
@@ -182,11 +181,15 @@ class Simulation:
             self._batches = batches
 
     def _moments_at_two_draws(self) -> Tensor:
-        parts = []
+        """``[2, draws, rows]``: the means and the variances. A row that no run reaches has NaN."""
         table = self._density.guide_draws[:2]
-        self.run(table, lambda draws, rows, *found: parts.append((draws.start, torch.cat(found))))
-        starts = sorted({start for start, _ in parts})
-        return torch.cat([torch.cat([p for s, p in parts if s == start], 1) for start in starts])
+        found = table.new_full([2, len(table), len(self.is_future)], math.nan)
+
+        def add(draws: slice, rows: slice, means: Tensor, variances: Tensor) -> None:
+            found[:, draws, rows] = torch.stack([means, variances])
+
+        self.run(table, add)
+        return found
 
     def _note_least_mean(self, least: Tensor) -> None:
         """A deterministic site declares no support. If no draw was negative, it is an amount."""

@@ -5,7 +5,12 @@ those of only one group in each grouping. The few others, such as slopes and var
 are *shared*. The curvature among the grouped latents is then a sparse matrix, so the same normal
 distribution as for a small model can be fitted at a cost that is linear in the groups.
 
-``structure`` finds which latents each term of the density reads, ``derivatives`` measures the
-curvature, ``precision`` solves with it, ``search`` fits the normal, and ``errors`` and ``draws``
-give the errors of the shared latents and of all the others.
+``errors.multilevel_fit`` is the way in. The modules build on each other in this order:
+
+- ``structure`` finds which latents each term of the density reads.
+- ``precision`` solves with a sparse curvature, and ``noise`` makes draws from it.
+- ``derivatives`` measures the gradient and the curvature at those draws.
+- ``settling`` fits all of the normal but the shared latents' centre, and ``search`` fits that.
+- ``response`` measures how sharp the optimum is, and ``bias`` how far it is from the exact one.
+- ``errors`` gives the errors of the shared latents, and ``draws`` those of all the others.
 """

@@ -53,10 +53,8 @@ def gradient_bias(settler: Settler, here: Round) -> Tensor | None:
 
     noise = frozen_noise(structure, seed=2, least_quartets=_PAIRS).grouped
     widening = _WIDENING / block_of_column.bincount()[block_of_column].double()
-    table, squares = (
-        draws_for(noise * (1 + widening[:, None]).sqrt()),
-        noise.T.square().repeat(2, 1),
-    )
+    table = draws_for(noise * (1 + widening[:, None]).sqrt())
+    squares = noise.T.square().repeat(2, 1)
     logs = by_block(squares - density.ridge_gradients(table) * (table - density.start)) / 2
     for piece in density.joint.pieces(table, by_element=True):
         terms = terms_in(density, piece).detach().double()
