@@ -10,16 +10,22 @@ import pyro_pac2m
 from pyro_pac2m._runtime.dispatch import DispatchMode
 
 ALLOWED = {
+    "_runtime.indices",  # only in trial runs
+    "_runtime.random_state",
+    "_runtime.sandbox",
     "engines.compiling.assumptions",
     "engines.noise",
     "engines.precision",
+    "engines.vmap",  # only after a particle has failed a validation
     "guides.serving",  # only while a network is exported
-    "_runtime.random_state",
-    "_runtime.sandbox",
-    "tools.reports.latents",
-    "points.run",
+    "points.operations",
     "points.recorder",
     "points.tape",
+    "scoring.trial",  # only while a prediction is planned
+    "tools.comparison.data_tape",  # only while folds are planned
+    "tools.comparison.slicing",  # the same
+    "tools.joint.latents",
+    "training.batching.joining",  # only while batches are checked
 }
 
 
