@@ -27,7 +27,7 @@ from pyro_pac2m.tools.reports.totals import predict_totals
 
 register_old_modules(class_named)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AutoEnsemble",

@@ -28,6 +28,7 @@ def test_data_points(run_page):
 def test_getting_started(run_page):
     names = run_page("docs/getting-started.md")
     assert names["predictions"].std(0).mean() > 1.2
+    assert names["Comparison"].of(names["scores"]).winners == ["PAC2Bayes"]
 
 
 def test_contributing(run_page):
