@@ -390,3 +390,17 @@ def test_what_does_not_fall_into_groups_is_refused_before_any_search(model, mess
         untrained(model, data)
     with pytest.raises(ValueError, match=message):
         predict_totals(model, start(model, data), data, train=data)
+
+
+def test_a_model_with_no_shared_latent_gets_the_conjugate_means(monkeypatch):
+    def known_deviations(y):
+        with pyro.plate("groups", y.shape[1]):
+            effect = pyro.sample("effect", dist.Normal(0.0, 1.0))
+            with pyro.plate("rows", len(y)):
+                pyro.sample("y", dist.Normal(effect, 1.0), obs=y)
+
+    monkeypatch.setattr(method, "ALWAYS_FULL", 0)
+    y = torch.randn(600) + torch.randn(4, 600)
+    table = untrained(known_deviations, (y,), sites=["effect"])
+    np.testing.assert_allclose(table["estimate"], y.sum(0) / 5, atol=0.01)
+    np.testing.assert_allclose(table["se"].mean(), 5**-0.5, rtol=0.1)
