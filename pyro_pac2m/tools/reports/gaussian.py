@@ -2,6 +2,13 @@
 
 The curvature is the regression of the gradients on the draws (Stein's lemma), so a model needs no
 second derivative, and a kink does no harm. All tensors here are doubles on the CPU.
+
+The draws are *frozen*: each evaluation uses the same standard normal noise, so the ELBO is an
+ordinary function with no randomness. :func:`optimum` is the way in. Lengths are in the *coordinates
+of the noise*, whose unit is one standard deviation of the present normal.
+
+A *step* is one flat vector. For n latents, its first n entries move the centre, and the other n²
+are a matrix that changes the logarithm of the scale.
 """
 
 import math
@@ -22,18 +29,39 @@ NOT_FINITE = (
     "trained the guide, and that its fit has finished."
 )
 #: A search takes about ten evaluations from a trained guide, and a hundred from a poor start.
-_MAX_EVALUATIONS, _MEMORY = 300, 20
-#: A step believes no curvature below a floor, which falls as steps gain and rises as they fail.
+_MAX_EVALUATIONS = 300
+#: L-BFGS keeps this many steps beside the newest, which is the whole of a usual search.
+_EARLIER_STEPS_KEPT = 20
+#: A step believes no curvature below a floor, since a flat direction would send it far away. The
+#: floor starts at the first value, and stays between the other two.
 _FIRST_FLOOR, _LOWEST_FLOOR, _HIGHEST_FLOOR = 0.05, 1e-4, 0.4
+#: The floor falls by the first factor after a step that gains, and rises by the second after one
+#: that fails. It rises faster, since each failure wastes an evaluation.
+_FLOOR_FALL, _FLOOR_RISE = 3, 8
+#: No step is longer than a radius. A step that gains is trusted to the first multiple of its
+#: length, and after one that fails the radius is its length over the second.
+_RADIUS_GROWTH, _RADIUS_CUT = 2, 3
+#: The search gives up once the tolerance is this many radii, as such steps get it nowhere.
+_HOPELESS_RADII = 10
 #: Within this distance of the optimum, rounding spoils the value sooner than the gradient. So a
 #: step that comes closer is taken even if the value rises by up to so many nats.
 _NEAR, _ROUNDED_NATS = 0.3, 0.5
 #: L-BFGS remembers steps only while the logarithm of each curvature is smaller than this. Further
 #: out, the coordinates change too much from one step to the next.
 _STEADY_LOG_CURVATURE = 1.5
-#: The linear response is measured in the few directions whose variance it raises by a tenth or
-#: more. Each takes a search, under a tilt that moves the centre by a tenth of a deviation.
-_BENT, _MAX_BENT, _TILT = 0.1, 6, 0.1
+#: The linear response is measured only in directions whose variance it raises by this share.
+_BENT = 0.1
+#: Each such direction takes a search of its own, so only this many of the most bent are measured.
+_MAX_BENT = 6
+#: The tilt moves the centre by this many deviations: little enough for a linear response, and ten
+#: times the tolerance of the search.
+_TILT = 0.1
+#: An untrained guide may be so wide that some draws are invalid. Its scale is then divided by each
+#: of these in turn.
+_START_DIVISORS = (1, 10, 100, 1_000, 10_000)
+#: At the optimum, the negative ELBO has the curvature two in the logarithm of the scale. A step
+#: holds that logarithm times this factor, so that the curvature is one for all its entries.
+_LOG_SCALE_FACTOR = math.sqrt(2)
 
 
 class Gaussian(NamedTuple):
@@ -42,28 +70,41 @@ class Gaussian(NamedTuple):
     Once it is fitted, the density's curvature is one in the coordinates of the noise.
     """
 
+    #: ``[latents]``: the mean.
     centre: Tensor
+    #: ``[latents, entries of the noise]``: a root of the covariance, which need not be triangular.
     scale: Tensor
 
     def at(self, noise: Tensor) -> Tensor:
-        """A draw for each row of the noise."""
+        """Return a draw for each row of the noise, as ``[draws, latents]``."""
         return self.centre + noise @ self.scale.T
 
     def moved(self, step: Tensor) -> "Gaussian":
-        """After a step in the centre and in the log of the scale, whose curvatures are then one."""
+        """Return the normal after a step, which has the form that :meth:`Search.step` gives."""
         size = len(self.centre)
-        growth = matrix_function(torch.exp, step[size:].view(size, size) / math.sqrt(2))
-        return Gaussian(self.at(step[:size]), self.scale @ growth)
+        of_centre, of_log_scale = step[:size], step[size:].view(size, size)
+        growth = matrix_function(torch.exp, of_log_scale / _LOG_SCALE_FACTOR)
+        return Gaussian(self.at(of_centre), self.scale @ growth)
 
 
 def matrix_function(function: Callable[[Tensor], Tensor], matrix: Tensor) -> Tensor:
-    """Applies the function to the eigenvalues of the matrix's symmetric part."""
+    """Apply the function to the eigenvalues of the matrix's symmetric part.
+
+    With ``torch.sqrt`` this gives the root of the matrix, and with ``torch.rsqrt`` the
+    inverse of that root.
+    """
     values, vectors = torch.linalg.eigh((matrix + matrix.T) / 2)
-    return vectors * function(values) @ vectors.T
+    return (vectors * function(values)) @ vectors.T
 
 
 def frozen_noise(pairs: int, size: int) -> Tensor:
-    """Normal draws and then their negatives, with a covariance of exactly one."""
+    """Return ``[2 * pairs, size]`` normal draws, whose second half is the negative of the first.
+
+    Their mean is exactly zero and their covariance exactly the identity, which takes at least
+    ``size`` pairs. They are the same in each call, and use none of torch's global random numbers.
+    """
+    if pairs < size:
+        raise ValueError(f"Noise for {size} latents needs at least {size} pairs, not {pairs}.")
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(pairs, size, generator=generator, dtype=torch.double, device="cpu")
     noise = noise @ matrix_function(torch.rsqrt, noise.T @ noise / pairs)
@@ -74,102 +115,164 @@ class Search(NamedTuple):
     """Where a search stands. The derivatives are in the coordinates of the noise."""
 
     gaussian: Gaussian
-    #: The negative ELBO, and each draw's gradient.
+    #: The negative ELBO, up to a constant.
     value: float
+    #: ``[draws, latents]``: the gradient of the negative log density at each draw.
     gradients: Tensor
-    #: The eigenvalues and eigenvectors of the curvature.
+    #: The eigenvalues of the curvature from the lowest up, and its eigenvectors as columns.
     curvatures: Tensor
     axes: Tensor
 
     def step(self, floor: float = _LOWEST_FLOOR) -> Tensor:
-        """Newton's, for the centre and for the log of the scale, each as if the other stood."""
+        """Return Newton's step for the centre and for the scale, each as if the other stood still.
+
+        Its length is the distance to the optimum, as far as this position can tell.
+
+        :param floor: A curvature that is lower counts as this.
+        """
         values, axes = self.curvatures, self.axes
-        of_centre = axes @ (self.gradients.mean(0) @ axes / values.abs().clamp(min=floor))
-        of_scale = axes * values.clamp(min=floor).log() @ axes.T / math.sqrt(2)
+        gradient_along_axes = self.gradients.mean(0) @ axes
+        # The absolute value sends the step downhill where the curvature is negative too.
+        of_centre = axes @ (gradient_along_axes / values.abs().clamp(min=floor))
+        log_curvature = (axes * values.clamp(min=floor).log()) @ axes.T
+        # The scale must shrink by the curvature's root. Half its log, times the factor, is this.
+        of_scale = log_curvature / _LOG_SCALE_FACTOR
         return -torch.cat([of_centre, of_scale.flatten()])
 
 
 def optimum(energy: Energy, start: Gaussian, noise: Tensor, tolerance: float = 0.01) -> Search:
-    """Search until a step is shorter than ``tolerance`` deviations, or none gains."""
+    """Search for the normal that maximises the ELBO, and return where the search has ended.
+
+    It also ends, with no error, if no step gains or the evaluations run out. The length of the
+    result's :meth:`Search.step` tells the caller whether it has arrived.
+
+    :param energy: The negative log density, with its gradients.
+    :param start: The first guess.
+    :param noise: Draws in the form of :func:`frozen_noise`.
+    :param tolerance: The search has arrived when a step is shorter than this many deviations.
+    :raises FloatingPointError: If the density is not finite even very near the start's centre.
+    """
     here = _first_measured(energy, start, noise)
     memory: Memory = []
     floor, radius = _FIRST_FLOOR, math.inf
     for _ in range(_MAX_EVALUATIONS):
-        plain = here.step(floor)
-        step, distance = corrected(plain, memory), float(plain.norm())
-        if max(float(step.norm()), distance) < tolerance or radius < tolerance / 10:
+        newton_step = here.step(floor)
+        distance = float(newton_step.norm())
+        step = corrected(newton_step, memory)
+        has_arrived = max(float(step.norm()), distance) < tolerance
+        if has_arrived or radius < tolerance / _HOPELESS_RADII:
             break
         step = step * min(1.0, radius / float(step.norm()))
-        there, length = _measured(energy, here.gaussian.moved(step), noise), float(step.norm())
-        is_closer = there is not None and there.step().norm() < distance < _NEAR
-        if there and there.value < here.value + _ROUNDED_NATS * is_closer:
-            change = plain - there.step(floor)
+        length = float(step.norm())
+        there = _measured(energy, here.gaussian.moved(step), noise)
+        lowest_curvature = float(here.curvatures[0])
+        if there is not None and _is_better(there, here, distance):
+            # Newton's step stands in for the negative gradient, and L-BFGS learns what it lacks.
+            change = newton_step - there.step(floor)
             is_steady = here.curvatures.log().abs().max() < _STEADY_LOG_CURVATURE
             is_kept = is_steady and step @ change > 0
-            memory = [*memory[-_MEMORY:], (step, change)] if is_kept else []
-            here, floor, radius = there, max(floor / 3, _LOWEST_FLOOR), max(radius, 2 * length)
+            memory = [*memory[-_EARLIER_STEPS_KEPT:], (step, change)] if is_kept else []
+            here = there
+            floor = max(floor / _FLOOR_FALL, _LOWEST_FLOOR)
+            radius = max(radius, _RADIUS_GROWTH * length)
         # The step has failed. Blame a flat direction first, then the memory, and then its length.
-        elif here.curvatures[0] < _HIGHEST_FLOOR > floor and not memory:
-            floor = min(_HIGHEST_FLOOR, 8 * max(floor, float(here.curvatures[0])))
+        elif max(floor, lowest_curvature) < _HIGHEST_FLOOR and not memory:
+            floor = min(_HIGHEST_FLOOR, _FLOOR_RISE * max(floor, lowest_curvature))
         elif memory and length < distance:
             memory = []
         else:
-            radius = length / 3
+            radius = length / _RADIUS_CUT
     return here
 
 
+def _is_better(there: Search, here: Search, distance: float) -> bool:
+    """Say whether to move there from here, which is ``distance`` away from the optimum."""
+    is_near_and_closer = float(there.step().norm()) < distance < _NEAR
+    allowed_rise = _ROUNDED_NATS if is_near_and_closer else 0.0
+    return there.value < here.value + allowed_rise
+
+
 def linear_response(energy: Energy, found: Search, noise: Tensor) -> Tensor:
-    """How the centre follows a tilt of the density, which is the covariance without the bias of a
-    normal's shape (Giordano, Broderick and Jordan 2018). In the coordinates of the noise.
+    """Measure how far the centre follows when a linear term, a *tilt*, is added to the log density.
 
-    It exceeds one where the scale follows the centre, as that of group effects follows their
-    deviation. Those directions show in the part of the gradients that is even in the noise.
+    That is the covariance without the bias of a normal's shape (Giordano, Broderick and Jordan
+    2018). It exceeds one where the scale follows the centre, as that of group effects follows their
+    deviation. Those *bent* directions show in the part of the gradients that is even in the noise.
+
+    :param found: What :func:`optimum` has returned for this energy and this noise.
+    :return: ``[latents, latents]``, in the coordinates of the noise. For a normal density it is
+        the identity.
     """
-    gaussian, even = found.gaussian, torch.stack(found.gradients.chunk(2)).mean(0)
-    sizes, directions = torch.linalg.eigh(even.T @ even / len(even))
-    directions = directions[:, sizes > _BENT][:, -_MAX_BENT:]
+    gaussian = found.gaussian
+    at_noise, at_opposite_noise = found.gradients.chunk(2)
+    even = (at_noise + at_opposite_noise) / 2
+    bends, directions = torch.linalg.eigh(even.T @ even / len(even))
+    directions = directions[:, bends > _BENT][:, -_MAX_BENT:]
+
+    # For each direction, how much further the centre moves than the normal alone would say.
     excess = torch.zeros_like(directions)
-    for column, direction in zip(excess.T, directions.T, strict=True):
+    for number, direction in enumerate(directions.T):
         tilt = _TILT * torch.linalg.solve(gaussian.scale.T, direction)
+        shift = optimum(_tilted(energy, tilt), gaussian, noise).gaussian.centre - gaussian.centre
+        excess[:, number] = torch.linalg.solve(gaussian.scale, shift) / _TILT - direction
 
-        def tilted(draws: Tensor, tilt: Tensor = tilt) -> tuple[float, Tensor]:
-            value, gradients = energy(draws)
-            return value - float(draws.mean(0) @ tilt), gradients - tilt
+    # Nyström's extension makes a whole symmetric matrix of these few columns.
+    inverse = matrix_function(_reciprocal_where_bent, directions.T @ excess)
+    identity = torch.diag(torch.ones_like(bends))
+    return identity + excess @ inverse @ excess.T
 
-        shift = optimum(tilted, gaussian, noise).gaussian.centre - gaussian.centre
-        column += torch.linalg.solve(gaussian.scale, shift) / _TILT - direction
-    inverse = matrix_function(lambda v: (v > _BENT) / v.clamp(min=_BENT), directions.T @ excess)
-    return torch.diag(torch.ones_like(sizes)) + excess @ inverse @ excess.T  # Nyström's extension
+
+def _tilted(energy: Energy, tilt: Tensor) -> Energy:
+    """Return the energy of the density times ``exp(latents @ tilt)``."""
+
+    def tilted_energy(draws: Tensor) -> tuple[float, Tensor]:
+        value, gradients = energy(draws)
+        return value - float(draws.mean(0) @ tilt), gradients - tilt
+
+    return tilted_energy
+
+
+def _reciprocal_where_bent(values: Tensor) -> Tensor:
+    """Return one over each value, or zero where it is too small to count."""
+    return (values > _BENT) / values.clamp(min=_BENT)
 
 
 def corrected(
     vector: Tensor, memory: Memory, solve: Callable[[Tensor], Tensor] = torch.clone
 ) -> Tensor:
-    """The inverse curvature times the vector, by the recursion of L-BFGS.
+    """Return the inverse curvature times the vector, by the two loops of L-BFGS.
 
-    :param solve: The guess at that product, which the memory corrects.
+    :param memory: The steps that have shown the curvature, with the oldest first.
+    :param solve: The guess at that product, which the memory corrects. By default the curvature is
+        guessed to be the identity.
     """
-    if not memory:
-        return solve(vector)
-    move, change = memory[-1]
-    share = move @ vector / (move @ change)
-    result = corrected(vector - share * change, memory[:-1], solve)
-    return result + move * (share - change @ result / (move @ change))
+    shares = []
+    for move, change in reversed(memory):
+        shares.append(move @ vector / (move @ change))
+        vector = vector - shares[-1] * change
+    result = solve(vector)
+    for (move, change), share in zip(memory, reversed(shares), strict=True):
+        result = result + move * (share - change @ result / (move @ change))
+    return result
 
 
 def _first_measured(energy: Energy, start: Gaussian, noise: Tensor) -> Search:
-    """At the start, with its scale shrunk until the model is valid at all the draws."""
-    for power in range(5):
-        if here := _measured(energy, Gaussian(start.centre, start.scale / 10**power), noise):
+    """Measure the start, with its scale shrunk until the model is valid at all the draws."""
+    for divisor in _START_DIVISORS:
+        here = _measured(energy, Gaussian(start.centre, start.scale / divisor), noise)
+        if here is not None:
             return here
     raise FloatingPointError(NOT_FINITE)
 
 
 def _measured(energy: Energy, gaussian: Gaussian, noise: Tensor) -> Search | None:
-    """None if the density is not finite at some draw."""
-    value, gradients = energy(gaussian.at(noise))
-    value, gradients = value - float(gaussian.scale.slogdet()[1]), gradients @ gaussian.scale
+    """Measure the ELBO and its derivatives. Return None if they are not finite at some draw."""
+    mean_energy, gradients = energy(gaussian.at(noise))
+    entropy = float(gaussian.scale.slogdet().logabsdet)  # up to a constant
+    value = mean_energy - entropy
+    gradients = gradients @ gaussian.scale  # in the coordinates of the noise
     if not (math.isfinite(value) and gradients.isfinite().all()):
         return None
     curvature = noise.T @ gradients / len(noise)
-    return Search(gaussian, value, gradients, *torch.linalg.eigh((curvature + curvature.T) / 2))
+    eigenvalues, axes = torch.linalg.eigh((curvature + curvature.T) / 2)
+    return Search(gaussian, value, gradients, eigenvalues, axes)
