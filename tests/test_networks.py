@@ -617,6 +617,13 @@ def tied():
         (nn.Tanh, {}, "holds no torch.nn.Linear"),
         (tied, {}, "'0' shares a parameter"),
         (lambda: mlp(nn.LazyLinear(2)), {}, "'1' has no weights until"),
+        (lambda: mlp(nn.Linear(2, 2, device="meta")), {}, "'1' is on the meta device"),
+        pytest.param(
+            lambda: mlp(nn.Linear(0, 2)),
+            {},
+            "'1' has no inputs",
+            marks=pytest.mark.filterwarnings("ignore:Initializing zero-element"),
+        ),
         (
             lambda: mlp(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))),
             {},
@@ -631,6 +638,12 @@ def test_bad_input_is_named_and_changes_nothing(make, options, message):
     with pytest.raises(ValueError, match=message):
         to_bayesian(net, **options)
     assert list(net.state_dict()) == names
+
+
+def test_a_layer_from_the_meta_device_converts_once_its_weights_are_loaded():
+    layer, trained = nn.Linear(2, 2, device="meta"), nn.Linear(2, 2)
+    layer.load_state_dict(trained.state_dict(), assign=True)
+    assert torch.equal(to_bayesian(layer).weight_loc, trained.weight)
 
 
 def test_every_batch_of_a_prediction_gets_the_same_weights():
