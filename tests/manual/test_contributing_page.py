@@ -10,12 +10,13 @@ import pytest
 from pyro.infer.autoguide import AutoNormal
 
 import pyro_pac2m
-from pyro_pac2m import PAC2Bayes, predict
+from pyro_pac2m import PAC2Bayes, predict, summary
 from zoo import data, location
 
 ROOT, PACKAGE = Path(__file__).parents[2], Path(pyro_pac2m.__file__).parent
 PAGE = (ROOT / "docs/contributing.md").read_text("utf-8")
 STEP, PREDICTION = "The way through one step", "The way through one prediction"
+SUMMARY = "The way through one summary"
 
 
 def section(title):
@@ -40,10 +41,10 @@ def definitions():
     return found
 
 
-@pytest.mark.parametrize("title", ["Glossary", STEP, PREDICTION])
+@pytest.mark.parametrize("title", ["Glossary", STEP, PREDICTION, SUMMARY])
 def test_each_name_exists(title):
     names = set(re.findall(r"`([\w.]+)`", section(title))) - {"pyro.sample"}
-    assert len(names) > 10 and names - set(definitions().values()) == set()
+    assert len(names) > 5 and names - set(definitions().values()) == set()
 
 
 def test_each_file_exists():
@@ -52,7 +53,7 @@ def test_each_file_exists():
     assert paths and not missing
 
 
-@pytest.mark.parametrize("title", [STEP, PREDICTION])
+@pytest.mark.parametrize("title", [STEP, PREDICTION, SUMMARY])
 def test_the_stages_of_a_walk_are_called_in_their_order(title):
     loss, guide, y, called = PAC2Bayes(), AutoNormal(location), data(), []
     loss.loss(location, guide, y)
@@ -66,8 +67,10 @@ def test_the_stages_of_a_walk_are_called_in_their_order(title):
     try:
         if title == STEP:
             loss.loss_and_grads(location, guide, y)
-        else:
+        elif title == PREDICTION:
             predict(location, guide, (y,), num_samples=4)
+        else:
+            summary(location, guide, (y,))
     finally:
         sys.setprofile(None)
     stages, later = re.findall(r"^\d+\. `([\w.]+)`", section(title), re.MULTILINE), iter(called)

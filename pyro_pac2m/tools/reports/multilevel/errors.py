@@ -13,6 +13,7 @@ its gradient. ``reports/sandwich.py`` explains the *meat* and the *self-fit*, an
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -136,9 +137,11 @@ class _Search:
             if distance < _CLOSE_ENOUGH:
                 break
             memory = _as_memory(here, curvatures)
-        if not settler.is_careful and max(distance, doubt) > _CLOSE_ENOUGH:
+        # Python's own max would drop a NaN, which must count as far.
+        remaining = float(np.maximum(distance, doubt))
+        if not settler.is_careful and not remaining <= _CLOSE_ENOUGH:
             raise NeedsCare
-        warn_unless_settled(max(distance, doubt))
+        warn_unless_settled(remaining)
         return _without_bias(settler, here, curvatures), curvatures
 
 
