@@ -316,7 +316,7 @@ def test_a_value_that_changes_each_step_runs_eagerly(how):
     twins = Twins(shifted(lambda shift=0.0: box.shift + float(shift)))
 
     def run():
-        for step in range(10):
+        for step in range(14):
             box.shift = float(step) if how == "attribute" else 0.0
             shift = {"argument": float(step), "attribute": 0.0, "array": np.array(step)}[how]
             twins.step(data(), shift=shift)
@@ -330,6 +330,32 @@ def test_a_smaller_last_batch_and_a_tensor_argument_stay_compiled():
         for batch in data(10).split(4):
             twins.step(batch, torch.tensor(float(epoch)))
     assert twins.compiled_steps == 7
+
+
+def test_eight_sizes_that_take_turns_are_all_compiled_without_a_warning():
+    loss, model = PAC2Bayes(4, compile=True), shifted(lambda: 0.0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", PAC2Warning)
+        for size in 2 * list(range(2, 10)):
+            loss.loss_and_grads(model, location_guide, data(size))
+    assert compiled_steps(loss) == 8
+
+
+def test_code_is_reused_unless_it_was_built_without_deterministic_algorithms(monkeypatch):
+    built_as_deterministic = []
+
+    def compile_graph(graph, *_):
+        built_as_deterministic.append(torch.are_deterministic_algorithms_enabled())
+        return graph
+
+    monkeypatch.setattr(kernel, "compile_graph", compile_graph)
+    try:
+        for is_deterministic in (False, False, True):
+            torch.use_deterministic_algorithms(is_deterministic)
+            Twins(shifted(lambda: 0.0)).step(data(), times=2)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert built_as_deterministic == [False, True]
 
 
 def test_batches_of_many_sizes_compile_only_the_usual_one():

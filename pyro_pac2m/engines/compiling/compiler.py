@@ -20,8 +20,9 @@ from pyro_pac2m.points.minibatch import SeededBatches
 
 #: Each graph takes seconds to compile. This many serve a last short batch, ``eval()`` and the like.
 _MAX_GRAPHS = 8
-#: After so many calls in a row without a graph, the user is told. A new signature needs one or two.
-_PATIENCE = 5
+#: After more calls in a row without a graph, the user is told. Signatures that take turns each
+#: have an eager call first, and the call that then compiles one has found no graph either.
+_PATIENCE = _MAX_GRAPHS + 1
 #: After so many, no more graphs are tried, since looking for one adds to each step's time.
 _GIVE_UP = 64
 #: A graph may decline so many steps, or half of all, before it counts as useless.
@@ -139,7 +140,8 @@ class Compiler:
             return None, None
         self._misses += 1
         if self._misses > _PATIENCE or self._num_graphs == _MAX_GRAPHS:
-            self._warn(f"{change} keeps changing (pass what changes as a tensor argument)")
+            cure = "pass what changes as a tensor argument, and pad batches to one size"
+            self._warn(f"{change} keeps changing ({cure})")
             self._is_closed = self._misses > _GIVE_UP or self._num_graphs == _MAX_GRAPHS
         if entry is None:  # its first step is eager, and initialises and checks the model
             self._entries.append(self._recent[-1])

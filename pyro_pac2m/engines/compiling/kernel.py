@@ -1,6 +1,11 @@
-"""Turns a captured graph into machine code."""
+"""Turns the captured graph of a step into machine code, with torch's compiler, Inductor.
 
-from collections.abc import Callable, Sequence
+Compiling takes seconds. So the process keeps the code that it has built, and a later graph with the
+same operations and the same layout of inputs uses it again. The folds and seeds of a comparison
+are such graphs. For that, no tensor of the user's may be part of the code: all are its inputs.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -10,88 +15,138 @@ from torch.fx import GraphModule, Node
 
 from pyro_pac2m._runtime.tracing import compile_graph
 
-#: Torch's own generator gives the compiled step the very draws of the eager one. The signature and
-#: ``Kernel.fits`` have checked the inputs' layout already.
-_OPTIONS: dict[str, Any] = {
+#: A compiled graph. It takes all the graph's inputs, and returns its outputs.
+MachineCode = Callable[..., Sequence[Tensor]]
+
+_INDUCTOR_OPTIONS: dict[str, Any] = {
+    # Torch's own generator gives the compiled step the very draws of the eager one.
     "fallback_random": True,
+    # The code need not check its inputs' layout. ``Compiler`` has compared that of the arguments,
+    # and ``Kernel.fits`` that of the other inputs.
     "size_asserts": False,
     "alignment_asserts": False,
 }
-#: The most kernels that the process keeps for use by other graphs. The last used comes last.
+#: The most pieces of code that the process keeps. That is enough for eight losses with all the
+#: graphs that each may have, and bounds the memory of a process that compiles many models.
 _MAX_BUILT = 64
-_built: dict[Any, Callable[..., Sequence[Tensor]]] = {}
-_form = attrgetter("dtype", "device", "shape")
+#: The code that has been built, by ``_key_of``. The one that was asked for last comes last.
+_built: dict[Hashable, MachineCode] = {}
+_dtype_device_and_shape = attrgetter("dtype", "device", "shape")
 
 
 class Kernel:
-    """A graph as machine code. Call it with the graph's inputs, but for the parameters.
+    """The machine code of one graph, with those of its inputs that are the same on every step.
 
+    :param graph: The step as ``capture`` has traced it. This changes it in place.
     :param params: The graph's first inputs, which are the same tensors on every call.
-    :param examples: Its other inputs. Those of each call must have the very same layout.
+    :param examples: Its other inputs. Those of each call must have the very same layout, which
+        means their dtype, device, shape and strides.
+    :param is_cuda: Whether the step runs on a CUDA device.
     """
 
     def __init__(
         self, graph: GraphModule, params: list[Tensor], examples: list[Tensor], is_cuda: bool
     ) -> None:
-        self._params, self._constants = params, _lift_constants(graph)
+        self._params = params
+        self._constants = _turn_constants_into_inputs(graph)
         self._held = params + self._constants
         self._layout = self._current_layout()
         with torch.no_grad():
             inputs = [tensor.detach() for tensor in (*params, *examples, *self._constants)]
-            self._run = _build_for_cuda(graph) if is_cuda else _build(graph, inputs)
+            self._run = _build_for_cuda(graph) if is_cuda else _build_or_reuse(graph, inputs)
 
     def __call__(self, arguments: list[Tensor]) -> Sequence[Tensor]:
-        with torch.no_grad():
+        """The graph's outputs, with ``arguments`` in the place of the ``examples``."""
+        with torch.no_grad():  # the gradients are among the outputs
             return self._run(*self._params, *arguments, *self._constants)
 
     def fits(self) -> bool:
-        """Whether the held tensors still have their layout. ``module.double()`` changes it."""
+        """Whether the parameters and constants still have the layout that the code was built for.
+
+        ``module.double()``, for one, changes it in place. The kernel must not be called then.
+        """
         return self._current_layout() == self._layout
 
     def _current_layout(self) -> list[Any]:
-        return [*map(_form, self._held), *map(Tensor.stride, self._held)]
+        # This runs on every step, and map is the quickest way through the tensors.
+        return [*map(_dtype_device_and_shape, self._held), *map(Tensor.stride, self._held)]
 
 
-def _lift_constants(module: GraphModule) -> list[Tensor]:
-    """Make inputs of the tensors that the graph holds, or the compiler would bake them in."""
-    graph, constants = module.graph, dict[Tensor, Node]()
-    last = graph.find_nodes(op="placeholder")[-1]
+def _turn_constants_into_inputs(module: GraphModule) -> list[Tensor]:
+    """Add an input for each tensor that the graph holds, and return those tensors in that order.
+
+    A constant is a tensor that the model has read from a closure, a global or an attribute. Left in
+    the graph, its present values would become part of the code.
+    """
+    graph = module.graph
+    input_for: dict[Tensor, Node] = {}
+    # In torch.fx, a placeholder is an input, and get_attr reads what the module holds.
+    last_input = graph.find_nodes(op="placeholder")[-1]
     for node in graph.find_nodes(op="get_attr"):
-        tensor = attrgetter(node.target)(module)
-        if isinstance(tensor, Tensor) and not _is_literal(node, tensor):
-            if tensor not in constants:
-                with graph.inserting_after(last):
-                    last = constants[tensor] = graph.placeholder(f"held_{len(constants)}")
-            node.replace_all_uses_with(constants[tensor])
-            graph.erase_node(node)
+        held = _held_at(node, module)
+        if not isinstance(held, Tensor) or _is_literal(node, held):
+            continue
+        if held not in input_for:
+            with graph.inserting_after(last_input):
+                last_input = graph.placeholder(f"held_{len(input_for)}")
+            input_for[held] = last_input
+        node.replace_all_uses_with(input_for[held])
+        graph.erase_node(node)
     module.recompile()
-    return list(constants)
+    return list(input_for)
+
+
+def _held_at(node: Node, module: GraphModule) -> Any:
+    """What a ``get_attr`` node reads: a tensor, or another object such as a random generator."""
+    return attrgetter(str(node.target))(module)
 
 
 def _is_literal(node: Node, tensor: Tensor) -> bool:
-    """Whether it is a Python number, as in ``Normal(0.0, 1.0)``, which may be baked in."""
-    is_fresh = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
-    return is_fresh and tensor.dim() == 0
+    """Whether the tensor stands for a Python number, as in ``Normal(0.0, 1.0)``.
+
+    The tracer marks a tensor that the step itself has made from Python's values, by copying it with
+    ``lift_fresh_copy``. Nothing can change such a number later, so it may be part of the code.
+    """
+    copy_of_new_tensor = torch.ops.aten.lift_fresh_copy.default
+    is_made_by_step = all(user.target is copy_of_new_tensor for user in node.users)
+    return is_made_by_step and tensor.dim() == 0
 
 
-def _build(graph: GraphModule, inputs: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    """The graph's machine code. Other seeds, folds and weights share it."""
-    literals = [attrgetter(node.target)(graph) for node in graph.graph.find_nodes(op="get_attr")]
-    memory = [tensor.untyped_storage().data_ptr() for tensor in inputs]
-    sharing = map(memory.index, memory)  # which inputs are views of one another
-    layouts = [(_form(t), t.stride(), first) for t, first in zip(inputs, sharing, strict=True)]
-    values = [(t.dtype, t.item()) if isinstance(t, Tensor) else t for t in literals]
-    settings = torch.get_num_threads(), torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
-    key = (compile_graph, graph.code, *layouts, *values, *settings)
-    _built[key] = _built.pop(key) if key in _built else compile_graph(graph, inputs, _OPTIONS)
+def _build_or_reuse(graph: GraphModule, inputs: list[Tensor]) -> MachineCode:
+    """The graph's machine code, which is compiled only if the process does not have it yet."""
+    key = _key_of(graph, inputs)
+    code = _built.pop(key) if key in _built else compile_graph(graph, inputs, _INDUCTOR_OPTIONS)
+    _built[key] = code
     if len(_built) > _MAX_BUILT:
-        del _built[next(iter(_built))]
-    return _built[key]
+        longest_unused = next(iter(_built))
+        del _built[longest_unused]
+    return code
 
 
-def _build_for_cuda(graph: GraphModule) -> Callable[..., Sequence[Tensor]]:
-    """The graph as a CUDA graph, which spares the launch of each of its kernels."""
-    options = {**_OPTIONS, "triton.cudagraphs": True}
+def _key_of(graph: GraphModule, inputs: list[Tensor]) -> Hashable:
+    """All that the machine code depends on. Graphs with equal keys can share it."""
+    layouts = tuple((_dtype_device_and_shape(tensor), tensor.stride()) for tensor in inputs)
+    # For each input, the first input that lies in the same memory, as views of one tensor do.
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in inputs]
+    shared_memory = tuple(addresses.index(address) for address in addresses)
+    still_held = [_held_at(node, graph) for node in graph.graph.find_nodes(op="get_attr")]
+    literals = tuple(
+        (held.dtype, held.item()) if isinstance(held, Tensor) else held for held in still_held
+    )
+    settings = (
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
+        torch.is_autocast_enabled("cpu"),
+        # Without it, Inductor lets threads add into one tensor in any order.
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    # Tests put stand-ins in the place of compile_graph, whose results must not serve other tests.
+    return compile_graph, graph.code, layouts, shared_memory, literals, settings
+
+
+def _build_for_cuda(graph: GraphModule) -> MachineCode:
+    """The graph as a CUDA graph, which the GPU runs without a launch for each operation."""
+    options = {**_INDUCTOR_OPTIONS, "triton.cudagraphs": True}
     compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
 
     def run(*inputs: Tensor) -> list[Tensor]:
