@@ -59,6 +59,20 @@ def test_other_columns_are_named():
         trained.evaluate((x.set_axis(["A", "B"], axis=1), y))
 
 
+@pytest.mark.parametrize(("trained", "given"), [("aab", "ab"), ("aab", "aba"), ("ab", "aab")])
+def test_columns_that_share_a_name_are_not_matched_by_it(trained, given):
+    first, second = (pd.DataFrame([range(len(c))], columns=list(c)) for c in (trained, given))
+    with pytest.raises(ValueError, match="several are called 'a'"):
+        list(Batches([(first,), (second,)]))
+    in_the_same_order = list(Batches([(first,), (first + 1,)]))[1]
+    assert in_the_same_order.args[0].tolist() == (first + 1).to_numpy().tolist()
+
+
+def test_complex_columns_are_refused_and_not_cut_to_their_real_parts():
+    with pytest.raises(TypeError, match=r"data\[0\] holds complex numbers"):
+        Batches((pd.Series([1 + 2j, 3]),))
+
+
 def test_indexes_that_disagree_are_named_and_both_cures_work():
     x, y = frames()
     x = x.sort_values("a")
