@@ -336,14 +336,16 @@ def test_a_fold_that_masks_cannot_express_is_refused():
         quick(maker(model), arguments, folds=[([0, 0, 1], [2, 3])])
 
 
-def test_a_loop_that_names_a_minibatch_by_position_is_refused():
-    def model(y):
+def test_a_subsampled_loop_must_name_its_sites_by_the_plates_index():
+    def model(y, is_named_by_index):
         mu = standard("mu")
-        for position, row in enumerate(pyro.plate("rows", 6, subsample_size=3)):
-            pyro.sample(f"y_{position}", dist.Normal(mu, 1.0), obs=y[row])
+        for position, i in enumerate(pyro.plate("rows", len(y), subsample_size=3)):
+            pyro.sample(f"y_{i if is_named_by_index else position}", dist.Normal(mu, 1.0), obs=y[i])
 
-    with pytest.raises(ValueError, match="Let each name always stand for the same values"):
-        quick(maker(model), (data(6),), losses={"a": Trace_ELBO()})
+    y = data(8)
+    with pytest.raises(ValueError, match="plate 'rows'.* Name the site by the index"):
+        quick(maker(partial(model, y, False)), (), losses={"a": Trace_ELBO()})
+    assert len(quick(maker(partial(model, y, True)), ()).pointwise) == 8
 
 
 @pytest.mark.parametrize("loss", [Trace_ELBO(), PAC2Bayes(4)])
@@ -574,6 +576,13 @@ def test_a_leak_is_refused_with_its_cause(name):
     make, arguments, words = leaks(data(8))[name]
     with pytest.raises(ValueError, match=f"{words}.* test data in place of folds"):
         quick(make, arguments)
+
+
+def test_a_leaking_initial_value_is_named_under_module_local_params():
+    make, arguments, _ = leaks(data(8))["initial value in make"]
+    with pyro.settings.context(module_local_params=True):
+        with pytest.raises(ValueError, match="initial value of .* Start it from a constant"):
+            quick(make, arguments)
 
 
 @pytest.mark.parametrize("name", ["autoregression", "loop"])
