@@ -297,3 +297,29 @@ def test_a_guide_that_is_far_wider_than_the_posterior_is_no_optimum(scale, has_c
     problem = prepare(location, guide, batches, elbo(), 0, is_auto=True, tick=lambda: None)
     assert check_width(problem, is_under_elbo=True).has_converged is has_converged
     assert check_width(problem, is_under_elbo=False).has_converged
+
+
+@pytest.mark.parametrize("kl_weight", [0.005, 1.0, 200.0])
+def test_the_exact_optimum_has_the_right_width_under_any_kl_weight(kl_weight):
+    def model(y):  # the data say nothing of the second latent, so its optimum is its prior
+        observe(dist.Normal(standard("weight", 2)[0], 1.0), y)
+
+    def guide(y):
+        exact = torch.tensor([1 + len(y) / kl_weight, 1.0]).rsqrt()
+        pyro.sample("weight", dist.Normal(0.0, pyro.param("scale", exact)).to_event(1))
+
+    loss = PAC2Bayes(8, variance_weight=0, kl_weight=kl_weight)
+    batches = Batches((torch.zeros(100),))
+    problem = prepare(model, guide, batches, loss, 0, is_auto=True, tick=lambda: None)
+    assert check_width(problem, is_under_elbo=True).has_converged
+
+
+def test_a_guide_of_discrete_latents_has_no_width_to_test():
+    def model(y):
+        observe(dist.Normal(pyro.sample("switch", dist.Bernoulli(0.5)), 1.0), y)
+
+    def guide(y):
+        pyro.sample("switch", dist.Bernoulli(logits=pyro.param("logit", torch.tensor(0.0))))
+
+    problem = prepare(model, guide, Batches((data(),)), elbo(), 0, is_auto=True, tick=lambda: None)
+    assert check_width(problem, is_under_elbo=True).has_converged
