@@ -37,8 +37,12 @@ _SPARE_DRAWS = 32
 _MOST_LATENTS = 250
 #: An eigenvalue below this means a deviation that is surely less than half of the posterior's.
 _TOO_NARROW = 0.05
-#: One above this means a deviation that is surely several times that of the ELBO's optimum.
-_TOO_WIDE = 50.0
+#: One above this means a deviation of more than twice the posterior's, since an estimate from so
+#: many draws is at most 2.25 times too large.
+_TOO_WIDE = 9.0
+#: A guide's form can force that on it in a few directions. But every guide can shrink as a whole,
+#: so at its optimum the eigenvalues' mean is one. A mean above this is beyond that mean's noise.
+_TOO_WIDE_ON_AVERAGE = 1.5
 #: The curvature is a sum over the rows, which a few parts of the data estimate well enough.
 _MOST_PARTS = 4
 
@@ -90,7 +94,8 @@ def _judge(draws: Tensor, gradients: Tensor, is_under_elbo: bool) -> Verdict:
     if not covariance_times_curvature.isfinite().all():
         return _UNTESTED
     relative_variances = torch.linalg.eigvals(covariance_times_curvature).abs()
-    if is_under_elbo and relative_variances.max() > _TOO_WIDE:
+    could_shrink = relative_variances.mean() > _TOO_WIDE_ON_AVERAGE
+    if is_under_elbo and could_shrink and relative_variances.max() > _TOO_WIDE:
         return Verdict(False, f"the guide is far wider than the posterior. {_CURE}")
     if relative_variances.min() > _TOO_NARROW:
         return Verdict(True)

@@ -16,7 +16,7 @@ from pyro_pac2m import PAC2Bayes, PAC2Warning, fit
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.training.optimum import whole_passes
 from pyro_pac2m.training.problem import prepare
-from pyro_pac2m.training.width import check_width
+from pyro_pac2m.training.width import _judge, check_width
 from zoo import data, location, standard
 
 slow = pytest.mark.slow
@@ -290,7 +290,15 @@ def test_a_guide_that_the_domains_edge_holds_is_not_called_unfinished():
     assert fit(cured, AutoNormal(cured), (y,), seed=0).converged
 
 
-@pytest.mark.parametrize(("scale", "has_converged"), [(0.1, True), (10.0, False)])
+def test_an_optimum_that_its_form_keeps_wide_in_one_direction_is_not_called_too_wide():
+    """With a common factor in the curvature, the best diagonal guide is far too wide along it."""
+    curvature = torch.ones(80, 80) + torch.eye(80) / 4
+    draws = torch.randn(352, 80) / curvature.diagonal().sqrt()
+    assert _judge(draws, draws @ curvature, is_under_elbo=True).has_converged is not False
+    assert _judge(2 * draws, 2 * draws @ curvature, is_under_elbo=True).has_converged is False
+
+
+@pytest.mark.parametrize(("scale", "has_converged"), [(0.1, True), (0.5, False), (10.0, False)])
 def test_a_guide_that_is_far_wider_than_the_posterior_is_no_optimum(scale, has_converged):
     guide = autoguide.AutoMultivariateNormal(location, init_scale=scale)
     batches = Batches((data(100),))
