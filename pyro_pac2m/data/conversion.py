@@ -166,10 +166,27 @@ def _as_tensor(value: Any, label: str) -> Any:
             "if the model wants it as it is."
         )
     dtype = by_kind[value.dtype.kind]
+    _check_range(value, dtype, label)
     if value.dtype == np.float64 and dtype is torch.float32 and value.size > 1:
         _check_precision(value.reshape(len(value), -1), label, columns)
     # The copy is for arrays with negative strides, such as x[::-1], which torch refuses.
     return torch.tensor(np.array(value, order="C"), dtype=dtype)
+
+
+def _check_range(array: np.ndarray, dtype: torch.dtype, label: str) -> None:
+    """Refuse numbers that the tensor's dtype would turn into infinities or negative integers."""
+    if array.dtype == np.uint64 and (array > np.uint64(torch.iinfo(dtype).max)).any():
+        raise ValueError(
+            f"{label} holds integers that are too large for a tensor. If they are labels, number "
+            "them from zero with pandas.factorize. Otherwise convert them with .astype(float)."
+        )
+    if dtype.is_floating_point and array.dtype.itemsize > dtype.itemsize:
+        sizes = abs(array[np.isfinite(array)])
+        if (sizes > torch.finfo(dtype).max).any():
+            raise ValueError(
+                f"{label} holds {sizes.max():.3g}, which is too large for {dtype}. Take larger "
+                "units or logarithms, or call torch.set_default_dtype(torch.float64)."
+            )
 
 
 def _check_precision(table: np.ndarray, label: str, columns: list[Any] | None) -> None:
@@ -221,5 +238,5 @@ def _as_array(value: pd.DataFrame | pd.Series, label: str) -> np.ndarray:
         if value.dtype.kind == "b":
             return value.to_numpy(bool)
         if value.dtype.kind in "iu":
-            return value.to_numpy(int)
+            return value.to_numpy(np.int64 if value.dtype.kind == "i" else np.uint64)
     return value.to_numpy(float, na_value=np.nan)

@@ -73,6 +73,21 @@ def test_complex_columns_are_refused_and_not_cut_to_their_real_parts():
         Batches((pd.Series([1 + 2j, 3]),))
 
 
+@pytest.mark.parametrize("container", [np.asarray, pd.Series])
+def test_numbers_beyond_a_tensors_range_are_refused_and_the_cures_work(container, float32):
+    ids = container(np.array([2**63, 1], np.uint64))
+    with pytest.raises(ValueError, match=r"data\[0\] holds integers that are too large"):
+        Batches((ids,))
+    assert Batches((pd.factorize(ids)[0],)).single.args[0].tolist() == [0, 1]
+    assert Batches((ids.astype(float),)).single.args[0].tolist() == [2.0**63, 1]
+
+    assert Batches((container([np.inf, 1.0]),)).single.args[0].tolist() == [np.inf, 1]
+    with pytest.raises(ValueError, match=r"holds 1e\+40"):
+        Batches((container([-1e40, 1.0]),))
+    torch.set_default_dtype(torch.float64)
+    assert Batches((container([-1e40, 1.0]),)).single.args[0].tolist() == [-1e40, 1]
+
+
 def test_indexes_that_disagree_are_named_and_both_cures_work():
     x, y = frames()
     x = x.sort_values("a")
