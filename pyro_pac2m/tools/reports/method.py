@@ -96,5 +96,7 @@ def _refusal(density: Density, structure: Structure) -> str:
         f"{start} Of those, '{name}' has {size:,}. A site falls into groups if each data point and "
         f"each prior reads only one group's values, as in effect[group], and at most {MOST_SLOTS} "
         "such values in all. A product with dummy columns, a mean over all the groups and a "
-        "cumulative sum read every value. For a network, take intervals from predict_rows."
+        "cumulative sum read every value. Pick by index in place of dummy columns, leave the mean "
+        "to an intercept, and give a random walk fewer steps, as in steps.cumsum(-1)[day // 7]. "
+        "For a network, take intervals from predict_rows."
     )

@@ -95,11 +95,14 @@ def derivatives_at(
     shared_scale: Tensor,
     offsets: Offsets,
     only_priors: bool = False,
+    is_careful: bool = False,
 ) -> Derivatives:
     """Evaluate the model at the draws around the centre.
 
     :param shared_scale: The shared part of the scale that the offsets come from.
     :param only_priors: Whether to leave the points out.
+    :param is_careful: Whether to take slopes at both signs of each grouped offset. That cancels
+        what the shared offsets add to them, which is small only if their scale is about right.
     :raises FloatingPointError: If the density or its gradient is not finite at some draw.
     """
     table, size = offsets.around(centre), len(centre)
@@ -109,21 +112,19 @@ def derivatives_at(
     regression = _regression_weights(offsets.grouped, reads)
     curvatures = table.new_zeros(len(reads), *reads.shape)
     across = table.new_zeros(shared_scale.shape[1], size + 1)
-    # One pair for each grouped offset gives the slopes. The other draws need only their gradients.
-    num_regressed = 2 * len(offsets.grouped)
-    for start, stop in ((0, num_regressed), (num_regressed, len(table))):
+    for start, stop, factor in _stretches(offsets, is_careful):
         for piece in density.joint.pieces(table[start:stop], unit=2, by_element=True):
             if only_priors and piece.batch > 0:
                 break
-            terms = Terms(density, piece, only_priors, has_slopes=start == 0)
+            terms = Terms(density, piece, only_priors, has_slopes=factor != 0)
             energy -= terms.total
             if not math.isfinite(energy):
                 raise FloatingPointError("the model's density is not finite")
             gradients[start:stop][piece.draws] -= terms.gradients
-            if start > 0:
+            if factor == 0:
                 continue
             own = structure.terms_of(piece)
-            weights = regression[:, piece.draws.start // 2 : piece.draws.stop // 2, own]
+            weights = factor * regression[:, piece.draws.start // 2 : piece.draws.stop // 2, own]
             for slot in range(len(reads)):
                 slopes = terms.slopes((structure.slot_of_column == slot).double())
                 curvatures[slot, :, own] -= (weights * odd(slopes)).sum(1)
@@ -141,6 +142,19 @@ def derivatives_at(
         across=across[:, :size].T + ridge[:, None] * shared_scale,
         shared=(shared + shared.T) / 2,
     )
+
+
+def _stretches(offsets: Offsets, is_careful: bool) -> list[tuple[int, int, float]]:
+    """Where stretches of the draws start and stop, and the factor of each in the regression.
+
+    One pair for each grouped offset gives the slopes. The other draws need only their gradients.
+    """
+    regressed, half = 2 * len(offsets.grouped), 2 * len(offsets.shared)
+    if not is_careful:
+        return [(0, regressed, 1.0), (regressed, 2 * half, 0.0)]
+    edges = (0, regressed, half, half + regressed, 2 * half)
+    stretches = zip(edges, edges[1:], (0.5, 0.0, -0.5, 0.0), strict=False)
+    return [(start, stop, factor) for start, stop, factor in stretches if start < stop]
 
 
 def _regression_weights(offsets: Tensor, reads: Tensor) -> Tensor:

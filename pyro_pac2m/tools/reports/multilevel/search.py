@@ -29,14 +29,16 @@ _SHARE_OF_CHANGE = 0.1
 _NARROWER, _FIRST_TOLERANCE = 10, 3.0
 #: The guess at the deviations is narrowed or widened up to so many times, each by at most the
 #: second number, since rounding may hide all the curvature from draws that are too narrow.
-_MOST_GUESSES, _MOST_WIDENING = 5, 100
+_MOST_GUESSES, _MOST_CHANGE = 5, 100
+#: A shared latent's guess is narrowed if it is so many times wider than the start should be.
+_TOO_WIDE = 3
 #: A step is too long if the slope at its end is uphill, and this share as steep as at its start.
 _OVERSHOOT = 0.8
 
 
 def start_of(settler: Settler, centre: Tensor, deviations: Tensor) -> Round:
     """A roughly settled position with this centre, from a guess at each latent's deviation."""
-    shared = settler.structure.shared
+    shared, is_grouped = settler.structure.shared, settler.structure.slot_of_column >= 0
     deviations = deviations.index_copy(0, shared, deviations[shared] / _NARROWER)
     for _ in range(_MOST_GUESSES):
         if here := _independent(settler, centre, deviations):
@@ -44,15 +46,20 @@ def start_of(settler: Settler, centre: Tensor, deviations: Tensor) -> Round:
         deviations = deviations / 10  # the model is invalid at some draw
     else:
         raise FloatingPointError(NOT_FINITE)
-    # A guide without spread gives a guess that is too narrow by more than rounds can mend.
+    # Rounds cannot mend a guess that is far off. A guide without spread gives one too narrow. For
+    # the weight of a column with large values, a guide may give one so wide that the shared draws
+    # drown the groups' curvature.
     for _ in range(_MOST_GUESSES):
         curvatures = torch.from_numpy(here.derivatives.grouped.diagonal()) * deviations.square()
         curvatures[shared] = here.derivatives.shared.diagonal()
-        factors = (curvatures.abs().rsqrt() / _NARROWER).clamp(1, _MOST_WIDENING)
-        deviations = deviations * factors
-        if factors.max() < _NARROWER or not (wider := _independent(settler, centre, deviations)):
+        factors = (curvatures.abs().rsqrt() / _NARROWER).clamp(1 / _MOST_CHANGE, _MOST_CHANGE)
+        factors[is_grouped] = factors[is_grouped].clamp(min=1)
+        if factors.max() < _NARROWER and factors.min() > 1 / _TOO_WIDE:
             break
-        here = wider
+        deviations = deviations * factors
+        if not (better := _independent(settler, centre, deviations)):
+            break
+        here = better
     return settler.settled(here, _FIRST_TOLERANCE)[0]
 
 
@@ -76,6 +83,7 @@ def steps_to_optimum(settler: Settler, here: Round, memory: Memory) -> Iterator[
     # A step of this length changes each term by about a nat, which is as far as one can trust.
     radius, stretch = math.sqrt(settler.structure.reads.shape[1]), 1.0
     centre, scale = settler.next_distribution(here)
+    has_failed = False
     yield here
     for _ in range(_MOST_STEPS):
         gradient, root = here.shared_gradient, here.shared_root
@@ -92,15 +100,16 @@ def steps_to_optimum(settler: Settler, here: Round, memory: Memory) -> Iterator[
             change = max(float((root.T @ gradient).norm()) * length / distance, TOLERANCE / 10)
             there = settler.settled(moved, _SHARE_OF_CHANGE * change)[0]
         if there is None or not _gains(here, there, step):
-            # The new scale may be to blame as well as the step.
-            centre, scale, radius = here.position.centre, here.position.scale, length / 3
+            if has_failed:  # twice in a row, so the new scale may be to blame as well as the step
+                centre, scale = here.position.centre, here.position.scale
+            radius, has_failed = length / 3, True
             continue
         difference = there.shared_gradient - gradient
         if step @ difference > 0:
             memory[:], stretch = [*memory[1 - _MEMORY :], (step, difference)], 1.0
         else:  # a negative curvature teaches L-BFGS nothing, and the steps must grow
             stretch *= 4
-        here, radius = there, max(radius, 3 * length)
+        here, radius, has_failed = there, max(radius, 3 * length), False
         centre, scale = settler.next_distribution(here)
         yield here
 

@@ -36,6 +36,8 @@ _ROUGHLY_SETTLED = 0.1
 #: Under a wider tolerance than this, the shared latents are far from their optimum, and their
 #: scale is not worth settling.
 _NEAR = 0.1
+#: So are they beyond this distance, even if a short step has asked for a narrow tolerance.
+_NEAR_DISTANCE = 3.0
 #: At least this share of what is still off is taken to reach the shared gradient.
 _LEAST_PASSED_ON = 0.1
 #: A round that leaves less than this share of a miss has worked. The rest may come from the changes
@@ -81,6 +83,11 @@ class Round(NamedTuple):
     shared_root: Tensor
     shared_gradient: Tensor
 
+    @property
+    def shared_distance(self) -> float:
+        """The length of Newton's step for the shared latents."""
+        return float((self.shared_gradient @ self.shared_root).norm())
+
 
 class NeedsCare(Exception):
     """Rounds do not settle the scale of the shared latents, but a careful settler may."""
@@ -100,7 +107,14 @@ class Settler:
         """The position with this centre and scale. None if the model is invalid at some draw."""
         offsets = scale.offsets(self.noise)
         try:
-            found = derivatives_at(self.density, self.structure, centre, scale.shared, offsets)
+            found = derivatives_at(
+                self.density,
+                self.structure,
+                centre,
+                scale.shared,
+                offsets,
+                is_careful=self.is_careful,
+            )
         except (ArithmeticError, RuntimeError, ValueError) as error:
             if not is_invalid_here(error):
                 raise
@@ -122,7 +136,8 @@ class Settler:
         lengths: list[float] = []
         for _ in range(_MOST_ROUNDS):
             is_rough = now.grouped_length > rough
-            moves_shared = (tolerance < _NEAR or self.is_careful) and not is_rough
+            is_near = tolerance < _NEAR and now.shared_distance < _NEAR_DISTANCE
+            moves_shared = (is_near or self.is_careful) and not is_rough
             length = math.hypot(now.grouped_length, now.shared_length * moves_shared)
             lengths.append(length)
             has_stalled = (
