@@ -30,8 +30,6 @@ _NARROWER, _FIRST_TOLERANCE = 10, 3.0
 #: The guess at the deviations is narrowed or widened up to so many times, each by at most the
 #: second number, since rounding may hide all the curvature from draws that are too narrow.
 _MOST_GUESSES, _MOST_CHANGE = 5, 100
-#: A shared latent's guess is narrowed if it is so many times wider than the start should be.
-_TOO_WIDE = 3
 #: A step is too long if the slope at its end is uphill, and this share as steep as at its start.
 _OVERSHOOT = 0.8
 
@@ -54,13 +52,17 @@ def start_of(settler: Settler, centre: Tensor, deviations: Tensor) -> Round:
         curvatures[shared] = here.derivatives.shared.diagonal()
         factors = (curvatures.abs().rsqrt() / _NARROWER).clamp(1 / _MOST_CHANGE, _MOST_CHANGE)
         factors[is_grouped] = factors[is_grouped].clamp(min=1)
-        if factors.max() < _NARROWER and factors.min() > 1 / _TOO_WIDE:
+        if factors.max() < _NARROWER and factors.min() > 1 / _NARROWER:
             break
         deviations = deviations * factors
         if not (better := _independent(settler, centre, deviations)):
             break
         here = better
-    return settler.settled(here, _FIRST_TOLERANCE)[0]
+    start = settler.settled(here, _FIRST_TOLERANCE)[0]
+    if start.shared_distance > _FIRST_TOLERANCE:
+        return start
+    # The first step will be short, and L-BFGS must not take what settling changes for its effect.
+    return settler.settled(start.position, _SHARE_OF_CHANGE * start.shared_distance)[0]
 
 
 def _independent(settler: Settler, centre: Tensor, deviations: Tensor) -> Position | None:

@@ -78,6 +78,8 @@ class Round(NamedTuple):
     #: The lengths of all that is off in the grouped latents, and in the shared part of the scale.
     grouped_length: float
     shared_length: float
+    #: Whether the shared scale asks to grow by more than a round allows.
+    is_held_back: bool
     #: The root of the shared latents' covariance, and the gradient in their centre where the
     #: grouped latents follow it.
     shared_root: Tensor
@@ -181,8 +183,9 @@ class Settler:
         solved = grouped.solve(torch.cat([here.gradient[:, None], found.across], 1))
         step, shift = -solved[:, 0], solved[:, 1:]
         cancelled = found.across.T @ shift
+        remaining = found.shared - cancelled
         shared_misses = matrix_function(
-            lambda values: values.abs().clamp(min=1 / _MOST_GROWTH).log(), found.shared - cancelled
+            lambda values: values.abs().clamp(min=1 / _MOST_GROWTH).log(), remaining
         )
         shared = scale.shared - shift
         if not self.is_careful:
@@ -195,6 +198,7 @@ class Settler:
             misses=misses,
             grouped_length=abs(float(misses.square().sum() / 2 - here.gradient @ step)) ** 0.5,
             shared_length=abs(float(shared_misses.square().sum() / 2 + cancelled.trace())) ** 0.5,
+            is_held_back=bool((torch.linalg.eigvalsh(remaining).abs() < 1 / _MOST_GROWTH).any()),
             shared_root=root,
             shared_gradient=torch.linalg.solve(root.T, here.gradient @ shared),
         )
@@ -239,4 +243,4 @@ class Settler:
 def _is_stuck(before: Round, after: Round) -> bool:
     """Whether the round has failed to mend a miss that lay in the shared scale."""
     is_clear = before.shared_length > max(_CLEAR_MISS, before.grouped_length)
-    return is_clear and after.shared_length > before.shared_length / 2
+    return is_clear and not before.is_held_back and after.shared_length > before.shared_length / 2
