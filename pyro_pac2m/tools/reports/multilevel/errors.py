@@ -36,12 +36,14 @@ from pyro_pac2m.tools.reports.multilevel.structure import (
     Grouping,
     Structure,
     is_nested,
+    num_with_data,
     spread,
 )
 from pyro_pac2m.tools.reports.sandwich import Parts, Sandwich, sandwich_of, warn_unless_settled
 
-#: A grouping counts as clusters from so many groups on. With fewer, the sandwich's error of their
-#: deviation would have more than 15% of noise, so their prior is trusted, as in a small model.
+#: A grouping counts as clusters if so many of its groups have data. With fewer, the sandwich's
+#: error of their deviation would have more than 15% of noise, so their prior is trusted, as in a
+#: small model.
 _LEAST_CLUSTERS = 200
 #: A search can stop early in a flat direction that it has not tried. So it is taken up again if the
 #: measured curvature puts the optimum further away than this many standard errors, which is too
@@ -75,7 +77,11 @@ def multilevel_fit(density: Density, structure: Structure, ways: list[Tensor]) -
     :param structure: Which latents each term of that density reads.
     :param ways: For each column of the user's ``groups``, the number of each point's cluster.
     """
-    clustered = [g for g in structure.groupings if len(g.columns) >= _LEAST_CLUSTERS]
+    clustered = [
+        grouping
+        for grouping in structure.groupings
+        if num_with_data(grouping, structure, density.weights) >= _LEAST_CLUSTERS
+    ]
     # The first mask is over the latents' columns, and the second over the terms. The points count
     # as data, and so do the priors of the clustered groups.
     is_clustered = torch.zeros_like(density.start, dtype=torch.bool)

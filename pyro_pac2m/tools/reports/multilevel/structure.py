@@ -135,6 +135,16 @@ def spread(labels: Tensor, groupings: list[Grouping]) -> Tensor:
     return labels.where(~is_alone, labels.max() + is_alone.cumsum(0))
 
 
+def num_with_data(grouping: Grouping, structure: Structure, weights: Tensor) -> int:
+    """How many of its groups have a point that counts, in themselves or in a group within them.
+
+    :param weights: Those of the points. A masked point's is zero.
+    """
+    groups = grouping.group_of_term
+    of_points = spread(groups, structure.groupings)[structure.num_prior_terms :][weights > 0]
+    return len(of_points[of_points <= groups.max()].unique())
+
+
 def _add_owners(by_dim: dict[int, list[Tensor]], tape: Tape, key: int, piece: Piece) -> None:
     """Add the piece's terms, and drop the dims along which one of them reads several slices."""
     targets = [term.detach() for term in (*piece.prior_terms, piece.points.log_lik)]
