@@ -2,7 +2,6 @@
 
 DIR holds NAME.csv (columns x0, ..., y) and NAME.test.txt (a line of test rows for each split).
 In each split, a tenth of the training rows choose kl_weight; the fit is then repeated on all.
-With --tune, the package's own tune makes the choice instead, at its defaults.
 """
 
 import argparse
@@ -19,7 +18,7 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 
 from benchmarks.common.records import resume
-from pyro_pac2m import PAC2Bayes, PACmBayes, evaluate, fit, tune
+from pyro_pac2m import PAC2Bayes, PACmBayes, evaluate, fit
 
 SETS = ["concrete", "energy", "power", "wine-red", "yacht"]
 HIDDEN, BATCH = 50, 100
@@ -100,23 +99,15 @@ def run(folder, name, split):
     return rows
 
 
-def run_tune(folder, name, split):
-    train, test, log_scale = standardised(*load(folder, name, split))
-    result = tune(make, train, seeds=[split], compile=True, **TRAINING)
-    return [{"choice": result.choice, "mlpd": result.evaluate(test, seed=split).mlpd - log_scale}]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", metavar="DIR", required=True)
     parser.add_argument("--splits", type=int, default=20)
-    parser.add_argument("--tune", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "More draws")
     jobs = [{"name": name, "split": split} for split in range(args.splits) for name in SETS]
-    file, job = ("uci_tune", run_tune) if args.tune else ("uci", run)
-    print(resume(file, jobs, partial(job, args.data)).to_string(index=False))
+    print(resume("uci", jobs, partial(run, args.data)).to_string(index=False))
 
 
 if __name__ == "__main__":

@@ -64,19 +64,6 @@ def uci():
     return pd.DataFrame(columns).rename_axis("").reset_index()
 
 
-def uci_tune():
-    tuned, others = read("uci_tune").set_index(["name", "split"])["mlpd"], read("uci")
-    others = others.set_index(["loss", "name", "split"]).sort_index()
-    rows = {
-        "ELBO": others.loc["ELBO", "mlpd"].loc[tuned.index],
-        "PACmBayes, tuned": others.loc["PACmBayes", "tuned"].loc[tuned.index],
-        "`tune`": tuned,
-    }
-    groups = pd.DataFrame(rows).groupby("name")
-    table = groups.mean().map("{:.3f}".format) + groups.sem().map(" ± {:.3f}".format)
-    return table.T.rename_axis("").reset_index()
-
-
 def fashion():
     results = pd.concat([read("fashion"), read("fashion_tempered")])
     rows, results = [], results.set_index(["task", "guide", "loss"]).sort_index()
@@ -122,4 +109,4 @@ def serving():
     return cells.rename("Microseconds").rename_axis("Call").reset_index()
 
 
-TABLES = (trained, serving, networks, ordinary_code, distributions, uci, uci_tune, fashion, peers)
+TABLES = (trained, serving, networks, ordinary_code, distributions, uci, fashion, peers)
