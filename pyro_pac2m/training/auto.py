@@ -174,7 +174,12 @@ class AutoUpdate(Update):
         window, earlier_shift = self._window, self._shift
         self.gradient = window.gradients / window.num_steps
         self.earlier_mean, self.mean = self.mean, window.origin + window.moves / window.num_steps
-        self._shift = self.space.read() - window.origin
+        # The last point has noise, which the next window undoes, and that would count as a loss. In
+        # a large network or on batches it hides a slow gain, so there the window's mean tells the
+        # shift. Elsewhere it does no harm, and ends the fit sooner.
+        has_little_noise = self._is_near and self._epoch == 1
+        end = self.space.read() if has_little_noise else 2 * self.mean - window.origin
+        self._shift = end - window.origin
         # Along the earlier window's shift, this window's gradients are free of its noise.
         gain = math.inf if earlier_shift is None else -float(self.gradient @ earlier_shift)
         if not self._rate or gain < _PLATEAU * self._num_points * window.num_steps:

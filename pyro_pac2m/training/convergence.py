@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import ndtr, stdtrit
 from torch import Tensor
 
 from pyro_pac2m._runtime.autograd import quiet_gradients, without_hooks
@@ -29,6 +30,8 @@ from pyro_pac2m.training.snapshot import exploring
 MAX_SHORTFALL = 0.003
 #: A slope is measured on at least so many sets of draws, and on at least two for each part.
 _LEAST_GRADIENTS = 4
+#: A slope counts if it is this many standard errors below zero, which chance does 2% of the time.
+_SURE_ERRORS = 2.0
 #: The draws that find a direction and those that judge it have seeds this far apart.
 _SEEDS_APART = 2**24
 #: A curve is judged on its last checkpoints, in blocks of this many.
@@ -75,13 +78,15 @@ def check_slopes(
 
 
 class _Slope(NamedTuple):
+    """The slope of the loss along one direction."""
+
     mean: float
-    error: float
+    #: How far that mean may be off by chance.
+    margin: float
 
     @property
     def is_negative(self) -> bool:
-        """By two standard errors."""
-        return self.mean + 2 * self.error < 0
+        return self.mean + self.margin < 0
 
 
 class _Slopes:
@@ -118,9 +123,13 @@ class _Slopes:
                 found[:, position, number] = part.share * slopes.cpu().numpy()
         if self._sample.is_whole or len(parts) == 1:  # only the draws add noise
             variances = found.var(2, ddof=1).sum(1) / self._num_passes
+            num_errors = _SURE_ERRORS
         else:
             variances = found.mean(2).var(1, ddof=1) * len(parts)
-        return list(map(_Slope, found.mean(2).sum(1).tolist(), np.sqrt(variances).tolist()))
+            # A few parts give a rough error, and they are the same in each check.
+            num_errors = stdtrit(len(parts) - 1, ndtr(_SURE_ERRORS))
+        margins = num_errors * np.sqrt(variances)
+        return list(map(_Slope, found.mean(2).sum(1).tolist(), margins.tolist()))
 
     def fall(self, direction: Tensor, point: Tensor, distance: float) -> bool:
         """Whether the loss still falls along the direction, that far from the point."""
