@@ -23,6 +23,8 @@ _IMPUTED = "_unobserved"
 #: Among such a site's ``extras``: its log-prob, with a gradient through the value alone.
 FIXED_DENSITY = "fixed_density"
 
+_MIXTURES = (torch.distributions.MixtureSameFamily, dist.MixtureOfDiagNormals, dist.DiscreteHMM)
+
 #: Gives a run's tensor, with this many event dims, a leading particle dim (of size 1 if shared).
 Lift = Callable[[Tensor, int], Tensor]
 #: Given a message, its distribution and whether it is the guide's: a quicker log-prob, or None.
@@ -74,6 +76,8 @@ class Site:
     shape: tuple[int, ...] = ()
     #: Whether its distribution is a Delta.
     is_point_mass: bool = False
+    #: Whether its distribution sums over components or hidden states by itself.
+    is_mixture: bool = False
     #: In a forecast: whether the run on the past had this site too.
     has_past: bool = False
     #: Whether a reparameteriser or ``obs_mask`` made it, for the next site that is not nested.
@@ -169,6 +173,7 @@ class _Cells(NamedTuple):
 def _without_density(message: Any, in_guide: bool) -> Site:
     """What is known of a site without its density."""
     fn, value = message["fn"], message["value"]
+    inner = core(fn)
     return Site(
         message["name"],
         in_guide,
@@ -178,7 +183,8 @@ def _without_density(message: Any, in_guide: bool) -> Site:
         batch_dims=len(getattr(fn, "batch_shape", ())),
         event_dims=len(getattr(fn, "event_shape", ())),
         shape=value.shape if isinstance(value, Tensor) else (),
-        is_point_mass=isinstance(core(fn), dist.Delta),
+        is_point_mass=isinstance(inner, dist.Delta),
+        is_mixture=isinstance(inner, _MIXTURES),
         is_nested=message.get("is_nested", False),
     )
 

@@ -199,8 +199,11 @@ def _found_start(job: Job, problem: Problem, space: Coordinates, stages: Stages)
         if start.rival is not None:
             num_steps = most_auto_steps(problem)
             found = by_stochastic_steps(problem, space, start.rival, num_steps, stages)
-            if is_as_good(problem, space, found, start):
-                return start.rival
+            if start.has_collapsed:
+                if is_as_good(problem, space, found, start):
+                    return start.rival
+            elif not is_as_good(problem, space, start, found):
+                return near_start(problem, space, found)
         return near_start(problem, space, start) if start.is_from_sample else start
 
     return _once(job, _key(problem), search)

@@ -29,5 +29,7 @@ class Start(NamedTuple):
     is_exact: bool = False
     #: If it may be a poor local optimum: the far start from which to look for a better one.
     rival: "Start | None" = None
+    #: Whether whole passes have switched many latents off. A rival that is as good is then better.
+    has_collapsed: bool = False
     #: How it was found, or why it is not the optimum.
     note: str = ""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyro_pac2m.engines.engine import Loop
 from pyro_pac2m.objective.objective import Estimate
+from pyro_pac2m.points.sites import Kind
 from pyro_pac2m.training.batching.parts import Sample
 from pyro_pac2m.training.coordinates import Coordinates
 from pyro_pac2m.training.curvature import Basis, measured_basis
@@ -114,7 +115,7 @@ class _Search:
         self._first_parts = problem.data.kept.of_at_most(_FIRST_PARTS)
         self._all_parts = problem.data.kept.of_at_most(MOST_PARTS)
         self._densities_per_draw = 1
-        self._is_in_loop = self._has_collapsed = False
+        self._is_in_loop = self._is_mixture = self._has_collapsed = False
 
     def run(self, given: Start) -> Start:
         """Search from the ``given`` values."""
@@ -142,10 +143,15 @@ class _Search:
             return far._replace(note="Whole passes overfit their frozen draws.")
         if not position.has_settled and not self._is_level(free, position):
             return far._replace(note="Whole passes did not settle.")
-        rival = far._replace(note="Whole passes switched many latents off.")
-        return self._with_shapes(position, fresh)._replace(
-            rival=rival if self._has_collapsed else None
-        )
+        start = self._with_shapes(position, fresh)
+        if self._has_collapsed:
+            rival = far._replace(note="Whole passes switched many latents off.")
+            return start._replace(rival=rival, has_collapsed=True)
+        if self._is_mixture:
+            # Its components start alike. L-BFGS then often drops one, where noise parts them.
+            rival = far._replace(note="Whole passes found a poorer optimum of the mixture.")
+            return start._replace(rival=rival)
+        return start
 
     def _look_at_model(self, point: Tensor) -> str | None:
         """Note what one run shows of the model. Returns why whole passes do not suit it, if so."""
@@ -161,6 +167,11 @@ class _Search:
         free.is_held = is_unread if is_unread.any() else None
         self._densities_per_draw = len(estimate.summands.weight) + free.size
         self._is_in_loop = isinstance(estimate.particles.choice.engine, Loop)
+        self._is_mixture = any(
+            site.is_mixture or site.kind is Kind.ENUMERATED
+            for site in estimate.particles.sites
+            if not site.in_guide
+        )
         return self._obstacle(estimate)
 
     def _obstacle(self, estimate: Estimate) -> str | None:
