@@ -27,7 +27,12 @@ from pyro_pac2m.training.convergence import Verdict
 from pyro_pac2m.training.coordinates import Coordinates
 from pyro_pac2m.training.loop import CallbackError, Loop, most_auto_steps
 from pyro_pac2m.training.means.moving import keep_means, why_no_means
-from pyro_pac2m.training.optimum.stochastic_steps import by_stochastic_steps, is_as_good, near_start
+from pyro_pac2m.training.optimum.stochastic_steps import (
+    by_stochastic_steps,
+    is_as_good,
+    near_start,
+    without_outliers,
+)
 from pyro_pac2m.training.optimum.whole_passes import coordinates_of, find_start
 from pyro_pac2m.training.problem import Problem, prepare
 from pyro_pac2m.training.snapshot import Snapshot, exploring, undone_by_errors
@@ -135,6 +140,9 @@ def _auto(job: Job, problem: Problem, stages: Stages) -> tuple[pd.DataFrame, Ver
     """Training from the ELBO's optimum until it settles, and then the move of the means."""
     space = coordinates_of(problem)
     start = _start(job, problem, space, stages)
+    if start.is_near and problem.objective is not None and problem.objective.is_robust:
+        with stages.running(OPTIMUM):
+            start = without_outliers(problem, space, start, most_auto_steps(problem), stages)
     is_exact = start.is_exact and problem.loss_is_elbo
     update = AutoUpdate(problem, space, _apart(problem, space, start), is_exact)
     loop = _trained(job, problem, update, most_auto_steps(problem), stages)

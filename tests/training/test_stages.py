@@ -13,7 +13,7 @@ from pyro.infer import RenyiELBO, Trace_ELBO, autoguide
 from pyro.infer.autoguide import AutoNormal
 
 from harness import assert_unchanged, snapshot
-from pyro_pac2m import PAC2Bayes, PAC2Warning, fit
+from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, fit
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.training.optimum import whole_passes
 from pyro_pac2m.training.problem import prepare
@@ -359,3 +359,16 @@ def test_a_mixture_whose_components_start_alike_finds_both(is_enumerated, float3
     assert fit(model, guide, (y,), loss=elbo(), seed=0).converged
     centres = minutes.mean() + minutes.std() * guide.median()["centres"].sort().values
     assert centres.tolist() == pytest.approx([54.6, 80.1], abs=0.5)  # the likelihood's maximum
+
+
+@pytest.mark.parametrize("loss", [PAC2Bayes, pytest.param(PACmBayes, marks=slow)])
+def test_under_robustness_a_learned_noise_is_that_of_the_clean_rows(loss):
+    def model(y):
+        level = pyro.sample("level", dist.Normal(0.0, 3.0))
+        observe(dist.Normal(level, pyro.sample("noise", dist.LogNormal(0.0, 1.0))), y)
+
+    y, clean, guide = torch.randn(300), torch.randn(300), AutoNormal(model)
+    y[:3] += 40
+    result = fit(model, guide, (y,), loss=loss(robustness=0.03), seed=0)
+    truth = dist.Normal(0.0, 1.0).log_prob(clean).mean().item()
+    assert result.evaluate((clean,)).mlpd == pytest.approx(truth, abs=0.03)

@@ -11,9 +11,11 @@ from pyro_pac2m._runtime.messages import first_line
 from pyro_pac2m._runtime.sandbox import Quiet
 from pyro_pac2m.engines.runner import RunnerCache
 from pyro_pac2m.engines.sifting import OnInvalid
+from pyro_pac2m.objective.objective import Objective
 from pyro_pac2m.points.call import Call
 from pyro_pac2m.scoring.sobol_noise import SobolNoise
 from pyro_pac2m.training.auto import AutoUpdate
+from pyro_pac2m.training.convergence import Verdict
 from pyro_pac2m.training.coordinates import Coordinates
 from pyro_pac2m.training.curvature import Basis, measured_basis
 from pyro_pac2m.training.lbfgs import minimise
@@ -43,7 +45,54 @@ def by_stochastic_steps(
 
     The parameters end as they were. With ``validation``, the result is the best checkpoint.
     """
-    under_elbo = replace(problem, loss=_QuietElbo(problem))
+    try:
+        point, verdict = _settled(
+            problem, problem.elbo, space, start, num_steps, stages, validation
+        )
+        start = start._replace(point=point)
+        data = problem.data.kept
+        if validation is None and start.is_near and data.is_whole and len(data.parts) > 1:
+            start = start._replace(point=_without_batch_noise(problem, space, start))
+    except Exception as error:
+        if not is_invalid_here(error):
+            raise
+        # These steps were ours and not the user's loss's, so their failure only ends the search.
+        return start._replace(note=f"Stochastic steps under the ELBO failed: {first_line(error)}.")
+    if not verdict.has_converged:
+        return start._replace(note=f"Under the ELBO, {verdict.reason.split('. ')[0].rstrip('.')}.")
+    return start._replace(is_optimum=True, is_exact=True, note=f"Stochastic steps. {start.note}")
+
+
+def without_outliers(
+    problem: Problem, space: Coordinates, start: Start, num_steps: int, stages: Stages
+) -> Start:
+    """From the ELBO's optimum, the point that the ELBO reaches under the loss's ``robustness``.
+
+    At the optimum a learned noise is wide enough to cover the outliers. Our losses would widen the
+    guide until those seem likely, and then never discount them. The parameters end as they were.
+    """
+    assert problem.objective is not None
+    robust = replace(problem.elbo, robustness=problem.objective.robustness, is_robust=True)
+    try:
+        point, _ = _settled(problem, robust, space, start, num_steps, stages)
+    except Exception as error:
+        if not is_invalid_here(error):
+            raise
+        return start  # these steps were ours, and the user's loss may well train from there
+    return start._replace(point=point, is_optimum=False, is_exact=False)
+
+
+def _settled(
+    problem: Problem,
+    elbo: Objective,
+    space: Coordinates,
+    start: Start,
+    num_steps: int,
+    stages: Stages,
+    validation: Validation | None = None,
+) -> tuple[Tensor, Verdict]:
+    """The point at which steps under ``elbo`` end, and whether they have converged there."""
+    under_elbo = replace(problem, loss=_QuietElbo(problem, elbo))
     validation = validation and validation.afresh()
     before = Snapshot(problem.state)
     try:
@@ -61,20 +110,9 @@ def by_stochastic_steps(
             verdict = loop.verdict()
         if validation is not None:
             validation.restore_best()
-        start = start._replace(point=space.read())
-        data = problem.data.kept
-        if validation is None and start.is_near and data.is_whole and len(data.parts) > 1:
-            start = start._replace(point=_without_batch_noise(problem, space, start))
-    except Exception as error:
-        if not is_invalid_here(error):
-            raise
-        # These steps were ours and not the user's loss's, so their failure only ends the search.
-        return start._replace(note=f"Stochastic steps under the ELBO failed: {first_line(error)}.")
+        return space.read(), verdict
     finally:
         before.restore()
-    if not verdict.has_converged:
-        return start._replace(note=f"Under the ELBO, {verdict.reason.split('. ')[0].rstrip('.')}.")
-    return start._replace(is_optimum=True, is_exact=True, note=f"Stochastic steps. {start.note}")
 
 
 def is_as_good(problem: Problem, space: Coordinates, start: Start, other: Start) -> bool:
@@ -119,8 +157,8 @@ def _without_batch_noise(problem: Problem, space: Coordinates, start: Start) -> 
 class _QuietElbo:
     """The ELBO as a loss, on new draws in each step that have little noise and no bias."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._elbo = problem.elbo
+    def __init__(self, problem: Problem, elbo: Objective) -> None:
+        self._elbo = elbo
         self._settings = replace(problem.settings(_NUM_DRAWS), on_invalid=OnInvalid.PUSH_BACK)
         self._noise, self._runners = _PairedNoise([_NUM_DRAWS], 0), RunnerCache()
         self._guide: tuple[Any, Any] = None, None
