@@ -3,7 +3,7 @@
 import matplotlib.pyplot as plt
 import pandas as pd
 
-from benchmarks.common.panel_data import LARGE_COUNTS, SETS
+from benchmarks.common.panel_data import LARGE_COUNTS, REGRESSIONS, SETS, UNTUNED_SETS
 from benchmarks.common.records import read
 
 ELBO = "Trace_ELBO"
@@ -12,6 +12,7 @@ OURS = ["PAC2Bayes", "PACmBayes"]
 LOSSES = ["tempered ELBO", *OURS, "no mean term"]
 PARTS = ["losses", "unkept", "loop", "repaired", "others", "mixture"]
 PANEL = [name for name, (_, _, is_in_panel) in SETS.items() if is_in_panel]
+EVERY = [*PANEL, *UNTUNED_SETS]
 CONTROLS = ["randhie", "penguins", "anes96"]
 
 
@@ -50,13 +51,16 @@ GAP = "Median share of the gap to the repaired model closed"
 GAIN, HARM = "Mean gain over the ELBO", "Fits whose RMSE is above 1.1× the ELBO's"
 TOTAL = "Training total against the ELBO's, median and worst"
 COVERAGE = "Coverage of 90% intervals, median and least"
+COUNTS_COVERED = "Coverage on counts alone"
+MEDIAN_GAIN = "Median gain over the ELBO"
 OF_COUNTS = "The same on counts alone"
 
 
-def figures():
+def figures(names=PANEL):
     """One row for each figure, and one column for each way to fit."""
-    gain, rmse, misses = gains(), ratios("rmse"), (ratios("total") - 1).abs()
-    counts = misses.loc[[name for name in PANEL if SETS[name][0] == "Poisson"]]
+    gain, rmse, misses = gains(names), ratios("rmse", names), (ratios("total", names) - 1).abs()
+    poisson = [name for name in names if REGRESSIONS[name][0] == "Poisson"]
+    coverage = by_fit("coverage", names)
 
     def median_and_worst(misses):
         return misses.median().map("{:.1%}, ".format) + misses.max().map(share)
@@ -64,12 +68,15 @@ def figures():
     rows = {
         GAP: gain.div(gain["repaired"], axis=0).median().map("{:.0%}".format),
         GAIN: gain.mean().map("{:+.3f}".format),
+        MEDIAN_GAIN: gain.median().map("{:+.3f}".format),
         "Gain on the worst set": gain.groupby("name").mean().min().map("{:+.3f}".format),
+        COVERAGE: median_and_least(coverage),
+        COUNTS_COVERED: median_and_least(coverage.loc[poisson]),
         HARM: (rmse > 1.1).apply(count),
         "Largest RMSE": rmse.max().map(times),
-        "Median CRPS": ratios("crps").median().map(times),
+        "Median CRPS": ratios("crps", names).median().map(times),
         TOTAL: median_and_worst(misses),
-        OF_COUNTS: median_and_worst(counts),
+        OF_COUNTS: median_and_worst(misses.loc[poisson]),
     }
     return pd.DataFrame(rows).T.rename_axis("")
 
@@ -88,12 +95,28 @@ def kept_means():
 
 
 def headline():
-    names = {loss: f"`fit`, {loss}" for loss in OURS}
-    names |= {f"{loss}, own loop": f"SVI loop, {loss}" for loss in OURS}
-    table = figures().loc[[GAP, GAIN, HARM, OF_COUNTS], list(names)].rename(columns=names)
-    return table.rename(
-        {OF_COUNTS: "Total of counts against the ELBO's, median and worst"}
-    ).reset_index()
+    """The tuned and the untuned sets together."""
+    ways = {"": "`fit`", ", own loop and keep_means": "loop and `keep_means`"}
+    ways[", own loop"] = "loop alone"
+    names = {ELBO: f"`{ELBO}`"}
+    names |= {loss + way: f"`{loss}`, {label}" for loss in OURS for way, label in ways.items()}
+    headers = {
+        GAP: "Gap closed",
+        MEDIAN_GAIN: "Gain",
+        COVERAGE: "Coverage of 90% intervals: median, least",
+        HARM: "RMSE above 1.1× the ELBO's",
+        OF_COUNTS: "Total of counts off the ELBO's: median, worst",
+    }
+    table = figures(EVERY).loc[list(headers), list(names)]
+    table.loc[[GAP, MEDIAN_GAIN, HARM, OF_COUNTS], ELBO] = ""  # which are measured against it
+    return table.rename(index=headers, columns=names).T.rename_axis("").reset_index()
+
+
+def untuned():
+    """The figures of ``fit`` on the sets that set the defaults, and on those that did not."""
+    parts = {"tuned": figures(PANEL), "untuned": figures(list(UNTUNED_SETS))}
+    columns = {f"{loss}, {kind}": part[loss] for loss in OURS for kind, part in parts.items()}
+    return pd.DataFrame(columns).drop(index=GAIN).reset_index()
 
 
 def guides():
@@ -143,12 +166,12 @@ def modes():
 
 
 def panel_sets():
-    names = list(SETS)
+    names = [*SETS, *UNTUNED_SETS]
     gain, rmse, crps = (
         table.groupby("name").mean()
         for table in (gains(names), ratios("rmse", names), ratios("crps", names))
     )
-    table = pd.DataFrame({"Likelihood": {name: SETS[name][0] for name in names}})
+    table = pd.DataFrame({"Likelihood": {name: REGRESSIONS[name][0] for name in names}})
     table["ELBO"] = by_fit("mlpd", names)[ELBO].groupby("name").mean().map("{:.2f}".format)
     for loss in ["tempered ELBO", *OURS, "repaired"]:
         errors = rmse[loss].dropna().map(times)
@@ -256,5 +279,5 @@ def draw(path):
     figure.savefig(path, dpi=110)
 
 
-TABLES = (panel, headline, panel_sets, harm, panel_tune, panel_diagnose)
+TABLES = (panel, headline, untuned, panel_sets, harm, panel_tune, panel_diagnose)
 TABLES += (kept_means, guides, bias, multilevel, seeds, modes, large_counts, outside_the_domain)

@@ -32,17 +32,26 @@ def raw_panel():
             results[results["columns"] == columns],
         )
         misses = ", ".join(f"{name} {gap:+.2f}" for name, gap in gaps[gaps.abs() > 0.02].items())
-        rows.append([columns, count(part["converged"]), count(gaps.abs() <= 0.02), misses])
+        rows.append([columns, count(part["converged"].eq(True)), count(gaps.abs() <= 0.02), misses])
     return pd.DataFrame(rows, columns=["Columns", "Converged", "Within 0.02", "The others"])
+
+
+def unseen():
+    """How much higher the loss ends under "auto" than after the plain steps."""
+    results = read("unseen")
+    values = results.pivot(index=["name", "loss"], columns="schedule", values="value")
+    excess = (values["auto"] - values["plain"]).unstack()
+    cells = excess.loc[results["name"].unique(), results["loss"].unique()].map("{:+.3f}".format)
+    return cells.rename_axis("Model").reset_index()
 
 
 def convergence():
     table, labels = read("convergence"), ["under 0.003", "0.003 to 0.03", "0.03 to 0.1", "over 0.1"]
     bins = pd.cut(table["shortfall"], [-1, 0.003, 0.03, 0.1, float("inf")], labels=labels)
-    flagged = (~table["converged"]).groupby(bins, observed=True).agg(count)
+    flagged = table["converged"].ne(True).groupby(bins, observed=True).agg(count)
     return flagged.reset_index().set_axis(
         ["True shortfall per point", "Called unconverged"], axis=1
     )
 
 
-TABLES = (raw_data, local_level, raw_panel, convergence)
+TABLES = (raw_data, local_level, raw_panel, unseen, convergence)
