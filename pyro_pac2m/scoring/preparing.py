@@ -29,15 +29,9 @@ def set_up(call: Call, request: Request) -> None:
     if not isinstance(guide, AutoGuide) or guide.prototype_trace is not None:
         return
     hidden: frozenset[str] = frozenset()
-    is_store_empty = not pyro.get_param_store().keys()
-    if request.predicts and (is_store_empty or _missing_parameters(call, hidden)):
+    if request.predicts and _missing_parameters(call, hidden):
         without_guide = call._replace(guide=lambda *args, **kwargs: None)
         hidden = record(without_guide, replace(request, past=None)).outcomes
-        if hidden and is_store_empty:
-            raise ValueError(
-                "This guide has not been trained: it has never been called, and Pyro's parameter "
-                "store is empty. Train it, or load the store that you saved, before you predict."
-            )
         if names := _missing_parameters(call, hidden):
             raise ValueError(
                 f"This guide has never been called, and on these data it would need the parameter "

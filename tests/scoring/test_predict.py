@@ -124,15 +124,3 @@ def test_the_loop_gives_distinct_draws_with_the_right_spread(batches):
 
     y = predict(model, known_guide, [(torch.zeros(4),)] * batches, num_samples=300)["y"]
     assert y.unique().numel() == y.numel() and y.std() == pytest.approx(1, abs=0.06)
-
-
-def test_a_guide_whose_parameters_were_not_loaded_is_refused_and_the_cure_works():
-    x = torch.linspace(-2, 2, 200)
-    fit(line, AutoNormal(line), (x, 3 * x), num_steps=100, lr=0.2)
-    saved = pyro.get_param_store().get_state()
-    pyro.clear_param_store()
-    guide = AutoNormal(line)
-    with pytest.raises(ValueError, match="has not been trained"):
-        predict(line, guide, (x[-1:],))
-    pyro.get_param_store().set_state(saved)
-    assert predict(line, guide, (x[-1:],))["y"].mean().item() == pytest.approx(6, abs=0.3)
