@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from pyro_pac2m._runtime import vmap
+from pyro_pac2m._runtime.invalid import without_validation
 from pyro_pac2m.engines import shortcuts
 
 
@@ -23,7 +24,9 @@ def by_shortcut(make, parameters, value):
 
     def run(index):
         message = {"value": value, "is_observed": True}
-        found = shortcuts.log_prob(message, make(vmap.batch(parameters)), False)
+        with without_validation():  # which torch 2.6 can do under vmap only with the engine's help
+            fn = make(vmap.batch(parameters))
+        found = shortcuts.log_prob(message, fn, False)
         return None if found is None else vmap.unbatch(found)
 
     return vmap.run(run, torch.arange(len(parameters)))
