@@ -343,7 +343,8 @@ def test_a_total_of_a_mixture_stays_within_its_components_support(is_masked):
             family = dist.MaskedMixture(torch.arange(len(one)) % 2 == 0, *parts)
         else:
             parts = dist.Binomial(2, logits=torch.stack([logits - 1, logits + 1], -1))
-            family = dist.MixtureSameFamily(dist.Categorical(torch.ones(len(one), 2)), parts)
+            shares = dist.Categorical(torch.ones(len(one), 2))
+            family = dist.MixtureSameFamily(shares, parts, validate_args=False)  # for torch 2.6
         with pyro.plate("rows", len(one)):
             pyro.sample("y", family, obs=y)
 
