@@ -27,6 +27,7 @@ from pyro_pac2m import (
     to_bayesian,
     to_torch,
 )
+from pyro_pac2m.guides import networks
 from stand_in_device import DEVICE, stand_in_device
 
 pytestmark = [
@@ -220,13 +221,15 @@ def test_folds_are_those_of_the_cpu(kind):
     assert_same_on_both(answer, 0.02)
 
 
-def test_a_network_is_trained_and_served_as_on_the_cpu():
+def test_a_network_is_trained_and_served_as_on_the_cpu(monkeypatch):
     def answer(device):
         x, _, y = data_of(classes, device)
         net = nn.Sequential(
             nn.Linear(2, 4, device=device), nn.Tanh(), nn.Linear(4, 3, device=device)
         )
-        to_bayesian(net)
+        with monkeypatch.context() as patch:  # it refuses meta tensors, as the stand-in's are
+            patch.setattr(networks, "_obstacle", lambda *_: None)
+            to_bayesian(net)
 
         def model(x, y=None):
             with pyro.plate("rows", len(x), device=x.device):

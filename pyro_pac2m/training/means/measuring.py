@@ -233,7 +233,9 @@ class Meter:
         for kept in sites.values():
             means = kept["mean"]
             logs = means.nan_to_num(0.0).clamp(min=torch.finfo(means.dtype).tiny).log()
-            above = (logs - logs.quantile(0.5, 0, interpolation="lower")).relu()
+            # Torch's own median is not deterministic on a GPU, and its quantile asks for float64.
+            median = logs.sort(0).values[(len(logs) - 1) // 2]
+            above = (logs - median).relu()
             spread = (2 * above.square().mean(0) + torch.finfo(means.dtype).eps).sqrt()
             found.append(Rough(_on_cpu(means.nanmean(0)), _on_cpu(spread)))
         return _joined(found)
