@@ -77,6 +77,7 @@ class AutoUpdate(Update):
         self._num_points, self._epoch = problem.size.num_points, problem.data.steps_per_epoch
         self._is_near, self._is_location = start.is_near, space.mask(problem.guide_params.locations)
         self._is_scale = space.mask(problem.guide_params.scales)
+        self._is_flow = bool(problem.guide_params.shapes) and not problem.guide_params.scales
         #: For each move of the basis, how many of them a step at the rate of one takes.
         self._gains = self._near_gains() if start.is_near else self._far_gains()
         #: For the parameters that first appear in a later step.
@@ -196,6 +197,8 @@ class AutoUpdate(Update):
         # Anything else may be the log of a scale, for which a step of one is large.
         units, matrix = self.basis.restricted(~self._is_location)
         sizes = torch.cat([matrix.norm(dim=0), units[len(matrix) :]])
+        if self._is_flow:  # a deviation is vast along its flat directions, and steps would blow up
+            return (_FAR.rate / _NEAR.rate * sizes.reciprocal()).clamp(max=reach)
         return sizes.reciprocal().clamp(max=reach).clamp(min=1.0)
 
     def _far_gains(self) -> Tensor:
