@@ -32,7 +32,9 @@ _STRIDE, _FULL_SPEED, _SPEED_UP = 25, 0.7, 3
 _FEW_STILL_TRAVELLING = 0.01
 #: From a far start, the guide's scales grow at this share of the rate for so many steps. A network
 #: whose noise grows before its weights have found the signal switches its units off for good.
-_PATIENT_GAIN, _PATIENT_STEPS = 0.25, 500
+_PATIENT_GAIN, _PATIENT_STEPS = 0.1, 750
+#: For the same reason, the locations of a guide with scales take steps that are so much larger.
+_EAGER_GAIN = 2.0
 #: How often it may go on after settling too early, and after a failed step.
 _MOST_RESUMPTIONS, _MOST_RECOVERIES = 2, 5
 #: The most that a step's size exceeds the ELBO's deviation, from a near and from a far start.
@@ -77,7 +79,7 @@ class AutoUpdate(Update):
         self._num_points, self._epoch = problem.size.num_points, problem.data.steps_per_epoch
         self._is_near, self._is_location = start.is_near, space.mask(problem.guide_params.locations)
         self._is_scale = space.mask(problem.guide_params.scales)
-        self._is_flow = bool(problem.guide_params.shapes) and not problem.guide_params.scales
+        self._is_flow = bool(problem.guide_params.flow_weights)
         #: For each move of the basis, how many of them a step at the rate of one takes.
         self._gains = self._near_gains() if start.is_near else self._far_gains()
         #: For the parameters that first appear in a later step.
@@ -205,4 +207,5 @@ class AutoUpdate(Update):
         """One point's worth of curvature gives the steps that standardised data would get."""
         units = self.basis.units
         gains = units.reciprocal().clamp(max=min(math.sqrt(self._num_points), _MOST_FAR_GAIN))
-        return gains.where(~self.space.is_log & (units != 1), 1 / units)
+        gains = gains.where(~self.space.is_log & (units != 1), 1 / units)
+        return gains.where(~(self._is_location & self._is_scale.any()), _EAGER_GAIN * gains)

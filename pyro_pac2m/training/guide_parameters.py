@@ -10,8 +10,10 @@ from pyro.infer.autoguide import (
     AutoContinuous,
     AutoDelta,
     AutoGuide,
+    AutoIAFNormal,
     AutoLowRankMultivariateNormal,
     AutoMultivariateNormal,
+    AutoNormalizingFlow,
     init_to_median,
     init_to_sample,
     init_to_uniform,
@@ -48,6 +50,8 @@ class GuideParameters:
     low_rank_factors: dict[Tensor, Tensor] = field(default_factory=dict)
     #: The shapes that set a mixture's components apart. The ELBO would merge those.
     components: set[Tensor] = field(default_factory=set)
+    #: The weights of a normalising flow.
+    flow_weights: set[Tensor] = field(default_factory=set)
     #: The locations of an ensemble's members.
     members: set[Tensor] = field(default_factory=set)
     #: The locations that began at draws from the prior, and not at values of the user's choice.
@@ -82,6 +86,8 @@ def guide_parameters(call: Call, params: Iterable[Tensor]) -> GuideParameters:
 def _read_autoguide(guide: Any, found: GuideParameters, trained: set[Tensor]) -> None:
     own = {name: param for name, param in guide.named_parameters() if param in trained}
     found.shapes.update(own.values())
+    if isinstance(guide, AutoIAFNormal | AutoNormalizingFlow):
+        found.flow_weights.update(own.values())
     for name, param in own.items():
         head, _, site = name.partition(".")
         scale = own.get(f"scales.{site}" if head == "locs" else "scale_unconstrained")
@@ -114,6 +120,9 @@ def _starts_at_random(guide: Any) -> bool:
 def _read_site(fn: Any, found: GuideParameters, unknown: set[Tensor]) -> None:
     """Sort the parameters from which the arguments of one of the guide's distributions come."""
     while isinstance(fn := core(fn), TransformedDistribution):
+        for transform in fn.transforms:
+            if isinstance(transform, nn.Module):
+                found.flow_weights |= unknown & {*transform.parameters()}
         fn = fn.base_dist
     locations, others = set[Tensor](), set[Tensor]()
     for name, value in vars(fn).items():

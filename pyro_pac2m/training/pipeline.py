@@ -242,7 +242,8 @@ def _once(job: Job, key: Hashable, search: Callable[[], Start]) -> Start:
 def _can_be_refined(problem: Problem) -> bool:
     """Whether the loss is the ELBO of a guide whose noise our own steps of it can quieten."""
     guide = problem.guide_params
-    return problem.loss_is_elbo and bool(guide.scales) and problem.why_no_elbo is None
+    has_normal_noise = bool(guide.scales or guide.flow_weights)
+    return problem.loss_is_elbo and has_normal_noise and problem.why_no_elbo is None
 
 
 def _refine(problem: Problem, space: Coordinates, start: Start, stages: Stages) -> None:

@@ -256,6 +256,34 @@ def test_a_guide_without_a_normals_location_keeps_the_total(kind):
     assert rows["sd"].item() ** 2 > 2 * y.mean()
 
 
+def flow_by_hand(model):
+    transform = dist.transforms.affine_autoregressive(2, hidden_dims=[4])
+
+    def guide(y):
+        pyro.module("flow", transform)
+        noise = dist.Normal(torch.zeros(2), 0.1).to_event(1)
+        pyro.sample("logs", dist.TransformedDistribution(noise, [transform]))
+
+    return guide
+
+
+@slow
+@pytest.mark.parametrize("make_guide", [autoguide.AutoIAFNormal, flow_by_hand])
+def test_a_flow_has_no_tail_that_its_kept_mean_has_missed(make_guide):
+    """Fitted to a few frozen draws, a flow is free between them, and its mean can be anything."""
+
+    def model(y):
+        logs = pyro.sample("logs", dist.Normal(0.0, torch.tensor([3.0, 0.1])).to_event(1))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Poisson(logs.sum(-1).exp()), obs=y)
+
+    y, guide = overdispersed()[1], make_guide(model)
+    result = fit(model, guide, (y,), loss=PACmBayes(), seed=3)
+    assert "The guide is a flow" in result.stages.loc["optimum", "note"]
+    rows = result.predict_rows((y[:1],), num_samples=200_000)
+    assert result.kept_means and rows["mean"].item() == pytest.approx(y.mean().item(), rel=0.02)
+
+
 def test_the_move_leaves_hardly_a_draw_at_which_the_model_is_invalid():
     def model(y):
         rate = pyro.sample("rate", dist.Normal(3.0, 10.0))

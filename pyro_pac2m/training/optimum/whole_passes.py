@@ -105,7 +105,7 @@ class _Search:
 
     def __init__(self, problem: Problem, space: Coordinates) -> None:
         self._problem, self._guide, self._space = problem, problem.guide_params, space
-        # A flow has nothing but shapes, so there those are the first to be fitted.
+        # A flow has nothing but shapes. They only get a start for stochastic steps.
         self._free = Coordinates(
             [p for p in space.params if p not in self._guide.shapes] or space.params
         )
@@ -179,6 +179,9 @@ class _Search:
         scores = (site.score_function for site in particles.sites)
         if any(score is not None and score.requires_grad for score in scores):
             return "The guide has latents without rsample."
+        if guide.flow_weights:
+            # L-BFGS would bend it at will between the frozen draws, and leave it with wild tails.
+            return "The guide is a flow."
         encoded = {site.name for site in particles.sites if site.in_guide and site.plates}
         if guide.others - guide.shapes and encoded & particles.description.amortised.keys():
             return "The guide has an encoder."
