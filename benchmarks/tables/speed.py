@@ -8,7 +8,15 @@ BASELINE = "Trace_ELBO, 1 particle"
 
 
 def speed():
-    ms = read("speed").pivot_table("ms", "step", "model", sort=False)
+    return with_multiples(read("speed"))
+
+
+def gpu():
+    return with_multiples(read("gpu"))
+
+
+def with_multiples(steps):
+    ms = steps.pivot_table("ms", "step", "model", sort=False)
     table = ms.map("{:.2f}".format) + (ms / ms.loc[BASELINE]).map(" ({:.2f}×)".format)
     return table.rename_axis("Step").reset_index()
 
@@ -101,4 +109,4 @@ def vae_particles():
 
 
 TABLES = (speed, speed_headline, compilation, cold_start, reach, known_models)
-TABLES += (answers, growth, scaling, memory, scoring, vae_particles)
+TABLES += (answers, growth, scaling, memory, scoring, vae_particles, gpu)

@@ -9,6 +9,7 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.common.workloads import Network, make_data
 from harness import ENGINES, LOSSES, Draws, compiled_steps
 from pyro_pac2m import AutoEnsemble, PAC2Bayes, PACmBayes, evaluate, fit
 from pyro_pac2m.engines.compiling import kernel
@@ -84,6 +85,53 @@ def test_a_compiled_fit_and_its_score_stay_on_the_datas_device(y, kind, monkeypa
     fit(on_its_datas_device, guide, (y,), loss=loss, num_steps=6, progress=False)
     assert compiled_steps(loss) == 5
     assert evaluate(on_its_datas_device, guide, (y,)).pointwise.device == y.device
+
+
+def test_the_order_of_plain_draws_is_not_left_to_the_compiler(monkeypatch):
+    codes = []
+    monkeypatch.setattr(
+        kernel, "compile_graph", lambda graph, *_: codes.append(graph.code) or graph
+    )
+    guide, loss = AutoNormal(on_its_datas_device), PAC2Bayes(compile=True)
+    fit(on_its_datas_device, guide, (data(),), loss=loss, num_steps=6, progress=False)
+    assert compiled_steps(loss) == 5 and len(codes) == 1 and "aten.rand" not in codes[0]
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore:TensorFloat32")
+def test_machine_code_for_the_gpu_takes_the_eager_steps(float32):
+    def losses(compile):
+        pyro.clear_param_store()
+        model = Network(8, 50, 1, device="cuda")
+        loss = PAC2Bayes(compile=compile)
+        result = fit(model, AutoNormal(model), rows, loss=loss, num_steps=10, seed=0)
+        assert not compile or compiled_steps(loss) == 9
+        return result.history["loss"].tolist()
+
+    rows = make_data(8, 1, device="cuda")
+    assert losses(compile=True) == pytest.approx(losses(compile=False), rel=1e-3)
+
+
+@needs_gpu
+def test_a_fit_and_its_reports_on_the_gpu_are_those_on_the_cpu(float32):
+    def model(x, y=None):
+        prior = dist.Normal(x.new_zeros(2), 3.0).to_event(1)
+        rate = (x @ pyro.sample("weight", prior)).exp()
+        with pyro.plate("data", len(x), device=x.device):
+            pyro.sample("y", dist.Poisson(rate), obs=y)
+
+    def answers(device):
+        pyro.clear_param_store()
+        rows = x.to(device), y.to(device)
+        result = fit(model, AutoNormal(model), rows, loss=PACmBayes(), seed=0)
+        assert result.converged and result.kept_means
+        effects, total = result.summary(rows), result.predict_totals(rows[:1], train=rows)
+        score = result.evaluate(rows).mlpd
+        return [*effects["estimate"], *effects["se"], *total.iloc[0], score]
+
+    x = torch.column_stack([torch.ones(300), torch.randn(300)])
+    y = torch.poisson((1 + 0.5 * x[:, 1] + 0.5 * torch.randn(300)).exp())
+    assert answers("cuda") == pytest.approx(answers("cpu"), rel=0.05)
 
 
 def mixture_on_its_datas_device(y):

@@ -207,6 +207,38 @@ def test_correlations_that_stochastic_steps_have_found_are_a_success(monkeypatch
     assert fit(trend, guide, (x, x[:, 1] + torch.randn(50)), loss=elbo(), seed=0).converged
 
 
+@slow
+def test_a_flow_under_one_noisy_draw_ends_as_wide_as_the_posterior():
+    x = torch.column_stack([torch.ones(200), 3 + torch.randn(200)])
+    guide = autoguide.AutoIAFNormal(trend)
+    fit(trend, guide, (x, x[:, 1] + torch.randn(200)), loss=Trace_ELBO(), seed=0)
+    ratios = guide.get_posterior().sample([5000]).std(0) / (x.T @ x).inverse().diag().sqrt()
+    assert ratios.tolist() == pytest.approx([1, 1], abs=0.15)
+
+
+@slow
+def test_a_network_finds_a_wave_before_its_noise_switches_the_units_off(float32):
+    """With the units off, the noise is the outcome's deviation. Chance has a part in that."""
+
+    def network(x, y):
+        for layer, shape in enumerate([(1, 20), (20, 20), (20, 1)]):
+            prior = dist.Normal(0.0, 1.0)
+            weight = pyro.sample(f"weight_{layer}", prior.expand(shape).to_event(2))
+            bias = pyro.sample(f"bias_{layer}", prior.expand(shape[1:]).to_event(1))
+            x = (x.tanh() if layer else x) @ weight + bias
+        observe(dist.Normal(x.squeeze(-1), pyro.sample("noise", dist.HalfNormal(1.0))), y)
+
+    def share_left_as_noise(seed):
+        pyro.clear_param_store()
+        pyro.set_rng_seed(seed)
+        x, guide = 4 * torch.rand(400) - 2, AutoNormal(network)
+        y = (3 * x).sin() + 0.1 * torch.randn(400)
+        fit(network, guide, (x[:, None], y), loss=PAC2Bayes(variance_weight=0), seed=seed)
+        return guide.median()["noise"] / y.std()
+
+    assert any(share_left_as_noise(seed) < 0.4 for seed in range(4))
+
+
 def test_a_complex_parameter_keeps_its_imaginary_part():
     def model(x, y):
         wave = pyro.param("amplitude", torch.tensor(1 + 1j)) * (1j * x).exp()

@@ -142,7 +142,7 @@ class Graph:
             inputs = [*self._params, *arguments, *self._weight_tensors, *self._rows()]
             graph = capture(flat_step, inputs, self._num_differentiable)
         _refuse_carried_tensors(graph, watch, carried)
-        self._kernel = Kernel(graph, self._params, inputs[first:], example.is_cuda)
+        self._kernel = Kernel(graph, self._params, inputs[first:])
         self._param_sites = [_param_site(name, param) for name, param in watch.params.items()]
 
     def change(self) -> str | None:
@@ -196,7 +196,7 @@ class Graph:
             start.restore()
             raise NotCompilable(
                 "the compiled step no longer matches the eager one, so the model reads some state "
-                "that the graph has frozen"
+                "that the graph has frozen, or a torch before 2.13 has reordered its random draws"
             )
         return known
 

@@ -6,6 +6,7 @@ are such graphs. For that, no tensor of the user's may be part of the code: all 
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from pyro_pac2m._runtime.random_state import TorchState
 from pyro_pac2m._runtime.tracing import compile_graph
+from pyro_pac2m.engines.precision import rounds_float32
 
 #: A compiled graph. It takes all the graph's inputs, and returns its outputs.
 MachineCode = Callable[..., Sequence[Tensor]]
@@ -41,24 +44,23 @@ class Kernel:
     :param params: The graph's first inputs, which are the same tensors on every call.
     :param examples: Its other inputs. Those of each call must have the very same layout, which
         means their dtype, device, shape and strides.
-    :param is_cuda: Whether the step runs on a CUDA device.
     """
 
-    def __init__(
-        self, graph: GraphModule, params: list[Tensor], examples: list[Tensor], is_cuda: bool
-    ) -> None:
+    def __init__(self, graph: GraphModule, params: list[Tensor], examples: list[Tensor]) -> None:
         self._params = params
         self._constants = _turn_constants_into_inputs(graph)
+        self._draws, noise = _turn_draws_into_inputs(graph)
         self._held = params + self._constants
         self._layout = self._current_layout()
         with torch.no_grad():
-            inputs = [tensor.detach() for tensor in (*params, *examples, *self._constants)]
-            self._run = _build_for_cuda(graph) if is_cuda else _build_or_reuse(graph, inputs)
+            inputs = [tensor.detach() for tensor in (*params, *examples, *self._constants, *noise)]
+            self._run = _build_or_reuse(graph, inputs)
 
     def __call__(self, arguments: list[Tensor]) -> Sequence[Tensor]:
         """The graph's outputs, with ``arguments`` in the place of the ``examples``."""
         with torch.no_grad():  # the gradients are among the outputs
-            return self._run(*self._params, *arguments, *self._constants)
+            noise = [draw() for draw in self._draws]
+            return self._run(*self._params, *arguments, *self._constants, *noise)
 
     def fits(self) -> bool:
         """Whether the parameters and constants still have the layout that the code was built for.
@@ -94,6 +96,32 @@ def _turn_constants_into_inputs(module: GraphModule) -> list[Tensor]:
         graph.erase_node(node)
     module.recompile()
     return list(input_for)
+
+
+def _turn_draws_into_inputs(module: GraphModule) -> tuple[list[Callable[[], Tensor]], list[Tensor]]:
+    """Add an input for each of the leading random operations that read no tensor, such as randn.
+
+    Returns the functions that draw those inputs, in the eager step's order, and an example of each.
+    Before torch 2.13, Inductor may swap two such operations, and the step then gets other draws.
+    """
+    graph = module.graph
+    last_input = graph.find_nodes(op="placeholder")[-1]
+    draws: list[Callable[[], Tensor]] = []
+    for node in list(graph.nodes):
+        if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+            continue
+        if node.all_input_nodes:  # it must stay in the graph, and all later ones must follow it
+            break
+        draws.append(partial(node.target, *node.args, **node.kwargs))
+        with graph.inserting_after(last_input):
+            last_input = graph.placeholder(f"noise_{len(draws)}")
+        node.replace_all_uses_with(last_input)
+        graph.erase_node(node)
+    module.recompile()
+    before = TorchState()
+    examples = [draw() for draw in draws]
+    before.restore()
+    return draws, examples
 
 
 def _held_at(node: Node, module: GraphModule) -> Any:
@@ -136,22 +164,10 @@ def _key_of(graph: GraphModule, inputs: list[Tensor]) -> Hashable:
     settings = (
         torch.get_num_threads(),
         torch.get_default_dtype(),
-        torch.is_autocast_enabled("cpu"),
+        *map(torch.is_autocast_enabled, ("cpu", "cuda")),
+        rounds_float32("cuda", "matmul"),
         # Without it, Inductor lets threads add into one tensor in any order.
         torch.are_deterministic_algorithms_enabled(),
     )
     # Tests put stand-ins in the place of compile_graph, whose results must not serve other tests.
     return compile_graph, graph.code, layouts, shared_memory, literals, settings
-
-
-def _build_for_cuda(graph: GraphModule) -> MachineCode:
-    """The graph as a CUDA graph, which the GPU runs without a launch for each operation."""
-    options = {**_INDUCTOR_OPTIONS, "triton.cudagraphs": True}
-    compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
-
-    def run(*inputs: Tensor) -> list[Tensor]:
-        torch.compiler.cudagraph_mark_step_begin()
-        # A CUDA graph writes to the same memory on each run.
-        return [output.clone() for output in compiled(*inputs)]
-
-    return run
