@@ -486,8 +486,8 @@ def test_fixed_draws_of_a_transformer(float32):
 @pytest.mark.parametrize("count", [None, 3])
 @pytest.mark.slow
 def test_an_exported_network_runs_without_pyro(count, float32):
-    if count and torch.__version__ < "2.7":
-        pytest.skip("torch 2.6 cannot export vmap")
+    if count and torch.__version__ < "2.13":
+        pytest.skip("torch 2.6 cannot export vmap, and 2.11 cannot save it")
     net, x, file = mlp(nn.BatchNorm1d(WIDTH)), torch.ones(5, WIDTH), io.BytesIO()
     net(torch.randn(9, WIDTH) + 3)
     served, shapes = to_torch(to_bayesian(net), count), ({0: torch.export.Dim("rows")},)

@@ -39,7 +39,12 @@ def svi_runner(name, data, make_loss, broadcasting, guide=AutoNormal):
 def fit_runner(name, data):
     model, loss = make_model(name), PAC2Bayes(compile=True)
     guide = AutoNormal(model)
-    return lambda count: fit(model, guide, data, loss=loss, num_steps=count, progress=False).seconds
+
+    def run(count):
+        result = fit(model, guide, data, loss=loss, num_steps=count, progress=False)
+        return result.stages.loc["train", "seconds"]
+
+    return run
 
 
 def measure(name, rounds, with_numpyro):

@@ -93,7 +93,8 @@ def groups_coverage():
     names = {"slopes": "Slopes", "deviations": "Deviations", "effects": "Effects"}
     names |= {"half": "Total of 500 groups", "segments": "Of 50", "new": "Of 100 new"}
     table = read("groups_coverage").groupby("name", sort=False)[list(names)].mean()
-    cells = table.map("{:.2f}".format, na_action="ignore").rename(columns=names)
+    # A share such as 0.895 must not be rounded by the order in which pandas has summed it.
+    cells = table.round(9).map("{:.2f}".format, na_action="ignore").rename(columns=names)
     return cells.rename_axis("Design").reset_index()
 
 

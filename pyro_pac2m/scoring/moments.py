@@ -1,11 +1,15 @@
 """The mean and the variance of the predictive distribution, which is a mixture over the draws."""
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from pyro_pac2m.scoring.outcomes import as_real
+
+#: Up to so many components, adding them one by one is faster than torch's sum.
+_FEW_COMPONENTS = 4
 
 
 class Moments:
@@ -31,8 +35,8 @@ class Moments:
         if not self._count:
             self._sums = torch.zeros(2, *means.shape[1:], dtype=torch.double, device="cpu")
             self._num_lacking = torch.zeros_like(self._sums, dtype=torch.int32)
-        summed_variances = 0.0 if variances is None else variances.sum(0)
-        if draws is not None and not (means.sum(0) + summed_variances).isfinite().all():
+        summed_variances = 0.0 if variances is None else _summed(variances)
+        if draws is not None and not (_summed(means) + summed_variances).isfinite().all():
             assert variances is not None
             is_finite = torch.stack([means.isfinite(), variances.isfinite()])
             self._num_lacking += (~is_finite).sum(1).cpu()
@@ -42,8 +46,8 @@ class Moments:
             self._origin = as_real(means[0])
         centred = means - self._origin
         self._count += len(means)
-        self._sums[0] += centred.sum(0).cpu()
-        self._sums[1] += (centred.square_().sum(0) + summed_variances).cpu()
+        self._sums[0] += _summed(centred).cpu()
+        self._sums[1] += (_summed(centred.square_()) + summed_variances).cpu()
 
     def result(self) -> tuple[Tensor, Tensor]:
         """The mixture's mean and variance, in double precision on the CPU.
@@ -55,3 +59,10 @@ class Moments:
         variance = (mean_square - shift.square()).clamp(min=0).where(has_variance, math.inf)
         mean = self._origin.cpu() + shift
         return mean.where(has_mean, math.nan), variance.where(has_mean, math.nan)
+
+
+def _summed(tensor: Tensor) -> Tensor:
+    """Over the components. With very many rows a chunk has only a few, side by side in memory."""
+    if 1 < len(tensor) <= _FEW_COMPONENTS and tensor.is_floating_point():
+        return reduce(torch.add, tensor.unbind())
+    return tensor.sum(0)
