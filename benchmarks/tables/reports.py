@@ -103,7 +103,7 @@ def groups_scaling():
     table["layout"] += table["batched"].map({False: "", True: ", in batches"})
     table = table.set_index(["layout", "groups", "call"])
     seconds = as_rows(table["seconds"].map("{:.1f}".format))
-    megabytes = as_rows(table["added_MB"].map(" ({:,.0f})".format))
+    megabytes = as_rows(table["added_MB"].clip(lower=0).map(" ({:,.0f})".format))
     cells = (seconds + megabytes).rename_axis(["Layout", "Groups"]).reset_index()
     return cells.assign(Groups=cells["Groups"].map("{:,}".format))
 

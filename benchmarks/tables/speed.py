@@ -41,7 +41,7 @@ def growth():
     larger = table.loc["ours, ten times the rows"]
     usual = table.loc["ours"].loc[larger.index]
     columns = {
-        f"{unit}{size}": part[column].map(f"{{:,.{digits}f}}".format)
+        f"{unit}{size}": part[column].clip(lower=0).map(f"{{:,.{digits}f}}".format)
         for column, unit, digits in (("seconds", "Seconds", 1), ("MB", "MB", 0))
         for size, part in (("", usual), (" at ten times the rows", larger))
     }
