@@ -3,6 +3,7 @@
 import pickle
 import traceback
 from functools import partial
+from itertools import count
 
 import pyro
 import pyro.distributions as dist
@@ -16,6 +17,7 @@ from harness import assert_unchanged, snapshot
 from pyro_pac2m import PAC2Bayes, PAC2Warning, PACmBayes, fit
 from pyro_pac2m.data.batches import Batches
 from pyro_pac2m.training.optimum import whole_passes
+from pyro_pac2m.training.optimum.frozen import FrozenDraws
 from pyro_pac2m.training.problem import prepare
 from pyro_pac2m.training.width import _judge, check_width
 from zoo import data, location, standard
@@ -83,6 +85,19 @@ def test_a_check_that_cannot_be_made_is_no_success():
 
 def test_a_loss_of_another_kind_is_checked_by_its_own_gradient():
     assert after_training(lambda mean: mean, loss=RenyiELBO(0.5, 4)).converged is False
+
+
+def test_a_search_does_not_take_one_lack_of_memory_for_an_invalid_point(monkeypatch):
+    estimate, calls = FrozenDraws.estimate, count()
+
+    def failing_once(draws, call):
+        if next(calls) == 10:
+            raise torch.OutOfMemoryError("full")
+        return estimate(draws, call)
+
+    monkeypatch.setattr(FrozenDraws, "estimate", failing_once)
+    with pytest.raises(torch.OutOfMemoryError):
+        fit(location, AutoNormal(location), (data(),), seed=0)
 
 
 @pytest.mark.parametrize("after", [12, 30, 60, 230])
