@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pyro_pac2m._runtime.random_state import TorchState
+from pyro_pac2m._runtime.random_state import PrivateStream
 from pyro_pac2m._runtime.tracing import compile_graph
 from pyro_pac2m.engines.precision import rounds_float32
 
@@ -118,9 +118,8 @@ def _turn_draws_into_inputs(module: GraphModule) -> tuple[list[Callable[[], Tens
         node.replace_all_uses_with(last_input)
         graph.erase_node(node)
     module.recompile()
-    before = TorchState()
-    examples = [draw() for draw in draws]
-    before.restore()
+    with PrivateStream():  # the examples must not use up the step's own draws
+        examples = [draw() for draw in draws]
     return draws, examples
 
 
